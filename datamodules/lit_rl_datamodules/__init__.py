@@ -1,0 +1,18 @@
+"""Environments as Lightning data: the task, the collector and the datasets that algorithms learn from."""
+
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.collector import Actor, Collector
+from lit_rl_datamodules.datamodule import EnvDataModule
+from lit_rl_datamodules.datasets import EvaluationDataset, RolloutDataset
+from lit_rl_datamodules.rollout import Episode, Rollout
+
+__all__ = [
+    "Actor",
+    "Collector",
+    "EnvDataModule",
+    "Episode",
+    "EvaluationDataset",
+    "InputError",
+    "Rollout",
+    "RolloutDataset",
+]

@@ -1,0 +1,1 @@
+"""Each way of running environments, behind the one interface `Envs`."""

@@ -1,0 +1,147 @@
+"""The interface through which environments are stepped."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.spaces import LEAF_SPACES, Space, leaves, storage_dtype
+
+Array: TypeAlias = Any
+"""A NumPy array or a tensor."""
+
+MASK_METHOD = "action_masks"
+
+
+class Ending(NamedTuple):
+    """The end of an episode in one environment."""
+
+    row: int
+    terminated: bool
+    final: list[Array]
+    """The last observation's leaves and the mask's flags, in the order of `Envs.seen`."""
+    info: dict[str, float]
+
+
+class Envs(ABC):
+    """A batch of environments that write what the policy sees into the tensors `seen`.
+
+    Observations, masks and actions stay on the environments' `device`. Rewards and endings come to the
+    host, where episodes are counted.
+    """
+
+    pauses_after_end = False
+    """Whether the step after an episode's end only resets that environment."""
+
+    def __init__(self, name: str, num_envs: int, observation_space: Space, action_space: Space) -> None:
+        if not isinstance(action_space, LEAF_SPACES):
+            raise InputError(
+                f"{name} has the action space {action_space}, which is not supported. "
+                "Use a wrapper to turn it into Box, Discrete, MultiDiscrete or MultiBinary."
+            )
+        self.name, self.num_envs = name, num_envs
+        self.observation_space, self.action_space = observation_space, action_space
+        self.leaves = leaves(observation_space)
+        self.masks = MaskFormat(action_space)
+        self.time_limit: int | None = None
+        self.dtype = torch.float32
+        """The type in which floating-point observations are stored. Set it before the first reset."""
+        self.mask_source: str | None = None
+        self.seen: list[Tensor] = []
+        """[N, ...] for each leaf of the observation, then [N, choices] if there are masks."""
+
+    @abstractmethod
+    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
+        """Start new episodes, with the seed `seed + row`. This may replace the tensors in `seen`.
+
+        With `only`, the caller wants one episode from each of these rows and ignores all else.
+        """
+
+    @abstractmethod
+    def step(self, actions: Tensor) -> tuple[NDArray[np.float64], list[Ending]]:
+        """Apply [N, ...] actions, update `seen` in place and return the rewards and the endings by row."""
+
+    @abstractmethod
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each environment."""
+
+    @abstractmethod
+    def get_attr(self, name: str) -> list[Any]:
+        """Read an attribute of each environment."""
+
+    @abstractmethod
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an existing attribute of each environment."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what this object created."""
+
+    def _find_mask(self, info: Mapping[str, Any], has_method: bool) -> str | None:
+        if not self.masks.width:
+            return None
+        if has_mask_key(self.observation_space):
+            return "observation"
+        if MASK_KEY in info:
+            return "info"
+        return "method" if has_method else None
+
+    def _mask_from(self, info: Mapping[str, Any]) -> Any:
+        if self.mask_source != "info" or MASK_KEY not in info:
+            raise InputError(
+                f"{self.name} gives info[{MASK_KEY!r}] only at times. Return it from `reset` and every `step`."
+            )
+        return info[MASK_KEY]
+
+    def _allocate(self, device: torch.device) -> None:
+        fields = [(leaf.shape, storage_dtype(leaf.space, self.dtype)) for leaf in self.leaves]
+        if self.mask_source:
+            fields.append(((self.masks.width,), torch.bool))
+        self.seen = [
+            torch.zeros(self.num_envs, *shape, dtype=dtype, device=device) for shape, dtype in fields
+        ]
+
+    def _check_reset(self, result: Any, batch: tuple[int, ...] = ()) -> None:
+        """Refuse a result of `reset` that storing would silently broadcast or round."""
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise InputError(
+                f"{self.name}.reset() has the old Gym form. Gymnasium's is "
+                "`reset(self, *, seed=None, options=None)`, returning `(observation, info)`."
+            )
+        for leaf in self.leaves:
+            value = leaf.of(result[0])
+            value = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.asarray(value)
+            if value.shape != batch + leaf.shape and (batch or value.size != 1 or np.prod(leaf.shape) != 1):
+                raise InputError(
+                    f"{self.name}: {leaf.name} has shape {value.shape}; its space is {leaf.space}."
+                )
+            if value.dtype.kind == "f" and np.dtype(leaf.space.dtype).kind != "f" and (value % 1).any():
+                raise InputError(f"{self.name}: {leaf.name} holds fractions; its space is {leaf.space}.")
+
+
+def writable(tensor: Tensor) -> Array:
+    """The fastest handle on a tensor's memory: small NumPy writes cost a tenth of PyTorch's."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def numeric(info: Mapping[Any, Any]) -> dict[str, float]:
+    """The scalar numbers and flags in an `info`."""
+    values = {
+        str(key): value.item() if getattr(value, "ndim", None) == 0 else value for key, value in info.items()
+    }
+    return {key: float(value) for key, value in values.items() if isinstance(value, Real)}
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the global generators, which some environments draw from in place of `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

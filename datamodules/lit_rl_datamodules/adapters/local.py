@@ -1,0 +1,117 @@
+"""Ordinary Gymnasium environments, stepped in turn in this process."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.masks import MASK_KEY
+
+
+class LocalEnvs(Envs):
+    """Each environment resets within the step that ends its episode.
+
+    Args:
+        name: What errors call the environment.
+        envs: Distinct instances with equal spaces.
+        owned: Whether `close` closes them.
+    """
+
+    def __init__(self, name: str, envs: Sequence[gym.Env[Any, Any]], owned: bool = True) -> None:
+        first = envs[0]
+        super().__init__(name, len(envs), first.observation_space, first.action_space)
+        for env in envs:
+            if (env.observation_space, env.action_space) != (self.observation_space, self.action_space):
+                raise InputError(f"The copies of {name} have different spaces.")
+        self.envs, self._owned = envs, owned
+        self.time_limit = first.spec.max_episode_steps if first.spec else None
+        self._arrays: list[Array] = []
+        self._running: list[int] = []
+        self._restarts = True
+
+    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
+        self._restarts = only is None
+        self._running = list(range(self.num_envs) if only is None else only)
+        for row in self._running:
+            env = self.envs[row]
+            takes = inspect.signature(env.reset).parameters
+            result = env.reset(seed=seed + row) if takes else None
+            self._check_reset(result)
+            assert result is not None
+            if not self.seen:
+                self.mask_source = self._find_mask(result[1], env.has_wrapper_attr(MASK_METHOD))
+                self._allocate(torch.device("cpu"))
+                self.write_into(self.seen)
+            self._write(row, *result)
+
+    def write_into(self, seen: list[Tensor]) -> None:
+        """Move `seen` to other memory."""
+        for new, old in zip(seen, self.seen, strict=True):
+            new.copy_(old)
+        self.seen = seen
+        self._arrays = [tensor.numpy() for tensor in seen]
+
+    def step(self, actions: Tensor | NDArray[Any]) -> tuple[NDArray[np.float64], list[Ending]]:
+        batch = np.asarray(
+            actions.numpy() if isinstance(actions, Tensor) else actions, self.action_space.dtype
+        )
+        rewards, endings = np.zeros(self.num_envs), []
+        for row in self._running:
+            try:
+                result = self.envs[row].step(batch[row])
+                if len(result) != 5:
+                    raise InputError(
+                        f"{self.name}.step() returned {len(result)} values, as in old Gym. Gymnasium's "
+                        "returns `(observation, reward, terminated, truncated, info)`."
+                    )
+                observation, rewards[row], terminated, truncated, info = result
+                self._write(row, observation, info, last=terminated or truncated)
+                if terminated or truncated:
+                    final = [array[row, ...].copy() for array in self._arrays]
+                    endings.append(Ending(row, bool(terminated), final, numeric(info)))
+                    if self._restarts:
+                        self._write(row, *self.envs[row].reset())
+            except Exception as error:
+                error.add_note(f"This happened while stepping {self.name}.")
+                raise
+        if endings and not self._restarts:
+            ended = {ending.row for ending in endings}
+            self._running = [row for row in self._running if row not in ended]
+        return rewards, endings
+
+    def _write(self, row: int, observation: Any, info: Mapping[str, Any], last: bool = False) -> None:
+        for leaf, array in zip(self.leaves, self._arrays, strict=False):
+            array[row] = leaf.of(observation) if leaf.path else observation
+        if self.mask_source == "observation":
+            self.masks.write(observation[MASK_KEY], self._arrays[-1][row])
+        elif self.mask_source == "method":
+            self.masks.write(self.envs[row].get_wrapper_attr(MASK_METHOD)(), self._arrays[-1][row])
+        elif last and MASK_KEY not in info:
+            if self.mask_source:
+                self._arrays[-1][row] = True
+        elif self.mask_source or (MASK_KEY in info and self.masks.width):
+            self.masks.write(self._mask_from(info), self._arrays[-1][row])
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return [method(*args, **kwargs) for method in self.get_attr(name)]
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [env.get_wrapper_attr(name) for env in self.envs]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for env in self.envs:
+            if not env.has_wrapper_attr(name):
+                raise AttributeError(f"{self.name} has no attribute {name!r}.")
+            env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        if self._owned:
+            for env in self.envs:
+                env.close()

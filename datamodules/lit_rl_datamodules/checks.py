@@ -1,0 +1,48 @@
+"""Argument checks whose errors name the argument."""
+
+import math
+from numbers import Real
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Count: TypeAlias = int | float
+"""A whole number, which may be written as `1e6`."""
+
+
+class InputError(ValueError):
+    """An argument, environment or file cannot be used. The message gives the cause."""
+
+
+def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    """Return `value` as a finite float between `low` and `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"`{name}` must be a finite number, not {value!r}.")
+    if not low <= float(value) <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise InputError(f"`{name}` must be {bounds}, not {value!r}.")
+    return float(value)
+
+
+def count(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
+    """Return `value` as an integer between `low` and `high`."""
+    checked = number(name, value, low, high)
+    if not checked.is_integer():
+        raise InputError(f"`{name}` must be a whole number, not {value!r}.")
+    return int(checked)
+
+
+def choice(name: str, value: T, *options: object) -> T:
+    """Return `value` if it is one of `options`."""
+    if value not in options:
+        raise InputError(f"`{name}` must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return value
+
+
+def limit(name: str, value: object) -> float | None:
+    """Return `value` as a positive float, or None for no limit."""
+    if value is None or value == math.inf:
+        return None
+    if number(name, value) == 0:
+        raise InputError(f"`{name}` must be above 0. Use None (null in YAML) for no limit.")
+    return number(name, value)

@@ -1,0 +1,174 @@
+"""The task: which environments to train on and how to evaluate."""
+
+import math
+from typing import Any, Self
+
+from lightning import LightningDataModule
+
+from lit_rl_datamodules import checks
+from lit_rl_datamodules.adapters.base import Envs
+from lit_rl_datamodules.checks import Count, InputError
+from lit_rl_datamodules.collector import Actor, Collector
+from lit_rl_datamodules.datasets import EvaluationDataset
+from lit_rl_datamodules.factory import (
+    EnvFactory,
+    EnvLike,
+    WrapperLike,
+    check_separate,
+    known_env,
+    known_wrappers,
+)
+from lit_rl_datamodules.files import KEY, read_checkpoint
+from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
+
+MAX_ENVS = 1_000_000
+MAX_WORKERS = 1024
+EVAL_WIDTH = 10
+"""Evaluation plays up to this many episodes at once."""
+TEST_SEED_OFFSET = 2**29
+"""Added to `eval_seed` for `test`."""
+TRAINING_SEEDS = range(2**30, 2**31 - MAX_ENVS)
+
+
+class EnvDataModule(LightningDataModule):
+    """The environments to train and evaluate on.
+
+    Args:
+        env: A Gymnasium id, `module:Id`, `module:Class`, a callable that makes an environment, or a ready
+            environment or vector environment.
+        num_envs: Training environments on each rank. By default the algorithm's choice, or the number that a
+            ready environment has.
+        env_kwargs: Keywords for the environment's constructor.
+        wrappers: Applied to every environment, innermost first. Each is a callable, its name, or
+            `{name: keywords}`. Gymnasium's own need no module.
+        num_workers: Processes that share the environments. Worth it from about 0.2 ms a step.
+        eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
+            ready `env` is validated only if this is given.
+        eval_env_kwargs: Keywords for the evaluation environment. Without `eval_env` they update `env_kwargs`.
+        eval_episodes: Episodes in each validation. 0 turns validation off.
+        eval_every: Environment steps between validations and between checkpoints. By default a twentieth of
+            the run, or 10,000 if that is more.
+        eval_max_steps: Where an evaluation episode is cut off. By default 10,000, or the environment's time
+            limit if that is more.
+        eval_seed: The seed of the first validation episode; the others count up from it.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        num_envs: Count | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[WrapperLike] | None = None,
+        *,
+        num_workers: Count = 0,
+        eval_env: EnvLike | None = None,
+        eval_env_kwargs: dict[str, Any] | None = None,
+        eval_episodes: Count = 10,
+        eval_every: Count | None = None,
+        eval_max_steps: Count | None = None,
+        eval_seed: Count = 0,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        self.save_hyperparameters(to_plain(arguments, code=("env", "eval_env", "wrappers")))
+        self.num_envs = None if num_envs is None else checks.count("num_envs", num_envs, high=MAX_ENVS)
+        self.num_workers = checks.count("num_workers", num_workers, 0, MAX_WORKERS)
+        self.eval_episodes = checks.count("eval_episodes", eval_episodes, 0, TEST_SEED_OFFSET // 2)
+        self.eval_every = None if eval_every is None else checks.count("eval_every", eval_every)
+        self.eval_max_steps = (
+            None if eval_max_steps is None else checks.count("eval_max_steps", eval_max_steps)
+        )
+        self.eval_seed = checks.count("eval_seed", eval_seed, 0, TEST_SEED_OFFSET // 2)
+        self.factory = EnvFactory(env, env_kwargs, wrappers or [])
+        self.eval_factory: EnvFactory | None = None
+        if eval_env is not None:
+            self.eval_factory = EnvFactory(eval_env, eval_env_kwargs, wrappers or [])
+        elif eval_env_kwargs or not self.factory.ready:
+            self.eval_factory = EnvFactory(
+                env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or []
+            )
+        self.train_envs: Envs | None = None
+        self.eval_envs: Envs | None = None
+
+    @property
+    def validates(self) -> bool:
+        return self.eval_episodes > 0 and self.eval_factory is not None
+
+    def setup(self, stage: str) -> None:
+        """Make the environments that `stage` needs."""
+        self.teardown(stage)
+        if stage == "fit":
+            algorithm = self.trainer.lightning_module if self.trainer else None
+            wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
+            self.train_envs = self.factory.open(wanted, self.num_workers)
+            if self.num_envs not in (None, self.train_envs.num_envs):
+                raise InputError(
+                    f"`num_envs` is {self.num_envs}, but {self.factory.name} comes as {self.train_envs.num_envs}. "
+                    "Leave `num_envs` out, or give an id, class or callable from which copies can be made."
+                )
+        elif not self.eval_episodes:
+            raise InputError("There is nothing to evaluate, because `eval_episodes` is 0.")
+        if stage != "fit" or self.validates:
+            factory = self.eval_factory or self.factory
+            workers = 0 if factory.ready else self.num_workers
+            self.eval_envs = factory.open(min(self.eval_episodes, EVAL_WIDTH), workers)
+        if self.train_envs and self.eval_envs:
+            check_separate(self.train_envs, self.eval_envs)
+
+    def teardown(self, stage: str) -> None:
+        """Close the environments that were made here."""
+        opened, self.train_envs, self.eval_envs = (self.train_envs, self.eval_envs), None, None
+        for envs in filter(None, opened):
+            envs.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("exception")
+
+    def cycles_per_epoch(self, total_steps: int, steps_per_cycle: int) -> int:
+        """How many collections lie between two validations."""
+        period = self.eval_every or max(10_000, total_steps // 20)
+        return math.ceil(min(period, total_steps) / steps_per_cycle)
+
+    def training_seed(self, entropy: int) -> int:
+        """The first training environment's seed, from a range that evaluation never uses."""
+        return TRAINING_SEEDS[entropy % len(TRAINING_SEEDS)]
+
+    def evaluation(self, collector: Collector, act: Actor, test: bool) -> EvaluationDataset:
+        """The validation or test episodes of `act`, for a collector over `eval_envs`."""
+        seed = self.eval_seed + (TEST_SEED_OFFSET if test else 0)
+        cap = self.eval_max_steps or max(10_000, collector.envs.time_limit or 0)
+        ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return EvaluationDataset(collector, act, self.eval_episodes, seed, cap, *ranks)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each training environment on this rank, and return the results."""
+        return self._running().call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """Read an attribute of each training environment on this rank."""
+        return self._running().get_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an existing attribute of each training environment on this rank to `value`."""
+        self._running().set_attr(name, value)
+
+    def _running(self) -> Envs:
+        if self.train_envs is None:
+            raise InputError("The training environments exist only during `fit`. Reach them from a callback.")
+        return self.train_envs
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """The task that a checkpoint was trained on. Keywords replace the saved ones."""
+        saved = read_checkpoint(checkpoint_path)[KEY]["data"]
+        restored = {name: value for name, value in saved.items() if name not in kwargs}
+        missing = {name for name, value in restored.items() if value == UNSAVED}
+        for name in ("env", "eval_env"):
+            if restored.get(name) is not None:
+                restored[name] = known_env(restored[name])
+                missing |= set() if restored[name] else {name}
+        if restored.get("wrappers") and not known_wrappers(restored["wrappers"]):
+            missing.add("wrappers")
+        if missing:
+            raise supply_again(sorted(missing), saved, "data")
+        return cls(**restored, **kwargs)

@@ -1,0 +1,68 @@
+"""The datasets that the Trainer iterates over.
+
+Each has a length, because without one the Trainer prefetches, which would collect with stale weights.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import IterableDataset
+
+from lit_rl_datamodules.adapters.base import seed_globals
+from lit_rl_datamodules.collector import Actor, Collector
+from lit_rl_datamodules.rollout import Episode, Rollout
+
+
+@dataclass
+class RolloutDataset(IterableDataset[Rollout]):
+    """On-policy rollouts, each collected when the Trainer asks for it.
+
+    Args:
+        collector: The training environments.
+        explore: Given a number of steps, returns the actor for that many.
+        n_steps: Steps of each environment in a rollout.
+        length: Rollouts in an epoch.
+    """
+
+    collector: Collector
+    explore: Callable[[int], Actor]
+    n_steps: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Rollout]:
+        for _ in range(self.length):
+            yield self.collector.collect(self.explore(self.n_steps), self.n_steps)
+
+
+@dataclass
+class EvaluationDataset(IterableDataset[list[Episode]]):
+    """One batch: this rank's share of `episodes` episodes, where episode `i` has the seed `seed + i`.
+
+    An episode takes the same row of an equally wide batch however many ranks share the work, since
+    rounding depends on the batch's shape and episodes amplify it.
+    """
+
+    collector: Collector
+    act: Actor
+    episodes: int
+    seed: int
+    max_steps: int
+    rank: int = 0
+    world_size: int = 1
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        width, played = self.collector.envs.num_envs, []
+        with isolate_rng():
+            for first in range(0, self.episodes, width):
+                wave = range(first, min(first + width, self.episodes))
+                if rows := [index - first for index in wave if index % self.world_size == self.rank]:
+                    seed_globals(self.seed + first)
+                    played += self.collector.play(self.act, self.seed + first, rows, self.max_steps)
+        yield played

@@ -1,0 +1,159 @@
+"""From each form of `env` to a batch of running environments."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from lit_rl_datamodules.adapters.base import Envs
+from lit_rl_datamodules.adapters.local import LocalEnvs
+from lit_rl_datamodules.adapters.vector import VectorEnvs
+from lit_rl_datamodules.adapters.workers import WorkerEnvs
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.names import find_imported, import_named, load_plugins
+
+EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env | VectorEnv  # type: ignore[type-arg]
+WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
+
+
+class EnvFactory:
+    """Makes one task's environments.
+
+    Args:
+        env: An id, `module:Id`, `module:Class`, a callable, or a ready environment or vector environment.
+        kwargs: Keywords for its constructor.
+        wrappers: Each a callable, the name of one, or `{either: keywords}`; innermost first.
+    """
+
+    def __init__(
+        self, env: EnvLike, kwargs: Mapping[str, Any] | None, wrappers: Sequence[WrapperLike]
+    ) -> None:
+        self._source = _find(env) if isinstance(env, str) else env
+        self._kwargs = dict(kwargs or {})
+        self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
+        self.ready = isinstance(env, gym.Env | VectorEnv)
+        if self.ready and kwargs:
+            raise InputError("`env_kwargs` cannot apply to an environment that already exists.")
+        if not (self.ready or callable(self._source) or isinstance(self._source, EnvSpec)):
+            raise _not_gymnasium(self._source)
+        self.name = env if isinstance(env, str) else _name(env)
+
+    def open(self, num_envs: int, num_workers: int) -> Envs:
+        """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number."""
+        if num_workers and self.ready:
+            raise InputError(
+                "`num_workers` needs an id, class or callable from which workers can make copies."
+            )
+        if num_workers:
+            return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
+        first = self._make(num_envs)
+        if isinstance(first, VectorEnv):
+            return VectorEnvs(self.name, first, owned=not self.ready)
+        envs = [first] if self.ready else [first, *(self._make(1) for _ in range(num_envs - 1))]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise _shared(self.name)
+        return LocalEnvs(self.name, envs, owned=not self.ready)
+
+    def _open_in_worker(self, num_envs: int) -> LocalEnvs:
+        envs = self.open(num_envs, 0)
+        if not isinstance(envs, LocalEnvs):
+            raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
+        return envs
+
+    def _make(self, num_envs: int) -> Any:
+        source: Any = self._source
+        try:
+            if self.ready:
+                env = source
+            elif not isinstance(source, EnvSpec):
+                env = source(**self._kwargs)
+            elif source.entry_point is None:
+                env = gym.make_vec(source, num_envs, **self._kwargs)
+            else:
+                env = gym.make(source.id if source.id in gym.registry else source, **self._kwargs)
+        except gym.error.Error as error:
+            raise InputError(f"{self.name} cannot be made: {error}") from error
+        for wrapper, kwargs in self._wrappers:
+            env = wrapper(env, **kwargs)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise _not_gymnasium(env)
+        return env
+
+
+def check_separate(training: Envs, evaluation: Envs) -> None:
+    """Refuse an environment that evaluation would reset in the middle of a training episode."""
+
+    def objects(envs: Envs) -> set[int]:
+        inside = getattr(envs, "envs", None) or [getattr(envs, "env", envs)]
+        return {id(getattr(env, "unwrapped", env)) for env in inside}
+
+    if objects(training) & objects(evaluation):
+        raise _shared(training.name)
+
+
+def known_env(name: object) -> str | type | None:
+    """The registered id or imported class that a checkpoint's `name` stands for. It imports only plugins."""
+    if not isinstance(name, str):
+        return None
+    load_plugins()
+    env_id = name.rpartition(":")[2]
+    return (
+        find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if _spec(env_id) else None)
+    )
+
+
+def known_wrappers(wrappers: Any) -> bool:
+    """Whether a checkpoint's `wrappers` name only imported wrapper classes."""
+    return isinstance(wrappers, list | tuple) and all(
+        find_imported(name, gym.Wrapper, gym.wrappers) or find_imported(name, VectorWrapper)
+        for name, _ in _pairs(wrappers)
+    )
+
+
+def _pairs(wrappers: Iterable[Any]) -> list[tuple[Any, dict[str, Any]]]:
+    if isinstance(wrappers, str) or not isinstance(wrappers, Iterable):
+        raise InputError(f"`wrappers` must be a list, not {wrappers!r}.")
+    tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers]
+    return [(wrapper, dict(kwargs or {})) for table in tables for wrapper, kwargs in table.items()]
+
+
+def _spec(env_id: str) -> EnvSpec | None:
+    """The spec of an id, or of its newest version if it gives none."""
+    versions = [spec for key, spec in gym.registry.items() if env_id in (key, key.rpartition("-v")[0])]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def _find(name: str) -> Any:
+    load_plugins()
+    module, _, last = name.rpartition(":")
+    # Importing the module registers its ids. Anything else in it is a class or a function.
+    if module and (hasattr(import_named("env", f"{module}:"), last) or not _spec(last)):
+        return import_named("env", name)
+    if spec := _spec(last):
+        return spec
+    close = difflib.get_close_matches(name, gym.registry, n=3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "Name a class as `module:Class`."
+    raise InputError(f"No environment is registered as {name!r}. {hint}")
+
+
+def _name(env: Any) -> str:
+    if isinstance(env, gym.Env | VectorEnv):
+        return env.spec.id if env.spec else type(env.unwrapped).__name__
+    return str(getattr(getattr(env, "func", env), "__name__", env))
+
+
+def _not_gymnasium(env: Any) -> InputError:
+    return InputError(
+        f"{env!r} is not a Gymnasium environment. Subclass `gymnasium.Env` (not the old `gym.Env`), with "
+        "`reset` returning `(observation, info)` and `step` returning five values."
+    )
+
+
+def _shared(name: str) -> InputError:
+    return InputError(
+        f"The same {name} object was given twice, so its episodes would be mixed up. A factory must make a "
+        "new environment on each call, and `eval_env` must be an object of its own."
+    )

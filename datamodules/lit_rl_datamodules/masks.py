@@ -1,0 +1,68 @@
+"""Action masks in their several conventions, brought to one: a flag for each choice, true where legal."""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.spaces import Space, categories
+
+MASK_KEY = "action_mask"
+
+
+def has_mask_key(space: Space) -> bool:
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+
+class MaskFormat:
+    """The flags of one action space. Its methods take NumPy arrays or tensors, single or batched."""
+
+    def __init__(self, action_space: Space) -> None:
+        sizes, _ = categories(action_space)
+        self.width = sum(sizes)
+        self._space = action_space
+        self._components = list(pairwise(accumulate(sizes, initial=0)))
+        self._binary = isinstance(action_space, spaces.MultiBinary)
+        # Gymnasium gives a MultiDiscrete mask as a tuple with one array for each component.
+        self._in_parts = isinstance(action_space, spaces.MultiDiscrete)
+
+    def write(self, mask: Any, out: Any) -> None:
+        """Fill the flags `out`, of shape [..., width], from an environment's or a user's mask."""
+        batch = tuple(out.shape[:-1])
+        if self._in_parts and isinstance(mask, tuple):
+            rows = [_rows(part, out) for part in _flattened(mask)]
+            mask = torch.cat(rows, -1) if isinstance(out, torch.Tensor) else np.concatenate(rows, -1)
+        mask = _rows(mask, out)
+        if mask.shape[-1] == self.width:
+            out[...] = mask != 0
+        elif self._binary and 2 * mask.shape[-1] == self.width:  # 0 = off, 1 = on, 2 = free
+            out[..., 0::2] = mask != 1
+            out[..., 1::2] = mask != 0
+        else:
+            raise InputError(
+                f"The action mask has {mask.shape[-1]} entries for each of {math.prod(batch)} observation(s), "
+                f"but {self._space} needs {self.width}."
+            )
+
+    def stuck(self, flags: Any) -> Any:
+        """For each row of `flags`, whether some component of the action has no legal choice."""
+        result = False
+        for start, end in self._components:
+            result = result | ~flags[..., start:end].any(-1)
+        return result
+
+
+def _flattened(parts: Any) -> list[Any]:
+    return [leaf for part in parts for leaf in _flattened(part)] if isinstance(parts, tuple) else [parts]
+
+
+def _rows(mask: Any, out: Any) -> Any:
+    """`mask` as the same kind of array as `out`, with one flat row for each of its rows."""
+    mask = torch.as_tensor(mask, device=out.device) if isinstance(out, torch.Tensor) else np.asarray(mask)
+    if out.ndim > 1 and len(out) > 1 and tuple(mask.shape[:1]) != (len(out),):
+        raise InputError(f"An action mask of shape {tuple(mask.shape)} does not fit {len(out)} observations.")
+    return mask.reshape(*out.shape[:-1], -1)

@@ -1,0 +1,43 @@
+"""Tests for observation values that no network can read."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl_datamodules.spaces import Space, categories, leaves
+
+
+class ValueCheck(NamedTuple):
+    field: int
+    """The leaf's position in `leaves(space)`."""
+    problem: str
+    is_bad: Callable[[Any], Any]
+    """Flags the bad elements of a NumPy array or a tensor."""
+
+
+def value_checks(space: Space) -> list[ValueCheck]:
+    """One check for each leaf of floats or of categories."""
+    found = []
+    for field, leaf in enumerate(leaves(space)):
+        if np.issubdtype(leaf.space.dtype, np.floating):
+            found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", _not_finite))
+        elif isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+            sizes, starts = (np.reshape(part, leaf.shape) for part in categories(leaf.space))
+            is_bad = partial(_outside, starts, starts + sizes)
+            found.append(ValueCheck(field, f"{leaf.name} is outside {leaf.space}", is_bad))
+    return found
+
+
+def _not_finite(array: Any) -> Any:
+    return ~(array.isfinite() if isinstance(array, Tensor) else np.isfinite(array))
+
+
+def _outside(low: Any, high: Any, array: Any) -> Any:
+    if isinstance(array, Tensor):
+        low, high = (torch.as_tensor(bound, device=array.device) for bound in (low, high))
+    return (array < low) | (array >= high)

@@ -1,0 +1,335 @@
+"""What every algorithm shares: its place in the Trainer's loops, evaluation, saving and loading."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lit_rl import checkpoints
+from lit_rl.arguments import CODE
+from lit_rl.callbacks.run import Run
+from lit_rl.compiler import CompileChoice, Compiler
+from lit_rl.engine import Update
+from lit_rl.metrics import Report, summarise
+from lit_rl.networks.normalizers import sum_over_ranks
+from lit_rl.networks.policy import Policy
+from lit_rl.schedules import ScheduleLike, schedule
+from lit_rl_datamodules import Collector, EnvDataModule, Episode, EvaluationDataset, InputError, checks
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.files import KEY, Source, check_format, read_checkpoint
+from lit_rl_datamodules.plain import supply_again, to_plain
+from lit_rl_datamodules.spaces import Space, describe, restore, same_layout
+
+
+class Algorithm(LightningModule, ABC):
+    """A Lightning batch is one cycle of collecting and updating, and an epoch is the period of validation.
+
+    A subclass defines `build`, `policy`, `dataset`, `configure_optimizers`, `configure_updates` and `learn`.
+    The arguments of its constructor are saved for it.
+    """
+
+    default_num_envs: ClassVar[int] = 1
+    training_arguments: ClassVar[tuple[str, ...]] = ()
+    """Arguments without which a loaded model can still act."""
+    fixed_arguments: ClassVar[tuple[str, ...]] = ()
+    """Arguments that the weights depend on."""
+
+    def __init__(self, *, total_timesteps: Count, compile: CompileChoice, num_threads: Count | None) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.save_hyperparameters(to_plain(self.hparams, CODE))
+        self.automatic_optimization = False
+        self.total_timesteps = checks.count("total_timesteps", total_timesteps)
+        self.compile_choice = checks.choice("compile", compile, "auto", True, False)
+        self.num_threads = (
+            None if num_threads is None else checks.count("num_threads", num_threads, high=1024)
+        )
+        self.env_steps = 0
+        """Environment steps so far, over all ranks."""
+        self.spaces: tuple[Space, Space] | None = None
+        """The observation and action spaces, once the networks are built."""
+        self.scheduled: dict[str, Tensor] = {}
+        """Each schedule's value for this cycle. Tensors, so that a change causes no recompilation."""
+        self.missing_arguments: dict[str, Any] = {}
+        self.updates: Sequence[Update] = ()
+        self.compiled = False
+        """Whether the latest cycle's updates ran compiled."""
+        self._schedules: dict[str, Callable[[float], float]] = {}
+        self._run = Run()
+
+    # What an algorithm defines
+
+    @abstractmethod
+    def build(self, observation_space: Space, action_space: Space) -> None:
+        """Make the networks."""
+
+    @property
+    @abstractmethod
+    def policy(self) -> Policy:
+        """A plain module from raw observations to actions, normaliser included."""
+
+    @abstractmethod
+    def dataset(self, collector: Collector) -> Iterable[Any]:
+        """The dataset to collect with. Each of its batches has `steps` and `episodes`."""
+
+    @abstractmethod
+    def planned_updates(self) -> float:
+        """About how many optimiser steps the whole run takes, from which `compile="auto"` decides."""
+
+    @abstractmethod
+    def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
+        """One `Update` for each loss. They become `self.updates`."""
+
+    @abstractmethod
+    def learn(self, batch: Any) -> None:
+        """Make all the updates for one batch, and tell `self.report` about them."""
+
+    def add_schedule(self, name: str, given: ScheduleLike) -> None:
+        """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
+        self._schedules[name] = schedule(name, given)
+
+    # What a user calls
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """Choose an action. This needs no environment and no Trainer, and changes nothing in the model.
+
+        Args:
+            observation: One raw observation, or a batch with a leading axis on each of its arrays.
+            deterministic: Take the most likely action rather than a sample.
+            action_mask: The legal actions, in any form that an environment may give them.
+
+        Returns:
+            A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy.
+        """
+        if self.spaces is None:
+            raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+        return self.policy.predict(observation, deterministic, action_mask)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any
+    ) -> Self:
+        """Load a model from a path, URL or open file. Keywords replace its saved arguments."""
+        checkpoint = read_checkpoint(checkpoint_path)
+        model = checkpoints.construct(
+            checkpoints.algorithm_class(checkpoint, cls, Algorithm), checkpoint, kwargs
+        )
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"])
+        return model.to(map_location)
+
+    @classmethod
+    def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
+        """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
+        model = cls.load_from_checkpoint(checkpoint_path, **kwargs)
+        model.start_over()
+        return model
+
+    def start_over(self) -> None:
+        """Forget all of the past run but the weights and the observation normaliser."""
+        self.env_steps = 0
+        self.policy.needs_mask = False
+
+    @property
+    def task(self) -> EnvDataModule:
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(datamodule, EnvDataModule):
+            raise InputError(
+                "Give the Trainer the task, as in `trainer.fit(model, EnvDataModule('CartPole-v1'))`."
+            )
+        return datamodule
+
+    # Set-up
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The Trainer decides on its limit of 1,000 epochs before it calls any hook.
+        if name == "trainer" and isinstance(value, Trainer):
+            self._run.lift_epoch_limit(value)
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        return self._run.attach(self.trainer)
+
+    def configure_model(self) -> None:
+        envs = self.task.train_envs or self.task.eval_envs
+        assert envs is not None
+        if self.missing_arguments and envs is self.task.train_envs:
+            raise supply_again(self.missing_arguments, self.missing_arguments, "model")
+        for other in filter(None, (envs, self.task.eval_envs)):
+            self._use_spaces(other.observation_space, other.action_space, other.name)
+
+    def _use_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:
+        if self.spaces is None:
+            self.build(observation_space, action_space)
+            self.spaces = observation_space, action_space
+            self.eval()
+        elif not same_layout(self.spaces[0], observation_space) or self.spaces[1] != action_space:
+            raise InputError(
+                f"The spaces do not match. The model observes {self.spaces[0]} and acts in {self.spaces[1]}; "
+                f"{owner} observes {observation_space} and acts in {action_space}."
+            )
+
+    # Training
+
+    def train_dataloader(self) -> Iterable[Any]:
+        assert self.task.train_envs is not None
+        # One draw from the global generator decides the run. Ranks and resumed runs get streams of their own.
+        entropy = [int(torch.randint(2**62, ())), self.global_rank, self.env_steps]
+        env_seed, own_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
+        self.generator = torch.Generator().manual_seed(own_seed)
+        collector = Collector(self.task.train_envs, self.device, self.dtype)
+        collector.reset(self.task.training_seed(env_seed))
+        self.policy.needs_mask |= collector.envs.mask_source is not None
+        return self.dataset(collector)
+
+    def start_training(self) -> None:
+        """Called once the Trainer has restored all it will."""
+        self.report = Report()
+        self._values: dict[str, float] = {}
+        self.scheduled = {
+            name: torch.zeros((), device=self.device, dtype=self.dtype) for name in self._schedules
+        }
+        self._apply_schedules()
+        self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
+        self.updates = self.configure_updates(self._compiler)
+        self._last_log = self.global_step, self.env_steps, time.perf_counter()
+        if self.env_steps >= self.total_timesteps:
+            rank_zero_info(
+                f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on."
+            )
+            self.trainer.should_stop = True
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> None:
+        if self.training:
+            self.eval()
+        for update in self.updates:
+            update.prepare()
+        self.learn(batch)
+        self.compiled = self._compiler.active
+        self.report.episodes += batch.episodes
+        self.env_steps += int(sum_over_ranks(torch.tensor(batch.steps, device=self.device)))
+        if not torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all():
+            raise InputError(
+                f"Training diverged by step {self.env_steps:,}: the weights are no longer finite. "
+                "Lower the learning rate, or normalise observations and rewards."
+            )
+        if self.env_steps >= self.total_timesteps:
+            self.trainer.should_stop = True
+        self._log_cycle()
+        self._apply_schedules()
+
+    def _apply_schedules(self) -> None:
+        remaining = max(0.0, 1.0 - self.env_steps / self.total_timesteps)
+        values = {
+            name: checks.number(name, function(remaining)) for name, function in self._schedules.items()
+        }
+        # Only a changed value is written, so a callback can take over a constant one.
+        for name, value in values.items() - self._values.items():
+            self.scheduled[name].fill_(value)
+            for optimizer in self.trainer.optimizers:
+                for group in optimizer.param_groups:
+                    if group.get("schedule") == name:
+                        group["lr"] = value
+        self._values = values
+
+    def _log_cycle(self) -> None:
+        trainer, (updates, steps, then) = self.trainer, self._last_log
+        ends_epoch = trainer.is_last_batch or trainer.should_stop
+        if not ends_epoch and self.global_step - updates < trainer.log_every_n_steps:  # type: ignore[attr-defined]
+            return
+        now = time.perf_counter()
+        rates = {
+            g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g
+        }
+        metrics = self.report.flush() | {
+            f"train/{name}": value for name, value in (self._values | rates).items()
+        }
+        metrics["train/steps_per_second"] = (self.env_steps - steps) / (now - then)
+        self._last_log = self.global_step, self.env_steps, now
+        # Monitors look at an epoch's end, and `self.log` is slow.
+        self._publish(metrics, metrics if ends_epoch else metrics.keys() & {"train/return"})
+
+    def _publish(self, metrics: dict[str, float], monitored: Iterable[str]) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(metrics, step=self.env_steps)
+        for name in monitored:
+            # `rank_zero_only` says that no reduction is wanted: the value covers all ranks already.
+            shown = name.endswith("/return")
+            self.log(name, metrics[name], prog_bar=shown, logger=False, batch_size=1, rank_zero_only=True)
+
+    # Evaluation
+
+    def val_dataloader(self) -> EvaluationDataset:
+        return self._evaluation(test=False)
+
+    def test_dataloader(self) -> EvaluationDataset:
+        return self._evaluation(test=True)
+
+    def _evaluation(self, test: bool) -> EvaluationDataset:
+        assert self.task.eval_envs is not None
+        return self.task.evaluation(
+            Collector(self.task.eval_envs, self.device, self.dtype), self.policy.act, test
+        )
+
+    def validation_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
+        self._log_evaluation(summarise(episodes, "val"))
+
+    def test_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
+        self._log_evaluation(summarise(episodes, "test"))
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> None:
+        if self.trainer.state.fn != "fit":
+            # The Trainer returns only what it logs itself, and takes the x-axis from "step".
+            self.log_dict(metrics | {"step": float(self.env_steps)}, batch_size=1, rank_zero_only=True)
+        elif not self.trainer.sanity_checking:
+            self._publish(metrics, metrics)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch if isinstance(batch, list) else batch.to(device)
+
+    # Checkpoints
+
+    def get_extra_state(self) -> dict[str, Any]:
+        if self.spaces is None:
+            return {}
+        return {
+            "spaces": [describe(space) for space in self.spaces],
+            "env_steps": self.env_steps,
+            "needs_mask": self.policy.needs_mask,
+            "double": self.policy.anchor.dtype == torch.float64,
+        }
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        is_new = self.spaces is None
+        with torch.random.fork_rng(devices=[]):
+            self._use_spaces(restore(state["spaces"][0]), restore(state["spaces"][1]), "the checkpoint")
+        if is_new and state["double"]:
+            self.double()
+        self.env_steps, self.policy.needs_mask = state["env_steps"], state["needs_mask"]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError as error:
+            raise InputError(f"The saved weights do not fit the model's networks. {error}") from error
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = checkpoints.header(self)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_arguments(self, check_format(checkpoint))
+        if self._run.fitting:
+            checkpoints.prepare_resume(self, checkpoint)
+
+
+def load(checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any) -> Algorithm:
+    """Load a model of any algorithm. See `Algorithm.load_from_checkpoint`."""
+    return Algorithm.load_from_checkpoint(checkpoint_path, map_location, **kwargs)

@@ -1,0 +1,1 @@
+"""One file for each algorithm: its networks, its losses and the order of its updates."""

@@ -1,0 +1,39 @@
+"""The arguments of algorithms that name code."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from torch import nn, optim
+
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.names import import_named
+
+Code: TypeAlias = str | Callable[..., Any]
+"""A class or function, or its name as `module:Name`."""
+
+CODE: dict[str, tuple[type, ModuleType | None]] = {
+    "activation_fn": (nn.Module, nn),
+    "encoder": (nn.Module, None),
+    "actor": (nn.Module, None),
+    "critic": (nn.Module, None),
+    "optimizer": (optim.Optimizer, optim),
+}
+"""For each such argument, the base class that a checkpoint may name, and where bare names are found."""
+
+
+def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> "partial[Any]":
+    """The callable that the argument `name` stands for, with its keywords."""
+    found = import_named(name, given, CODE[name][1])
+    if isinstance(found, CODE[name][0]) or not callable(found):
+        raise InputError(f"`{name}` takes a class or a function that makes the object, not {found!r}.")
+    return partial(found, **(kwargs or {}))
+
+
+def optional_factory(
+    name: str, given: Code | None, kwargs: Mapping[str, Any] | None
+) -> "partial[Any] | None":
+    if given is None and kwargs:
+        raise InputError(f"`{name}_kwargs` is given without `{name}`.")
+    return None if given is None else factory(name, given, kwargs)

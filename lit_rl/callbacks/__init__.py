@@ -1,0 +1,1 @@
+"""What the stock Trainer lacks for reinforcement learning."""

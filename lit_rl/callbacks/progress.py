@@ -1,0 +1,65 @@
+"""A progress bar for the whole run."""
+
+import sys
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+from tqdm.auto import tqdm
+
+
+def is_stock_bar(callback: Callback) -> bool:
+    """Whether this is a bar as the Trainer adds it by default."""
+    if type(callback) not in (TQDMProgressBar, RichProgressBar):
+        return False
+    return all(
+        getattr(callback, name) == getattr(type(callback)(), name) for name in ("refresh_rate", "is_enabled")
+    )
+
+
+class StepBar(ProgressBar):
+    """Shows environment steps out of `total_timesteps`, the time left and the latest returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: tqdm[Any] | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+        tqdm.write(sep.join(map(str, args)), **kwargs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._enabled:
+            self._bar = tqdm(
+                total=pl_module.total_timesteps,
+                initial=pl_module.env_steps,
+                unit=" steps",
+                unit_scale=True,
+                dynamic_ncols=True,
+                mininterval=0.2 if sys.stderr.isatty() else 10.0,
+            )
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        if self._bar is not None:
+            metrics = {name: f"{value:.5g}" for name, value in trainer.progress_bar_metrics.items()}
+            self._bar.set_postfix(metrics, refresh=False)
+            self._bar.total = max(pl_module.total_timesteps, pl_module.env_steps)
+            self._bar.update(pl_module.env_steps - self._bar.n)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_batch_end(trainer, pl_module)
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

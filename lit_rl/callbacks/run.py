@@ -1,0 +1,118 @@
+"""The one callback that every algorithm brings."""
+
+import os
+import re
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_rl.callbacks.atomic import AtomicCheckpointIO
+from lit_rl.callbacks.progress import StepBar, is_stock_bar
+from lit_rl_datamodules import InputError
+
+_THREADS_AT_IMPORT = torch.get_num_threads()
+_PARALLEL_WEIGHTS = 2**15
+"""Below this size of its largest layer, a network runs faster on one thread."""
+
+_HARMLESS_WARNINGS = (
+    "The number of training batches",  # `log_every_n_steps` counts optimiser steps, and a batch has many
+    "Your `IterableDataset` has `__len__` defined",  # no loader workers share it
+    r"Found \d+ module\(s\) in eval mode",  # the networks that act must be the networks that learn
+    "You're resuming from a checkpoint that ended before the epoch ended",  # no data is seen twice
+    re.escape("`isinstance(treespec, LeafSpec)` is deprecated"),  # raised by Lightning's own code
+    re.escape("`torch.jit.script_method` is deprecated"),  # raised by the compiler's own imports
+)
+
+
+class Run(Callback):
+    """Fits the stock Trainer to reinforcement learning for one call, and undoes that afterwards.
+
+    It replaces only defaults: the epoch limit, the sanity check, the progress bar, the way checkpoints are
+    written and the number of threads.
+    """
+
+    def __init__(self) -> None:
+        self.fitting = False
+        self._undo = ExitStack()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # a copy, or a spawned process, has nothing to undo
+
+    def lift_epoch_limit(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit" and trainer.state.status == "running" and trainer.max_epochs is None:
+            self._replace(trainer.fit_loop, "max_epochs", -1)
+
+    def attach(self, trainer: Any) -> list[Callback]:
+        """The callbacks that `configure_callbacks` should return."""
+        self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
+        trainer.callbacks = [
+            StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks
+        ]
+        return [self]
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy):
+            raise InputError(f"{type(trainer.strategy).__name__} is not supported. Use `strategy='ddp'`.")
+        if trainer.precision in ("16-true", "bf16-true"):
+            mixed = trainer.precision.replace("true", "mixed")
+            raise InputError(f"Statistics and log-probabilities need float32. Use `precision='{mixed}'`.")
+        self._undo.enter_context(warnings.catch_warnings())
+        for message in _HARMLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        self.fitting = stage == "fit"
+        if self.fitting and not pl_module.task.validates:
+            self._replace(trainer, "limit_val_batches", 0)
+        if self.fitting:
+            self._replace(trainer, "num_sanity_val_steps", 0)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            # This stays, for `trainer.save_checkpoint` after the run. It writes the same files.
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._choose_threads(pl_module)
+        self._options = [
+            [
+                {key: value for key, value in group.items() if key != "params"}
+                for group in optimizer.param_groups
+            ]
+            for optimizer in trainer.optimizers
+        ]
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        # Restoring an optimiser brings back its old options, but this run's arguments win.
+        for optimizer, options in zip(trainer.optimizers, self._options, strict=True):
+            for group, wanted in zip(optimizer.param_groups, options, strict=True):
+                group.update(wanted)
+        pl_module.start_training()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.fitting:
+            self._choose_threads(pl_module)
+
+    on_test_start = on_validation_start
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self.fitting = False
+        pl_module.updates = ()
+        self._undo.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "exception")
+
+    def _choose_threads(self, model: Any) -> None:
+        current = torch.get_num_threads()
+        user_chose = current != _THREADS_AT_IMPORT or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ)
+        small = max(parameter.numel() for parameter in model.parameters()) < _PARALLEL_WEIGHTS
+        wanted = model.num_threads or (1 if small and not user_chose else current)
+        if wanted != current:
+            torch.set_num_threads(wanted)
+            self._undo.callback(torch.set_num_threads, current)
+
+    def _replace(self, owner: object, name: str, value: Any) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)

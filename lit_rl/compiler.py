@@ -1,0 +1,83 @@
+"""Whether and how updates are compiled."""
+
+import os
+import shutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rl import internals
+from lit_rl_datamodules import InputError
+
+T = TypeVar("T")
+
+CompileChoice: TypeAlias = bool | Literal["auto"]
+
+BREAK_EVEN_UPDATES = 20_000
+"""A cold compilation takes about 20 s and saves about 1 ms an update."""
+
+
+class Compiler:
+    """Compiles functions, or runs them as they are.
+
+    `"auto"` goes by the planned work and never by a clock, so that one seed gives one result.
+
+    Args:
+        choice: The algorithm's `compile`.
+        planned_updates: Optimiser steps in the whole run.
+        device: Where the updates run.
+    """
+
+    backend = "inductor"
+
+    def __init__(self, choice: CompileChoice, planned_updates: float, device: torch.device) -> None:
+        self._insists, self._device = choice is True, device
+        self.active = self._insists or (choice == "auto" and planned_updates >= BREAK_EVEN_UPDATES)
+        needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+        if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
+            self._fail(f"the C++ compiler {needed} was not found")
+
+    def give_up(self, reason: str) -> None:
+        """Run eagerly from now on."""
+        if self.active:
+            rank_zero_info(f"Updates run without compilation, because {reason}.")
+        self.active = False
+
+    def wrap(self, method: Callable[..., T]) -> Callable[..., T]:
+        """A function that runs the bound `method`, compiled on its first call while this is `active`."""
+        compiled: Callable[..., T] | None = None
+
+        def run(*inputs: Any) -> T:
+            nonlocal compiled
+            if self.active:
+                if compiled is None:
+                    rank_zero_info("Compiling the update. This takes about 20 s, and later runs reuse it.")
+                    compiled = self._compile(method)
+                try:
+                    with internals.tracing_gradients():
+                        return compiled(*inputs)
+                except internals.compile_errors() as error:
+                    self._fail(f"they do not compile ({str(error).strip().splitlines()[0]})", error)
+            return method(*inputs)
+
+        return run
+
+    def _compile(self, method: Any) -> Callable[..., Any]:
+        # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
+        function = types.FunctionType(method.__code__.replace(), method.__globals__)
+        options: dict[str, Any] | None = None
+        if self.backend == "inductor" and self._device.type == "cpu":
+            options = {"cpp_wrapper": True}
+        compiled = torch.compile(
+            function, fullgraph=True, dynamic=False, backend=self.backend, options=options
+        )
+        return types.MethodType(compiled, method.__self__)
+
+    def _fail(self, reason: str, cause: Exception | None = None) -> None:
+        if self._insists:
+            raise InputError(f"`compile` is True, but {reason}. Use 'auto' or False.") from cause
+        self.give_up(reason)

@@ -1,0 +1,192 @@
+"""The update engine: from a loss to changed weights, on any number of ranks and at any precision.
+
+An update takes the fastest of three routes that nobody can tell from the others:
+
+    eager      loss and gradients, average over ranks, clip, `LightningOptimizer.step()`
+    compiled   the same, with loss, gradients and (on one rank) clipping in one graph
+    fused      Adam in that graph too: one rank, stock Adam, no scaler and no step hook
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from lit_rl import internals
+from lit_rl.compiler import Compiler
+from lit_rl.networks.normalizers import sum_over_ranks
+
+Stats: TypeAlias = dict[str, Tensor]
+Loss: TypeAlias = Callable[..., tuple[Tensor, Stats]]
+"""Returns the scalar to minimise, and scalars to log."""
+
+
+class Clip(NamedTuple):
+    """Parameters whose joint gradient norm is limited, and logged under `name`."""
+
+    name: str
+    parameters: Sequence[nn.Parameter]
+    max_norm: float | None
+
+
+class Update:
+    """One optimiser step on one loss. Call `prepare` once a cycle, then the object once a minibatch.
+
+    Args:
+        module: The algorithm, attached to its Trainer.
+        loss: What to minimise.
+        optimizer: One of `module.optimizers()`.
+        clips: The optimiser's parameters, each exactly once.
+        compiler: Shared by all updates of a run.
+    """
+
+    def __init__(
+        self,
+        module: LightningModule,
+        loss: Loss,
+        optimizer: LightningOptimizer,
+        clips: Sequence[Clip],
+        compiler: Compiler,
+    ) -> None:
+        self.module, self.loss, self.optimizer, self.compiler = module, loss, optimizer, compiler
+        self._all_clips = clips
+        self._world_size = module.trainer.world_size
+        self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
+        # As tensors, so that a schedule causes no recompilation.
+        self._rates = [
+            torch.zeros((), device=module.device, dtype=module.dtype) for _ in optimizer.param_groups
+        ]
+        self._compiled_gradients = compiler.wrap(self._gradients)
+        self._compiled_step = compiler.wrap(self._fused_step)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Take in what may have changed since the last cycle: rates, frozen parameters and hooks."""
+        inner = self.optimizer.optimizer
+        self._clips = [
+            clip._replace(parameters=parameters)
+            for clip in self._all_clips
+            if (parameters := [parameter for parameter in clip.parameters if parameter.requires_grad])
+        ]
+        self._parameters = [parameter for clip in self._clips for parameter in clip.parameters]
+        self._sizes = [[parameter.numel() for parameter in clip.parameters] for clip in self._clips]
+        self._watches_backward = (
+            self._hooked("on_before_backward", "on_after_backward")
+            or is_overridden("backward", self.module)
+            or internals.has_backward_hooks(self.module)
+        )
+        if self._watches_backward:
+            self.compiler.give_up("a hook watches the backward pass")
+        self._fuses = (
+            type(inner) is torch.optim.Adam
+            and self._world_size == 1
+            and self._scaler is None
+            and not (self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner))
+            and not any(group["amsgrad"] for group in inner.param_groups)
+        )
+        self._adam_calls: list[tuple[list[int], list[list[Tensor]], dict[str, Any]]] = []
+
+    def __call__(self, *inputs: Any, unless: Callable[[Stats], Tensor] | None = None) -> Stats | None:
+        """Step on `loss(*inputs)` and return its statistics with the gradient norms.
+
+        If `unless(statistics)` is true on any rank, no rank steps and the result is None.
+        """
+        stats: Stats
+        if self._fuses and unless is None and self.compiler.active and self._bind_adam():
+            stats = self._compiled_step(*inputs)
+            internals.count_optimizer_step(self.module.trainer)
+            return stats
+        # Adam makes its state in its first step. Compiling a second graph for that one step would not pay.
+        awaits_state = self._fuses and unless is None
+        scale = None if self._scaler is None else self._scaler.scale(self._rates[0].new_ones(()))
+        gradients, stats = (self._gradients if awaits_state else self._compiled_gradients)(scale, *inputs)
+        if unless is not None and sum_over_ranks(unless(stats).int()):
+            return None
+        if self._world_size > 1:
+            gradients = self._clip(
+                [sum_over_ranks(flat) / self._world_size for flat in gradients], scale, stats
+            )
+        for parameter, gradient in zip(self._parameters, self._unflatten(gradients), strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+        for parameter in self._parameters:
+            parameter.grad = None
+        return stats
+
+    def _gradients(self, scale: Tensor | None, *inputs: Any) -> tuple[list[Tensor], Stats]:
+        """One flat gradient for each clip group, times `scale`. With one rank it is clipped already."""
+        loss, stats = self.loss(*inputs)
+        stats = {name: value.detach() for name, value in stats.items()}
+        if self._watches_backward:
+            parts = iter(self._backward(loss))
+        else:
+            scaled = loss if scale is None else loss * scale
+            parts = iter(
+                torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True)
+            )
+        gradients = [torch.cat([next(parts).reshape(-1) for _ in sizes]) for sizes in self._sizes]
+        return self._clip(gradients, scale, stats) if self._world_size == 1 else gradients, stats
+
+    def _backward(self, loss: Tensor) -> list[Tensor]:
+        """Gradients by way of Lightning, which calls the hooks. Stock DDP's own averaging is kept out."""
+        strategy = self.module.trainer.strategy
+        self.optimizer.zero_grad()
+        with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
+            self.module.manual_backward(loss, inputs=self._parameters)
+        return [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+
+    def _clip(self, gradients: list[Tensor], scale: Tensor | None, stats: Stats) -> list[Tensor]:
+        clipped = []
+        for clip, flat in zip(self._clips, gradients, strict=True):
+            norm = torch.linalg.vector_norm(flat if scale is None else flat / scale)
+            stats[clip.name] = norm
+            clipped.append(
+                flat if clip.max_norm is None else flat * (clip.max_norm / (norm + 1e-6)).clamp(max=1)
+            )
+        return clipped
+
+    def _unflatten(self, gradients: list[Tensor]) -> list[Tensor]:
+        parts = [
+            part for flat, sizes in zip(gradients, self._sizes, strict=True) for part in flat.split(sizes)
+        ]
+        return [part.view_as(parameter) for part, parameter in zip(parts, self._parameters, strict=True)]
+
+    def _bind_adam(self) -> bool:
+        """Collect the arguments of the functional Adam, if the optimiser has made its state."""
+        if self._adam_calls:
+            return True
+        inner = self.optimizer.optimizer
+        if not all(inner.state.get(parameter) for parameter in self._parameters):
+            return False
+        places = {parameter: place for place, parameter in enumerate(self._parameters)}
+        for group, rate in zip(inner.param_groups, self._rates, strict=True):
+            members = [parameter for parameter in group["params"] if parameter in places]
+            state = [[inner.state[p][key] for p in members] for key in ("exp_avg", "exp_avg_sq", "step")]
+            options = {
+                key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")
+            }
+            options.update(lr=rate.fill_(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1])
+            self._adam_calls.append(([places[parameter] for parameter in members], state, options))
+        return True
+
+    def _fused_step(self, *inputs: Any) -> Stats:
+        flat, stats = self._gradients(None, *inputs)
+        gradients = self._unflatten(flat)
+        with torch.no_grad():
+            for places, (means, squares, steps), options in self._adam_calls:
+                weights, slopes = ([items[i] for i in places] for items in (self._parameters, gradients))
+                # Only a capturable Adam traces, and only a traced one may be capturable on the CPU.
+                traced = torch.compiler.is_compiling()
+                adam(weights, slopes, means, squares, [], steps, False, traced, amsgrad=False, **options)
+        return stats
+
+    def _hooked(self, *hooks: str) -> bool:
+        owners = [self.module, *self.module.trainer.callbacks]  # type: ignore[attr-defined]
+        return any(is_overridden(hook, owner) for hook in hooks for owner in owners)

@@ -1,0 +1,86 @@
+"""What a run logs, aggregated over ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torchmetrics import CatMetric, MeanMetric
+
+from lit_rl_datamodules import Episode
+
+T = TypeVar("T")
+
+SUCCESS_KEYS = ("is_success", "success")
+
+
+def gather(items: Sequence[T]) -> list[T]:
+    """The items of all ranks."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return list(items)
+    parts: list[Sequence[T]] = [()] * distributed.get_world_size()
+    distributed.all_gather_object(parts, items)
+    return list(chain.from_iterable(parts))
+
+
+def summarise(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    """Means over the episodes of all ranks. An `info` value is averaged over the episodes that have it."""
+    episodes = gather(episodes)
+    if not episodes:
+        return {}
+    columns: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        for key, value in (episode.info | {"return": episode.total_reward, "length": episode.length}).items():
+            columns[key].append(value)
+    if success := next((key for key in SUCCESS_KEYS if key in columns), None):
+        columns["success_rate"] = [episode.info.get(success, 0.0) for episode in episodes]
+    if any(episode.capped for episode in episodes):
+        columns["capped"] = [episode.capped for episode in episodes]
+    return {f"{prefix}/{key}": sum(values) / len(values) for key, values in columns.items()}
+
+
+class Report:
+    """Training metrics. Recording keeps only references, so a cycle that is not logged costs nothing.
+
+    Episodes add up until the next `flush`. All else describes the latest cycle.
+    """
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self._means: dict[str, list[Tensor]] = {}
+        self._spreads: dict[str, Tensor] = {}
+        self._mean, self._all = MeanMetric(nan_strategy="disable"), CatMetric(nan_strategy="disable")
+
+    def means(self, rows: Sequence[Mapping[str, Tensor]]) -> None:
+        """Log each scalar's mean over `rows`. Every rank must give the same names."""
+        for name in rows[0] if rows else ():
+            self._means[name] = [row[name] for row in rows]
+
+    def spreads(self, **tensors: Tensor) -> None:
+        """Log each tensor's mean, deviation, minimum and maximum."""
+        self._spreads.update(tensors)
+
+    def flush(self) -> dict[str, float]:
+        """Everything recorded, by name. Every rank must call this together."""
+        logged = summarise(self.episodes, "train")
+        for name, rows in self._means.items():
+            logged[f"train/{name}"] = float(_over_ranks(self._mean, torch.stack(rows)))
+        for name, tensor in self._spreads.items():
+            values = _over_ranks(self._all, tensor.flatten())
+            if values.numel():
+                summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
+                logged |= zip(
+                    (f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True
+                )
+        self.episodes, self._means, self._spreads = [], {}, {}
+        return logged
+
+
+def _over_ranks(metric: MeanMetric | CatMetric, values: Tensor) -> Tensor:
+    if metric.device != values.device:
+        metric.to(values.device)
+    metric.reset()
+    metric.update(values.float())
+    return torch.as_tensor(metric.compute())

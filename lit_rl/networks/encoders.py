@@ -1,0 +1,127 @@
+"""Encoders: from a batch of observations to [B, features]."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from lit_rl.networks.layers import HIDDEN_GAIN, initialise
+from lit_rl_datamodules.spaces import Space, Tree, categories, leaves, nest, storage_dtype
+
+NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
+"""Channels, kernel, stride and padding of each layer (Mnih et al. 2015)."""
+NATURE_MIN_SIDE = 36
+SMALL_CNN = ((16, 3, 1, 1), (32, 3, 2, 1))
+
+
+def default_encoder(space: Space, orthogonal: bool, image_features: int = 512) -> nn.Module:
+    """A CNN for each image, one-hot codes for discrete parts, and all else flattened."""
+    if space.shape is None:
+        return Concatenate(space, orthogonal)
+    if is_image(space):
+        assert isinstance(space, spaces.Box)
+        return CNN(space, image_features, orthogonal)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHot(space)
+    return nn.Identity() if len(space.shape) == 1 and _is_float(space) else Flatten()
+
+
+def is_image(space: Space) -> bool:
+    """Whether `space` is bytes with 2 to 4 axes, or floats from 0 to 1 with 3 axes and room for a CNN."""
+    if not isinstance(space, spaces.Box):
+        return False
+    if space.dtype == np.uint8 and len(space.shape) in (3, 4):
+        return True
+    large = len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= NATURE_MIN_SIDE
+    unit = len(space.shape) == 3 and _is_float(space) and (space.low == 0).all() and (space.high == 1).all()
+    return bool(large and (space.dtype == np.uint8 or unit))
+
+
+def example(space: Space, rows: int = 2) -> Tree:
+    """A batch of valid observations, for finding a network's output shape."""
+    parts = []
+    for leaf in leaves(space):
+        part = torch.zeros(rows, *leaf.shape, dtype=storage_dtype(leaf.space, torch.get_default_dtype()))
+        if starts := categories(leaf.space)[1]:
+            part += torch.tensor(starts).view(leaf.shape)
+        parts.append(part)
+    return nest(space, parts)
+
+
+def _is_float(space: Space) -> bool:
+    return bool(np.issubdtype(space.dtype, np.floating))
+
+
+class Flatten(nn.Module):
+    one: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("one", torch.ones(()), persistent=False)  # follows the model's dtype
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.reshape(values.shape[0], -1).to(self.one.dtype)
+
+
+class OneHot(Flatten):
+    offsets: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        sizes, starts = categories(space)
+        self.width = sum(sizes)
+        offsets = torch.tensor([0, *accumulate(sizes[:-1])]) - torch.tensor(starts)
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        indices = values.reshape(values.shape[0], -1) + self.offsets
+        return self.one.new_zeros(values.shape[0], self.width).scatter(1, indices, 1.0)
+
+
+class CNN(nn.Module):
+    """Reads [H, W], [C, H, W] or [H, W, C] images, or a stack of them along one more leading axis.
+
+    The channels are on the shorter of the two outer axes. Pixels are divided by the space's upper bound.
+    """
+
+    scale: Tensor
+
+    def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool) -> None:
+        super().__init__()
+        shape = space.shape
+        self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
+        self.register_buffer("scale", torch.tensor(1 / max(float(space.high.max()), 1.0)))
+        channels, sides = math.prod(shape) // math.prod(self.sides), self.sides
+        gain = HIDDEN_GAIN if orthogonal else None
+        self.layers = nn.Sequential()
+        for width, kernel, stride, padding in NATURE_CNN if min(sides) >= NATURE_MIN_SIDE else SMALL_CNN:
+            self.layers.extend(
+                [initialise(nn.Conv2d(channels, width, kernel, stride, padding), gain), nn.ReLU()]
+            )
+            channels, sides = width, tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
+        output = initialise(nn.Linear(channels * math.prod(sides), n_features), gain)
+        self.layers.extend([nn.Flatten(), output, nn.ReLU()])
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.channels_last:
+            images = images.movedim(-1, -3)
+        features: Tensor = self.layers(images.reshape(images.shape[0], -1, *self.sides) * self.scale)
+        return features
+
+
+class Concatenate(nn.Module):
+    """Encodes each part of a Dict or Tuple on its own and joins the features."""
+
+    def __init__(self, space: Space, orthogonal: bool) -> None:
+        super().__init__()
+        self.leaves = leaves(space)
+        self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, 256) for leaf in self.leaves)
+
+    def forward(self, observation: Tree) -> Tensor:
+        return torch.cat(
+            [part(leaf.of(observation)) for leaf, part in zip(self.leaves, self.parts, strict=True)], 1
+        )

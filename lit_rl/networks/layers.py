@@ -1,0 +1,43 @@
+"""The multi-layer perceptron and its initialisation."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import nn
+
+Activation: TypeAlias = Callable[[], nn.Module]
+
+HIDDEN_GAIN = math.sqrt(2)
+
+
+class MLP(nn.Sequential):
+    """Hidden layers with an activation after each, then a linear output layer if `n_outputs` is given.
+
+    With `output_gain`, weights start orthogonal and biases at zero.
+    """
+
+    def __init__(
+        self,
+        n_inputs: int,
+        hidden: Sequence[int],
+        activation: Activation,
+        n_outputs: int | None = None,
+        output_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        for width in hidden:
+            self.extend([initialise(nn.Linear(n_inputs, width), output_gain and HIDDEN_GAIN), activation()])
+            n_inputs = width
+        if n_outputs is not None:
+            self.append(initialise(nn.Linear(n_inputs, n_outputs), output_gain))
+        self.n_outputs = n_outputs or n_inputs
+
+
+def initialise(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:
+    """Make a layer's weights orthogonal with this gain. None keeps PyTorch's initialisation."""
+    if gain is not None:
+        nn.init.orthogonal_(layer.weight, gain)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+    return layer

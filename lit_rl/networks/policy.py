@@ -1,0 +1,137 @@
+"""The policy: a plain module from raw observations to actions."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lit_rl.networks.heads import Head
+from lit_rl.networks.normalizers import ObservationNormalizer
+from lit_rl_datamodules import Actor, InputError
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, storage_dtype
+from lit_rl_datamodules.values import value_checks
+
+_NOISE_BLOCK = 2**20
+"""How many random numbers are drawn at once, at most."""
+
+
+class Policy(nn.Module):
+    """Normaliser, encoder, actor and action head, in that order.
+
+    Args:
+        observation_space: What the policy reads.
+        action_space: What it returns.
+        normalizer: Raw observations to normalised ones.
+        encoder: Normalised observations to features.
+        actor: Features to the head's [B, n_inputs].
+        head: The action distribution.
+    """
+
+    anchor: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        normalizer: ObservationNormalizer,
+        encoder: nn.Module,
+        actor: nn.Module,
+        head: Head,
+    ) -> None:
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+        self.normalizer, self.encoder, self.actor, self.head = normalizer, encoder, actor, head
+        self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
+        self.needs_mask = False
+        """Whether training used masks, so that illegal actions have meaningless logits."""
+        self._leaves, self._checks = leaves(observation_space), value_checks(observation_space)
+        self._masks = MaskFormat(action_space)
+        self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
+
+    def forward(
+        self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        """[B, ...] raw observations to [B, ...] actions: the most likely ones, unless `noise` is given."""
+        flags = self._flags(observation, action_mask, self._leaves[0].of(observation).shape[0])
+        return self.act(observation, flags, noise)[1]
+
+    def act(
+        self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The head's samples and the actions they stand for. This is an `Actor`."""
+        head = self.head
+        sample = head.sample(self.actor(self.encoder(self.normalizer(observation))), flags, noise)
+        return sample, head.to_env(sample)
+
+    def explorer(self, n_steps: int, num_envs: int, generator: torch.Generator) -> Actor:
+        """An actor that samples, good for `n_steps` calls."""
+        block = max(1, _NOISE_BLOCK // (num_envs * math.prod(self.head.noise_shape)))
+
+        def draw() -> Iterator[Tensor]:
+            for start in range(0, n_steps, block):
+                yield from self.head.noise((min(block, n_steps - start), num_envs), generator).to(self.anchor)
+
+        noise = draw()
+        return lambda observation, flags: self.act(observation, flags, next(noise))
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """See `Algorithm.predict`."""
+        if self.training:
+            self.eval()
+        anchor, given = self.anchor, [leaf.of(observation) for leaf in self._leaves]
+        arrays = [value.detach() if isinstance(value, Tensor) else np.asarray(value) for value in given]
+        single = self._is_single(arrays)
+        for field, problem, is_bad in self._checks:
+            if is_bad(arrays[field]).any():
+                raise InputError(f"{problem}.")
+        tensors = [
+            _as_tensor(
+                array[None] if single else array, storage_dtype(leaf.space, anchor.dtype), anchor.device
+            )
+            for leaf, array in zip(self._leaves, arrays, strict=True)
+        ]
+        rows = tensors[0].shape[0]
+        noise = None if deterministic else self.head.noise((rows,)).to(anchor)
+        flags = self._flags(observation, action_mask, rows)
+        if flags is not None and self._masks.stuck(flags).any():
+            raise InputError("The action mask allows no action.")
+        with torch.inference_mode():
+            action = self.act(nest(self.observation_space, tensors), flags, noise)[1]
+        if isinstance(given[0], Tensor):
+            action = action.to(given[0].device, copy=True)
+        else:
+            action = np.asarray(action.numpy(force=True), self.action_space.dtype)  # type: ignore[assignment]
+        return action[0] if single else action
+
+    def _is_single(self, arrays: list[Any]) -> bool:
+        batch = tuple(arrays[0].shape[: arrays[0].ndim > len(self._leaves[0].shape)])
+        for leaf, array in zip(self._leaves, arrays, strict=True):
+            if array.shape != batch + leaf.shape:
+                raise InputError(
+                    f"{leaf.name} has shape {tuple(array.shape)}. The model reads {leaf.shape}, or a batch of "
+                    "these with one leading axis that is the same for every part."
+                )
+        return not batch
+
+    def _flags(self, observation: Any, action_mask: Any, rows: int) -> Tensor | None:
+        if action_mask is None and self._reads_mask:
+            action_mask = observation[MASK_KEY]
+        if action_mask is None:
+            if self.needs_mask:
+                raise InputError("This policy was trained with action masks. Pass `action_mask`.")
+            return None
+        if not self._masks.width:
+            raise InputError(f"`action_mask` needs discrete actions, not {self.action_space}.")
+        flags = self.anchor.new_empty(rows, self._masks.width, dtype=torch.bool)
+        self._masks.write(action_mask, flags)
+        return flags
+
+
+def _as_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # The copy admits read-only arrays and negative strides.
+    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+    return tensor.to(device, dtype)

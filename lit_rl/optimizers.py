@@ -1,0 +1,25 @@
+"""Optimisers whose rates follow schedules."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn, optim
+
+from lit_rl_datamodules import InputError
+
+
+def make_optimizer(
+    factory: "partial[Any]", groups: Sequence[tuple[str, Sequence[nn.Parameter]]], adam_eps: float = 1e-8
+) -> optim.Optimizer:
+    """An optimiser with one group for each pair of a schedule's name and parameters."""
+    if "lr" in factory.keywords:
+        raise InputError("Set the rate with `learning_rate`, not in `optimizer_kwargs`.")
+    defaults: dict[str, Any] = {}
+    if factory.func is optim.Adam:
+        defaults["eps"] = adam_eps
+    if factory.func in (optim.Adam, optim.AdamW) and not factory.keywords.get("foreach"):
+        defaults["fused"] = True
+    tables = [{"params": list(parameters), "schedule": name} for name, parameters in groups]
+    optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
+    return optimizer
