@@ -20,11 +20,11 @@ from lit_rl.metrics import Report, summarise
 from lit_rl.networks.normalizers import sum_over_ranks
 from lit_rl.networks.policy import Policy
 from lit_rl.schedules import ScheduleLike, schedule
-from lit_rl_datamodules import Collector, EnvDataModule, Episode, EvaluationDataset, InputError, checks
+from lit_rl_datamodules import Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.files import KEY, Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
-from lit_rl_datamodules.spaces import Space, describe, restore, same_layout
+from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
 
 
 class Algorithm(LightningModule, ABC):
@@ -47,9 +47,7 @@ class Algorithm(LightningModule, ABC):
         self.automatic_optimization = False
         self.total_timesteps = checks.count("total_timesteps", total_timesteps)
         self.compile_choice = checks.choice("compile", compile, "auto", True, False)
-        self.num_threads = (
-            None if num_threads is None else checks.count("num_threads", num_threads, high=1024)
-        )
+        self.num_threads = None if num_threads is None else checks.count("num_threads", num_threads, high=1024)
         self.env_steps = 0
         """Environment steps so far, over all ranks."""
         self.spaces: tuple[Space, Space] | None = None
@@ -117,9 +115,7 @@ class Algorithm(LightningModule, ABC):
     ) -> Self:
         """Load a model from a path, URL or open file. Keywords replace its saved arguments."""
         checkpoint = read_checkpoint(checkpoint_path)
-        model = checkpoints.construct(
-            checkpoints.algorithm_class(checkpoint, cls, Algorithm), checkpoint, kwargs
-        )
+        model = checkpoints.construct(checkpoints.algorithm_class(checkpoint, cls, Algorithm), checkpoint, kwargs)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
         return model.to(map_location)
@@ -140,9 +136,7 @@ class Algorithm(LightningModule, ABC):
     def task(self) -> EnvDataModule:
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(datamodule, EnvDataModule):
-            raise InputError(
-                "Give the Trainer the task, as in `trainer.fit(model, EnvDataModule('CartPole-v1'))`."
-            )
+            raise InputError("Give the Trainer the task, as in `trainer.fit(model, EnvDataModule('CartPole-v1'))`.")
         return datamodule
 
     # Set-up
@@ -177,32 +171,27 @@ class Algorithm(LightningModule, ABC):
 
     # Training
 
-    def train_dataloader(self) -> Iterable[Any]:
-        assert self.task.train_envs is not None
+    def draw_seed(self) -> int:
+        """Seed `self.generator`, and return a seed for this rank's environments."""
         # One draw from the global generator decides the run. Ranks and resumed runs get streams of their own.
         entropy = [int(torch.randint(2**62, ())), self.global_rank, self.env_steps]
         env_seed, own_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
         self.generator = torch.Generator().manual_seed(own_seed)
-        collector = Collector(self.task.train_envs, self.device, self.dtype)
-        collector.reset(self.task.training_seed(env_seed))
-        self.policy.needs_mask |= collector.envs.mask_source is not None
-        return self.dataset(collector)
+        return int(env_seed)
 
     def start_training(self) -> None:
         """Called once the Trainer has restored all it will."""
+        assert self.task.train_envs is not None
+        self.policy.needs_mask |= self.task.train_envs.mask_source is not None
         self.report = Report()
         self._values: dict[str, float] = {}
-        self.scheduled = {
-            name: torch.zeros((), device=self.device, dtype=self.dtype) for name in self._schedules
-        }
+        self.scheduled = {name: torch.zeros((), device=self.device, dtype=self.dtype) for name in self._schedules}
         self._apply_schedules()
         self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
         self.updates = self.configure_updates(self._compiler)
         self._last_log = self.global_step, self.env_steps, time.perf_counter()
         if self.env_steps >= self.total_timesteps:
-            rank_zero_info(
-                f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on."
-            )
+            rank_zero_info(f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on.")
             self.trainer.should_stop = True
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
@@ -226,9 +215,7 @@ class Algorithm(LightningModule, ABC):
 
     def _apply_schedules(self) -> None:
         remaining = max(0.0, 1.0 - self.env_steps / self.total_timesteps)
-        values = {
-            name: checks.number(name, function(remaining)) for name, function in self._schedules.items()
-        }
+        values = {name: checks.number(name, function(remaining)) for name, function in self._schedules.items()}
         # Only a changed value is written, so a callback can take over a constant one.
         for name, value in values.items() - self._values.items():
             self.scheduled[name].fill_(value)
@@ -244,12 +231,8 @@ class Algorithm(LightningModule, ABC):
         if not ends_epoch and self.global_step - updates < trainer.log_every_n_steps:  # type: ignore[attr-defined]
             return
         now = time.perf_counter()
-        rates = {
-            g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g
-        }
-        metrics = self.report.flush() | {
-            f"train/{name}": value for name, value in (self._values | rates).items()
-        }
+        rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
+        metrics = self.report.flush() | {f"train/{name}": value for name, value in (self._values | rates).items()}
         metrics["train/steps_per_second"] = (self.env_steps - steps) / (now - then)
         self._last_log = self.global_step, self.env_steps, now
         # Monitors look at an epoch's end, and `self.log` is slow.
@@ -265,17 +248,11 @@ class Algorithm(LightningModule, ABC):
 
     # Evaluation
 
-    def val_dataloader(self) -> EvaluationDataset:
-        return self._evaluation(test=False)
-
-    def test_dataloader(self) -> EvaluationDataset:
-        return self._evaluation(test=True)
-
-    def _evaluation(self, test: bool) -> EvaluationDataset:
-        assert self.task.eval_envs is not None
-        return self.task.evaluation(
-            Collector(self.task.eval_envs, self.device, self.dtype), self.policy.act, test
-        )
+    def act(self, observation: Tree, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The `Actor` that validation and testing play with."""
+        if mask is None and self.policy.needs_mask:
+            raise InputError("The model was trained with action masks, but the evaluation environment has none.")
+        return self.policy.act(observation, mask)
 
     def validation_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
         self._log_evaluation(summarise(episodes, "val"))
@@ -289,9 +266,6 @@ class Algorithm(LightningModule, ABC):
             self.log_dict(metrics | {"step": float(self.env_steps)}, batch_size=1, rank_zero_only=True)
         elif not self.trainer.sanity_checking:
             self._publish(metrics, metrics)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch if isinstance(batch, list) else batch.to(device)
 
     # Checkpoints
 
@@ -313,9 +287,7 @@ class Algorithm(LightningModule, ABC):
             self.double()
         self.env_steps, self.policy.needs_mask = state["env_steps"], state["needs_mask"]
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         try:
             return super().load_state_dict(state_dict, strict, assign)
         except RuntimeError as error:

@@ -31,9 +31,7 @@ def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> 
     return partial(found, **(kwargs or {}))
 
 
-def optional_factory(
-    name: str, given: Code | None, kwargs: Mapping[str, Any] | None
-) -> "partial[Any] | None":
+def optional_factory(name: str, given: Code | None, kwargs: Mapping[str, Any] | None) -> "partial[Any] | None":
     if given is None and kwargs:
         raise InputError(f"`{name}_kwargs` is given without `{name}`.")
     return None if given is None else factory(name, given, kwargs)

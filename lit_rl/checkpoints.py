@@ -26,9 +26,7 @@ def header(model: "Algorithm") -> dict[str, Any]:
     cls, trainer, seed = type(model), model.trainer, os.environ.get("PL_GLOBAL_SEED")
     return {
         "format": FORMAT,
-        "algorithm": cls.__name__
-        if getattr(sys.modules["lit_rl"], cls.__name__, None) is cls
-        else name_of(cls),
+        "algorithm": cls.__name__ if getattr(sys.modules["lit_rl"], cls.__name__, None) is cls else name_of(cls),
         "data": dict(model.task.hparams),
         "seed": None if seed is None else int(seed),
         "precision": str(trainer.precision),

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,7 @@ def main(args: Sequence[str] | None = None) -> None:
             save_config_callback=SaveResolvedConfig,
             save_config_kwargs={"save_to_log_dir": False},
             parser_kwargs={"prog": "lit-rl", "description": "Reinforcement learning with PyTorch Lightning."},
+            seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=None if args is None else list(args),
@@ -70,9 +72,7 @@ class CLI(LightningCLI):
         add = parser.add_argument
         add("--init_from", type=str | None, help="For fit: start a new run from this checkpoint's weights.")
         add("--best.monitor", type=str | None, help="The logged value that picks best.ckpt (val/return).")
-        add(
-            "--best.mode", choices=("max", "min"), default="max", help="Whether more or less of it is better."
-        )
+        add("--best.mode", choices=("max", "min"), default="max", help="Whether more or less of it is better.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert args is None or isinstance(args, list)
@@ -119,9 +119,7 @@ class CLI(LightningCLI):
             common: dict[str, Any] = {"enable_version_counter": False}
             if best.monitor or self.datamodule.validates:
                 monitor = best.monitor or "val/return"
-                self.best = Best(
-                    filename="best", monitor=monitor, mode=best.mode, save_weights_only=True, **common
-                )
+                self.best = Best(filename="best", monitor=monitor, mode=best.mode, save_weights_only=True, **common)
             self.last = Last(filename="last", save_on_train_epoch_end=True, **common)
             callbacks += filter(None, (self.last, self.best))
         trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)

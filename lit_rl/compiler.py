@@ -72,9 +72,7 @@ class Compiler:
         options: dict[str, Any] | None = None
         if self.backend == "inductor" and self._device.type == "cpu":
             options = {"cpp_wrapper": True}
-        compiled = torch.compile(
-            function, fullgraph=True, dynamic=False, backend=self.backend, options=options
-        )
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
         return types.MethodType(compiled, method.__self__)
 
     def _fail(self, reason: str, cause: Exception | None = None) -> None:

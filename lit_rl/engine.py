@@ -60,9 +60,7 @@ class Update:
         self._world_size = module.trainer.world_size
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         # As tensors, so that a schedule causes no recompilation.
-        self._rates = [
-            torch.zeros((), device=module.device, dtype=module.dtype) for _ in optimizer.param_groups
-        ]
+        self._rates = [torch.zeros((), device=module.device, dtype=module.dtype) for _ in optimizer.param_groups]
         self._compiled_gradients = compiler.wrap(self._gradients)
         self._compiled_step = compiler.wrap(self._fused_step)
         self.prepare()
@@ -110,9 +108,7 @@ class Update:
         if unless is not None and sum_over_ranks(unless(stats).int()):
             return None
         if self._world_size > 1:
-            gradients = self._clip(
-                [sum_over_ranks(flat) / self._world_size for flat in gradients], scale, stats
-            )
+            gradients = self._clip([sum_over_ranks(flat) / self._world_size for flat in gradients], scale, stats)
         for parameter, gradient in zip(self._parameters, self._unflatten(gradients), strict=True):
             parameter.grad = gradient
         self.optimizer.step()
@@ -128,9 +124,7 @@ class Update:
             parts = iter(self._backward(loss))
         else:
             scaled = loss if scale is None else loss * scale
-            parts = iter(
-                torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True)
-            )
+            parts = iter(torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True))
         gradients = [torch.cat([next(parts).reshape(-1) for _ in sizes]) for sizes in self._sizes]
         return self._clip(gradients, scale, stats) if self._world_size == 1 else gradients, stats
 
@@ -147,15 +141,11 @@ class Update:
         for clip, flat in zip(self._clips, gradients, strict=True):
             norm = torch.linalg.vector_norm(flat if scale is None else flat / scale)
             stats[clip.name] = norm
-            clipped.append(
-                flat if clip.max_norm is None else flat * (clip.max_norm / (norm + 1e-6)).clamp(max=1)
-            )
+            clipped.append(flat if clip.max_norm is None else flat * (clip.max_norm / (norm + 1e-6)).clamp(max=1))
         return clipped
 
     def _unflatten(self, gradients: list[Tensor]) -> list[Tensor]:
-        parts = [
-            part for flat, sizes in zip(gradients, self._sizes, strict=True) for part in flat.split(sizes)
-        ]
+        parts = [part for flat, sizes in zip(gradients, self._sizes, strict=True) for part in flat.split(sizes)]
         return [part.view_as(parameter) for part, parameter in zip(parts, self._parameters, strict=True)]
 
     def _bind_adam(self) -> bool:
@@ -169,9 +159,7 @@ class Update:
         for group, rate in zip(inner.param_groups, self._rates, strict=True):
             members = [parameter for parameter in group["params"] if parameter in places]
             state = [[inner.state[p][key] for p in members] for key in ("exp_avg", "exp_avg_sq", "step")]
-            options = {
-                key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")
-            }
+            options = {key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")}
             options.update(lr=rate.fill_(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1])
             self._adam_calls.append(([places[parameter] for parameter in members], state, options))
         return True

@@ -29,16 +29,13 @@ def has_step_hooks(stepped: Optimizer) -> bool:
 
 def has_backward_hooks(network: nn.Module) -> bool:
     return any(module._backward_hooks or module._backward_pre_hooks for module in network.modules()) or any(
-        parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-        for parameter in network.parameters()
+        parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in network.parameters()
     )
 
 
 def tracing_gradients() -> AbstractContextManager[Any]:
     """Let `torch.compile` trace `autograd.grad`. DDP's graph splitting cannot cope with that."""
-    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(
-        trace_autograd_ops=True, optimize_ddp=False
-    )
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)
     return patch
 
 

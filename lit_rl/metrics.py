@@ -71,9 +71,7 @@ class Report:
             values = _over_ranks(self._all, tensor.flatten())
             if values.numel():
                 summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
-                logged |= zip(
-                    (f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True
-                )
+                logged |= zip((f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True)
         self.episodes, self._means, self._spreads = [], {}, {}
         return logged
 

@@ -112,9 +112,7 @@ class Collector:
         return [episodes.get(row) or self._finish(row, {})._replace(capped=True) for row in rows]
 
     def _step(self, act: Actor) -> tuple[Tensor, NDArray[np.float64], list[Ending]]:
-        inputs = (
-            tree_map(lambda tensor: tensor.to(self.device), self._inputs) if self._moves else self._inputs
-        )
+        inputs = tree_map(lambda tensor: tensor.to(self.device), self._inputs) if self._moves else self._inputs
         with torch.inference_mode():
             sample, action = act(*inputs)
         rewards, endings = self.envs.step(action.to(self.envs.seen[0].device) if self._moves else action)

@@ -1,9 +1,11 @@
 """The task: which environments to train on and how to evaluate."""
 
 import math
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Any, Protocol, Self, cast
 
-from lightning import LightningDataModule
+import torch
+from lightning import LightningDataModule, Trainer
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import Envs
@@ -28,6 +30,23 @@ EVAL_WIDTH = 10
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
 TRAINING_SEEDS = range(2**30, 2**31 - MAX_ENVS)
+"""Above every evaluation seed."""
+
+
+class Agent(Protocol):
+    """What the datamodule needs of the LightningModule that it runs with."""
+
+    trainer: Trainer
+    device: torch.device
+    dtype: torch.dtype
+    act: Actor
+    """The actor to evaluate."""
+
+    def draw_seed(self) -> int:
+        """Seed this rank's training, and return a seed for its environments."""
+
+    def dataset(self, collector: Collector) -> Iterable[Any]:
+        """The dataset to train on."""
 
 
 class EnvDataModule(LightningDataModule):
@@ -75,18 +94,14 @@ class EnvDataModule(LightningDataModule):
         self.num_workers = checks.count("num_workers", num_workers, 0, MAX_WORKERS)
         self.eval_episodes = checks.count("eval_episodes", eval_episodes, 0, TEST_SEED_OFFSET // 2)
         self.eval_every = None if eval_every is None else checks.count("eval_every", eval_every)
-        self.eval_max_steps = (
-            None if eval_max_steps is None else checks.count("eval_max_steps", eval_max_steps)
-        )
+        self.eval_max_steps = None if eval_max_steps is None else checks.count("eval_max_steps", eval_max_steps)
         self.eval_seed = checks.count("eval_seed", eval_seed, 0, TEST_SEED_OFFSET // 2)
         self.factory = EnvFactory(env, env_kwargs, wrappers or [])
         self.eval_factory: EnvFactory | None = None
         if eval_env is not None:
             self.eval_factory = EnvFactory(eval_env, eval_env_kwargs, wrappers or [])
         elif eval_env_kwargs or not self.factory.ready:
-            self.eval_factory = EnvFactory(
-                env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or []
-            )
+            self.eval_factory = EnvFactory(env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or [])
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
 
@@ -129,16 +144,31 @@ class EnvDataModule(LightningDataModule):
         period = self.eval_every or max(10_000, total_steps // 20)
         return math.ceil(min(period, total_steps) / steps_per_cycle)
 
-    def training_seed(self, entropy: int) -> int:
-        """The first training environment's seed, from a range that evaluation never uses."""
-        return TRAINING_SEEDS[entropy % len(TRAINING_SEEDS)]
+    def train_dataloader(self) -> Iterable[Any]:
+        agent, collector = self._connect(self.train_envs)
+        collector.reset(TRAINING_SEEDS[agent.draw_seed() % len(TRAINING_SEEDS)])
+        return agent.dataset(collector)
 
-    def evaluation(self, collector: Collector, act: Actor, test: bool) -> EvaluationDataset:
-        """The validation or test episodes of `act`, for a collector over `eval_envs`."""
-        seed = self.eval_seed + (TEST_SEED_OFFSET if test else 0)
+    def val_dataloader(self) -> EvaluationDataset:
+        return self._evaluation(self.eval_seed)
+
+    def test_dataloader(self) -> EvaluationDataset:
+        return self._evaluation(self.eval_seed + TEST_SEED_OFFSET)
+
+    def _evaluation(self, seed: int) -> EvaluationDataset:
+        agent, collector = self._connect(self.eval_envs)
         cap = self.eval_max_steps or max(10_000, collector.envs.time_limit or 0)
-        ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return EvaluationDataset(collector, act, self.eval_episodes, seed, cap, *ranks)
+        ranks = agent.trainer.global_rank, agent.trainer.world_size
+        return EvaluationDataset(collector, agent.act, self.eval_episodes, seed, cap, *ranks)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch if isinstance(batch, list) else batch.to(device)
+
+    def _connect(self, envs: Envs | None) -> tuple[Agent, Collector]:
+        if self.trainer is None or envs is None:
+            raise InputError("The datasets act with a policy, so they exist only while a Trainer runs.")
+        agent = cast(Agent, self.trainer.lightning_module)
+        return agent, Collector(envs, agent.device, agent.dtype)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each training environment on this rank, and return the results."""

@@ -28,9 +28,7 @@ class EnvFactory:
         wrappers: Each a callable, the name of one, or `{either: keywords}`; innermost first.
     """
 
-    def __init__(
-        self, env: EnvLike, kwargs: Mapping[str, Any] | None, wrappers: Sequence[WrapperLike]
-    ) -> None:
+    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None, wrappers: Sequence[WrapperLike]) -> None:
         self._source = _find(env) if isinstance(env, str) else env
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
@@ -44,9 +42,7 @@ class EnvFactory:
     def open(self, num_envs: int, num_workers: int) -> Envs:
         """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number."""
         if num_workers and self.ready:
-            raise InputError(
-                "`num_workers` needs an id, class or callable from which workers can make copies."
-            )
+            raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
         if num_workers:
             return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
         first = self._make(num_envs)
@@ -100,9 +96,7 @@ def known_env(name: object) -> str | type | None:
         return None
     load_plugins()
     env_id = name.rpartition(":")[2]
-    return (
-        find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if _spec(env_id) else None)
-    )
+    return find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if _spec(env_id) else None)
 
 
 def known_wrappers(wrappers: Any) -> bool:

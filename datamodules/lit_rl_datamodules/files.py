@@ -25,9 +25,7 @@ def read_checkpoint(source: Source) -> dict[str, Any]:
         else:
             checkpoint = torch.load(source, map_location="cpu", weights_only=True)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise InputError(
-            f"The checkpoint {source} cannot be opened: {error.strerror or 'not found'}."
-        ) from error
+        raise InputError(f"The checkpoint {source} cannot be opened: {error.strerror or 'not found'}.") from error
     except Exception as error:  # a damaged file fails in many ways, from KeyError to UnpicklingError
         raise InputError(f"{source} is not a lit_rl checkpoint, or it is damaged or cut short.") from error
     return check_format(checkpoint, str(source))

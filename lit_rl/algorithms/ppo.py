@@ -270,9 +270,7 @@ class PPO(Algorithm):
         def real(rows: Tensor) -> Tensor:
             return rows if valid is None else rows[valid]
 
-        self.networks.update_normalizers(
-            tree_map(lambda a: real(a[:steps].flatten(0, 1)), rollout.observation)
-        )
+        self.networks.update_normalizers(tree_map(lambda a: real(a[:steps].flatten(0, 1)), rollout.observation))
         parts = torch.arange(len(samples.action)).tensor_split(max(1, len(samples.action) // self.batch_size))
         update_batch_norm(self.networks, (_select(samples.observation, rows) for rows in parts))
         unexplained = samples.variance(samples.advantage) / samples.variance(samples.target)
@@ -299,12 +297,8 @@ class PPO(Algorithm):
         self._rollout_size = envs * self.n_steps
         if self.reward_normalizer is not None:
             self.reward_normalizer.running = None
-        length = self.task.cycles_per_epoch(
-            self.total_timesteps, self._rollout_size * self.trainer.world_size
-        )
-        return RolloutDataset(
-            collector, lambda n: self.policy.explorer(n, envs, self.generator), self.n_steps, length
-        )
+        length = self.task.cycles_per_epoch(self.total_timesteps, self._rollout_size * self.trainer.world_size)
+        return RolloutDataset(collector, lambda n: self.policy.explorer(n, envs, self.generator), self.n_steps, length)
 
     def planned_updates(self) -> float:
         cycles = self.total_timesteps / (self._rollout_size * self.trainer.world_size)

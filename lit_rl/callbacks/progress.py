@@ -12,9 +12,7 @@ def is_stock_bar(callback: Callback) -> bool:
     """Whether this is a bar as the Trainer adds it by default."""
     if type(callback) not in (TQDMProgressBar, RichProgressBar):
         return False
-    return all(
-        getattr(callback, name) == getattr(type(callback)(), name) for name in ("refresh_rate", "is_enabled")
-    )
+    return all(getattr(callback, name) == getattr(type(callback)(), name) for name in ("refresh_rate", "is_enabled"))
 
 
 class StepBar(ProgressBar):

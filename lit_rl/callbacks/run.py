@@ -50,9 +50,7 @@ class Run(Callback):
     def attach(self, trainer: Any) -> list[Callback]:
         """The callbacks that `configure_callbacks` should return."""
         self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
-        trainer.callbacks = [
-            StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks
-        ]
+        trainer.callbacks = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
         return [self]
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -76,10 +74,7 @@ class Run(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._choose_threads(pl_module)
         self._options = [
-            [
-                {key: value for key, value in group.items() if key != "params"}
-                for group in optimizer.param_groups
-            ]
+            [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
             for optimizer in trainer.optimizers
         ]
 

@@ -101,9 +101,7 @@ class ActorCritic(nn.Module):
         encoder: nn.Module
         if design.actor:
             encoder, n_features = nn.Identity(), 0
-            actor = design.checked(
-                "actor", design.actor(own_space, head.n_inputs), own_space, (head.n_inputs,)
-            )
+            actor = design.checked("actor", design.actor(own_space, head.n_inputs), own_space, (head.n_inputs,))
         else:
             encoder, n_features = design.make_encoder(own_space)
             actor = design.make_layers("pi", own_space, n_features, head.n_inputs, gain=0.01)
@@ -142,8 +140,6 @@ def _split(space: Space, critic_keys: Sequence[str]) -> tuple[Space, spaces.Dict
     if not critic_keys:
         return space, spaces.Dict()
     if not isinstance(space, spaces.Dict) or not set(critic_keys) < set(space.keys()):
-        raise InputError(
-            f"`critic_keys` must be some, but not all, keys of a Dict: {critic_keys} of {space}."
-        )
+        raise InputError(f"`critic_keys` must be some, but not all, keys of a Dict: {critic_keys} of {space}.")
     own = spaces.Dict([(key, part) for key, part in space.items() if key not in critic_keys])
     return own, spaces.Dict([(key, space[key]) for key in critic_keys])

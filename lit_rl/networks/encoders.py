@@ -99,9 +99,7 @@ class CNN(nn.Module):
         gain = HIDDEN_GAIN if orthogonal else None
         self.layers = nn.Sequential()
         for width, kernel, stride, padding in NATURE_CNN if min(sides) >= NATURE_MIN_SIDE else SMALL_CNN:
-            self.layers.extend(
-                [initialise(nn.Conv2d(channels, width, kernel, stride, padding), gain), nn.ReLU()]
-            )
+            self.layers.extend([initialise(nn.Conv2d(channels, width, kernel, stride, padding), gain), nn.ReLU()])
             channels, sides = width, tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         output = initialise(nn.Linear(channels * math.prod(sides), n_features), gain)
         self.layers.extend([nn.Flatten(), output, nn.ReLU()])
@@ -122,6 +120,4 @@ class Concatenate(nn.Module):
         self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, 256) for leaf in self.leaves)
 
     def forward(self, observation: Tree) -> Tensor:
-        return torch.cat(
-            [part(leaf.of(observation)) for leaf, part in zip(self.leaves, self.parts, strict=True)], 1
-        )
+        return torch.cat([part(leaf.of(observation)) for leaf, part in zip(self.leaves, self.parts, strict=True)], 1)

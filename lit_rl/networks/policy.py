@@ -52,16 +52,12 @@ class Policy(nn.Module):
         self._masks = MaskFormat(action_space)
         self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
 
-    def forward(
-        self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
         """[B, ...] raw observations to [B, ...] actions: the most likely ones, unless `noise` is given."""
         flags = self._flags(observation, action_mask, self._leaves[0].of(observation).shape[0])
         return self.act(observation, flags, noise)[1]
 
-    def act(
-        self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The head's samples and the actions they stand for. This is an `Actor`."""
         head = self.head
         sample = head.sample(self.actor(self.encoder(self.normalizer(observation))), flags, noise)
@@ -89,9 +85,7 @@ class Policy(nn.Module):
             if is_bad(arrays[field]).any():
                 raise InputError(f"{problem}.")
         tensors = [
-            _as_tensor(
-                array[None] if single else array, storage_dtype(leaf.space, anchor.dtype), anchor.device
-            )
+            _as_tensor(array[None] if single else array, storage_dtype(leaf.space, anchor.dtype), anchor.device)
             for leaf, array in zip(self._leaves, arrays, strict=True)
         ]
         rows = tensors[0].shape[0]

@@ -105,9 +105,7 @@ class Envs(ABC):
         fields = [(leaf.shape, storage_dtype(leaf.space, self.dtype)) for leaf in self.leaves]
         if self.mask_source:
             fields.append(((self.masks.width,), torch.bool))
-        self.seen = [
-            torch.zeros(self.num_envs, *shape, dtype=dtype, device=device) for shape, dtype in fields
-        ]
+        self.seen = [torch.zeros(self.num_envs, *shape, dtype=dtype, device=device) for shape, dtype in fields]
 
     def _check_reset(self, result: Any, batch: tuple[int, ...] = ()) -> None:
         """Refuse a result of `reset` that storing would silently broadcast or round."""
@@ -120,9 +118,7 @@ class Envs(ABC):
             value = leaf.of(result[0])
             value = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.asarray(value)
             if value.shape != batch + leaf.shape and (batch or value.size != 1 or np.prod(leaf.shape) != 1):
-                raise InputError(
-                    f"{self.name}: {leaf.name} has shape {value.shape}; its space is {leaf.space}."
-                )
+                raise InputError(f"{self.name}: {leaf.name} has shape {value.shape}; its space is {leaf.space}.")
             if value.dtype.kind == "f" and np.dtype(leaf.space.dtype).kind != "f" and (value % 1).any():
                 raise InputError(f"{self.name}: {leaf.name} holds fractions; its space is {leaf.space}.")
 
@@ -134,9 +130,7 @@ def writable(tensor: Tensor) -> Array:
 
 def numeric(info: Mapping[Any, Any]) -> dict[str, float]:
     """The scalar numbers and flags in an `info`."""
-    values = {
-        str(key): value.item() if getattr(value, "ndim", None) == 0 else value for key, value in info.items()
-    }
+    values = {str(key): value.item() if getattr(value, "ndim", None) == 0 else value for key, value in info.items()}
     return {key: float(value) for key, value in values.items() if isinstance(value, Real)}
 
 

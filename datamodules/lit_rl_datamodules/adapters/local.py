@@ -59,9 +59,7 @@ class LocalEnvs(Envs):
         self._arrays = [tensor.numpy() for tensor in seen]
 
     def step(self, actions: Tensor | NDArray[Any]) -> tuple[NDArray[np.float64], list[Ending]]:
-        batch = np.asarray(
-            actions.numpy() if isinstance(actions, Tensor) else actions, self.action_space.dtype
-        )
+        batch = np.asarray(actions.numpy() if isinstance(actions, Tensor) else actions, self.action_space.dtype)
         rewards, endings = np.zeros(self.num_envs), []
         for row in self._running:
             try:

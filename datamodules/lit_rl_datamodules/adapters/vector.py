@@ -50,9 +50,7 @@ class VectorEnvs(Envs):
         given = actions.clone() if self._tensors else np.asarray(actions.numpy(), self.action_space.dtype)
         observation, *outcome, info = self.env.step(given)
         if len(outcome) != 3:
-            raise InputError(
-                f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`."
-            )
+            raise InputError(f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`.")
         rewards, terminated, truncated = (_on_host(array).reshape(self.num_envs) for array in outcome)
         done = np.logical_or(terminated, truncated)
         self._write(observation, info)

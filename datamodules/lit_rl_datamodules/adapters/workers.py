@@ -69,9 +69,7 @@ class WorkerEnvs(Envs):
 
     def step(self, actions: Tensor) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = actions.numpy()
-        rewards, groups = zip(
-            *self._each(LocalEnvs.step, lambda start, end: (batch[start:end],)), strict=True
-        )
+        rewards, groups = zip(*self._each(LocalEnvs.step, lambda start, end: (batch[start:end],)), strict=True)
         return np.concatenate(rewards), [
             ending._replace(row=start + ending.row)
             for (start, _), endings in zip(self._rows, groups, strict=True)
@@ -98,9 +96,7 @@ class WorkerEnvs(Envs):
             process.join()
         self._workers = []
 
-    def _each(
-        self, function: Callable[..., Any], arguments: Callable[[int, int], tuple[Any, ...]]
-    ) -> list[Any]:
+    def _each(self, function: Callable[..., Any], arguments: Callable[[int, int], tuple[Any, ...]]) -> list[Any]:
         """Run `function(envs, *arguments(start, end))` in every worker at once."""
         for (pipe, _), rows in zip(self._workers, self._rows, strict=True):
             with contextlib.suppress(ConnectionError):  # `_receive` reports the death
@@ -118,9 +114,7 @@ class WorkerEnvs(Envs):
                 replies.append(pipe.recv())
             except (EOFError, ConnectionError):
                 process.join(_CLOSE_SECONDS)
-                raise RuntimeError(
-                    f"Worker {index} of {self.name} died with exit code {process.exitcode}."
-                ) from None
+                raise RuntimeError(f"Worker {index} of {self.name} died with exit code {process.exitcode}.") from None
         for reply in replies:
             if isinstance(reply, _Failure):
                 raise reply.error
