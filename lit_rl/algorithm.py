@@ -20,7 +20,7 @@ from lit_rl.metrics import Report, summarise
 from lit_rl.networks.normalizers import sum_over_ranks
 from lit_rl.networks.policy import Policy
 from lit_rl.schedules import ScheduleLike, schedule
-from lit_rl_datamodules import Collector, EnvDataModule, Episode, InputError, checks
+from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.files import KEY, Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
@@ -199,11 +199,12 @@ class Algorithm(LightningModule, ABC):
             self.eval()
         for update in self.updates:
             update.prepare()
-        self.learn(batch)
+        with self._compiler.cycle():
+            self.learn(batch)
         self.compiled = self._compiler.active
         self.report.episodes += batch.episodes
         self.env_steps += int(sum_over_ranks(torch.tensor(batch.steps, device=self.device)))
-        if not torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all():
+        if not self._is_finite():
             raise InputError(
                 f"Training diverged by step {self.env_steps:,}: the weights are no longer finite. "
                 "Lower the learning rate, or normalise observations and rewards."
@@ -212,6 +213,10 @@ class Algorithm(LightningModule, ABC):
             self.trainer.should_stop = True
         self._log_cycle()
         self._apply_schedules()
+
+    @torch.no_grad()
+    def _is_finite(self) -> bool:
+        return bool(torch.stack([parameter.sum() for parameter in self.parameters()]).isfinite().all())
 
     def _apply_schedules(self) -> None:
         remaining = max(0.0, 1.0 - self.env_steps / self.total_timesteps)
@@ -235,24 +240,22 @@ class Algorithm(LightningModule, ABC):
         metrics = self.report.flush() | {f"train/{name}": value for name, value in (self._values | rates).items()}
         metrics["train/steps_per_second"] = (self.env_steps - steps) / (now - then)
         self._last_log = self.global_step, self.env_steps, now
-        # Monitors look at an epoch's end, and `self.log` is slow.
-        self._publish(metrics, metrics if ends_epoch else metrics.keys() & {"train/return"})
+        self._publish(metrics)
 
-    def _publish(self, metrics: dict[str, float], monitored: Iterable[str]) -> None:
+    def _publish(self, metrics: dict[str, float]) -> None:
+        """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
         for logger in self.loggers:
             logger.log_metrics(metrics, step=self.env_steps)
-        for name in monitored:
-            # `rank_zero_only` says that no reduction is wanted: the value covers all ranks already.
-            shown = name.endswith("/return")
-            self.log(name, metrics[name], prog_bar=shown, logger=False, batch_size=1, rank_zero_only=True)
+        self.trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
+        self.trainer.progress_bar_metrics.update({name: metrics[name] for name in metrics if name.endswith("/return")})
 
     # Evaluation
 
-    def act(self, observation: Tree, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
         """The `Actor` that validation and testing play with."""
         if mask is None and self.policy.needs_mask:
             raise InputError("The model was trained with action masks, but the evaluation environment has none.")
-        return self.policy.act(observation, mask)
+        return self.policy.actor_for(observation, mask)
 
     def validation_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
         self._log_evaluation(summarise(episodes, "val"))
@@ -265,7 +268,7 @@ class Algorithm(LightningModule, ABC):
             # The Trainer returns only what it logs itself, and takes the x-axis from "step".
             self.log_dict(metrics | {"step": float(self.env_steps)}, batch_size=1, rank_zero_only=True)
         elif not self.trainer.sanity_checking:
-            self._publish(metrics, metrics)
+            self._publish(metrics)
 
     # Checkpoints
 

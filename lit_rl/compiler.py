@@ -5,6 +5,7 @@ import shutil
 import sys
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
@@ -47,6 +48,10 @@ class Compiler:
             rank_zero_info(f"Updates run without compilation, because {reason}.")
         self.active = False
 
+    def cycle(self) -> AbstractContextManager[Any]:
+        """The context in which wrapped functions must be called. It is too slow to enter for each call."""
+        return internals.tracing_gradients() if self.active else nullcontext()
+
     def wrap(self, method: Callable[..., T]) -> Callable[..., T]:
         """A function that runs the bound `method`, compiled on its first call while this is `active`."""
         compiled: Callable[..., T] | None = None
@@ -58,8 +63,7 @@ class Compiler:
                     rank_zero_info("Compiling the update. This takes about 20 s, and later runs reuse it.")
                     compiled = self._compile(method)
                 try:
-                    with internals.tracing_gradients():
-                        return compiled(*inputs)
+                    return compiled(*inputs)
                 except internals.compile_errors() as error:
                     self._fail(f"they do not compile ({str(error).strip().splitlines()[0]})", error)
             return method(*inputs)
@@ -71,7 +75,8 @@ class Compiler:
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options: dict[str, Any] | None = None
         if self.backend == "inductor" and self._device.type == "cpu":
-            options = {"cpp_wrapper": True}
+            # A tanh made of exp is three times as fast, and as exact to within 2e-7.
+            options = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
         compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
         return types.MethodType(compiled, method.__self__)
 

@@ -17,10 +17,10 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from lit_rl import internals
 from lit_rl.compiler import Compiler
+from lit_rl.flat_adam import FlatAdam
 from lit_rl.networks.normalizers import sum_over_ranks
 
 Stats: TypeAlias = dict[str, Tensor]
@@ -59,8 +59,6 @@ class Update:
         self._all_clips = clips
         self._world_size = module.trainer.world_size
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
-        # As tensors, so that a schedule causes no recompilation.
-        self._rates = [torch.zeros((), device=module.device, dtype=module.dtype) for _ in optimizer.param_groups]
         self._compiled_gradients = compiler.wrap(self._gradients)
         self._compiled_step = compiler.wrap(self._fused_step)
         self.prepare()
@@ -89,7 +87,7 @@ class Update:
             and not (self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner))
             and not any(group["amsgrad"] for group in inner.param_groups)
         )
-        self._adam_calls: list[tuple[list[int], list[list[Tensor]], dict[str, Any]]] = []
+        self._adam: list[FlatAdam] = []
 
     def __call__(self, *inputs: Any, unless: Callable[[Stats], Tensor] | None = None) -> Stats | None:
         """Step on `loss(*inputs)` and return its statistics with the gradient norms.
@@ -97,14 +95,13 @@ class Update:
         If `unless(statistics)` is true on any rank, no rank steps and the result is None.
         """
         stats: Stats
-        if self._fuses and unless is None and self.compiler.active and self._bind_adam():
+        if self._fuses and unless is None and self.compiler.active:
+            self._adam = self._adam or FlatAdam.bind(self.optimizer.optimizer, self._parameters)
             stats = self._compiled_step(*inputs)
             internals.count_optimizer_step(self.module.trainer)
             return stats
-        # Adam makes its state in its first step. Compiling a second graph for that one step would not pay.
-        awaits_state = self._fuses and unless is None
-        scale = None if self._scaler is None else self._scaler.scale(self._rates[0].new_ones(()))
-        gradients, stats = (self._gradients if awaits_state else self._compiled_gradients)(scale, *inputs)
+        scale = None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
+        gradients, stats = self._compiled_gradients(scale, *inputs)
         if unless is not None and sum_over_ranks(unless(stats).int()):
             return None
         if self._world_size > 1:
@@ -148,31 +145,11 @@ class Update:
         parts = [part for flat, sizes in zip(gradients, self._sizes, strict=True) for part in flat.split(sizes)]
         return [part.view_as(parameter) for part, parameter in zip(parts, self._parameters, strict=True)]
 
-    def _bind_adam(self) -> bool:
-        """Collect the arguments of the functional Adam, if the optimiser has made its state."""
-        if self._adam_calls:
-            return True
-        inner = self.optimizer.optimizer
-        if not all(inner.state.get(parameter) for parameter in self._parameters):
-            return False
-        places = {parameter: place for place, parameter in enumerate(self._parameters)}
-        for group, rate in zip(inner.param_groups, self._rates, strict=True):
-            members = [parameter for parameter in group["params"] if parameter in places]
-            state = [[inner.state[p][key] for p in members] for key in ("exp_avg", "exp_avg_sq", "step")]
-            options = {key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")}
-            options.update(lr=rate.fill_(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1])
-            self._adam_calls.append(([places[parameter] for parameter in members], state, options))
-        return True
-
     def _fused_step(self, *inputs: Any) -> Stats:
         flat, stats = self._gradients(None, *inputs)
         gradients = self._unflatten(flat)
-        with torch.no_grad():
-            for places, (means, squares, steps), options in self._adam_calls:
-                weights, slopes = ([items[i] for i in places] for items in (self._parameters, gradients))
-                # Only a capturable Adam traces, and only a traced one may be capturable on the CPU.
-                traced = torch.compiler.is_compiling()
-                adam(weights, slopes, means, squares, [], steps, False, traced, amsgrad=False, **options)
+        for part in self._adam:
+            part.step(self._parameters, gradients)
         return stats
 
     def _hooked(self, *hooks: str) -> bool:

@@ -33,6 +33,16 @@ def has_backward_hooks(network: nn.Module) -> bool:
     )
 
 
+def has_forward_hooks(layer: nn.Module) -> bool:
+    hooks = nn.modules.module
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+    )
+
+
 def tracing_gradients() -> AbstractContextManager[Any]:
     """Let `torch.compile` trace `autograd.grad`. DDP's graph splitting cannot cope with that."""
     patch: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)

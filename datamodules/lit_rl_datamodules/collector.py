@@ -13,13 +13,13 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, writable
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.rollout import Episode, Rollout
-from lit_rl_datamodules.spaces import Tree, nest, tree_map
+from lit_rl_datamodules.spaces import Tree, nest
 from lit_rl_datamodules.values import value_checks
 
-Actor: TypeAlias = Callable[[Tree, Tensor | None], tuple[Tensor, Tensor]]
-"""From [N, ...] observations and masks to the samples to store and the actions to take.
+Actor: TypeAlias = Callable[[], Sequence[Array]]
+"""Returns the [N, ...] samples to store and the actions to take, for what `Collector.inputs` hold now.
 
-It is called once a step, in order, so it may carry state. It must not keep its arguments, which are reused.
+It is called once a step, in order, so it may carry state. Gradients are enabled around it.
 """
 
 
@@ -43,13 +43,15 @@ class Collector:
         with self._plain_modes():
             envs.reset(seed, only)
         self._arrays = [writable(tensor) for tensor in envs.seen]
-        self._inputs = self._split(envs.seen)
-        self._moves = envs.seen[0].device != self.device
+        moved = [tensor.to(self.device) for tensor in envs.seen]
+        self._moves = [(copy, tensor) for copy, tensor in zip(moved, envs.seen, strict=True) if copy is not tensor]
+        self.inputs = self._split(moved)
+        """The observations and masks on the actor's device. Until the next reset, steps overwrite them."""
         self._returns = np.zeros(envs.num_envs)
-        self._lengths = np.zeros(envs.num_envs, np.int64)
-        self._live = np.isin(np.arange(envs.num_envs), range(envs.num_envs) if only is None else only)
-        if envs.mask_source:
-            self._arrays[-1][~self._live] = True
+        self._steps, self._starts = 0, [0] * envs.num_envs
+        self._idle = [] if only is None else sorted(set(range(envs.num_envs)) - set(only))
+        """The rows whose next step counts for nothing."""
+        self._free_idle()
         self._check_seen()
 
     def collect(self, act: Actor, n_steps: int) -> Rollout:
@@ -67,14 +69,17 @@ class Collector:
                     history[step] = current
                 sample, rewards[step], endings = self._step(act)
                 samples.append(sample)
-                if envs.pauses_after_end:
-                    valid[step] = self._live
-                    self._live[:] = True
+                if self._idle:
+                    valid[step, self._idle] = False
+                    for row in self._idle:
+                        self._finish(row, {})
                 for ending in endings:
                     (terminated if ending.terminated else truncated)[step, ending.row] = True
                     finals.append(ending.final)
                     episodes.append(self._finish(ending.row, ending.info))
-                    self._live[ending.row] = not envs.pauses_after_end
+                if envs.pauses_after_end:
+                    self._idle = [ending.row for ending in endings]
+                    self._free_idle()
                 self._check_seen()
         for history, current in copies:
             history[n_steps] = current
@@ -84,7 +89,7 @@ class Collector:
                 history[index] = final[field]
         return Rollout(
             *self._split(seen),
-            torch.stack(samples),
+            torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples)),
             torch.from_numpy(rewards).to(self.dtype),
             torch.from_numpy(terminated),
             torch.from_numpy(truncated),
@@ -94,56 +99,57 @@ class Collector:
             steps=int(valid.sum()),
         )
 
-    def play(self, act: Actor, seed: int, rows: Sequence[int], max_steps: int) -> list[Episode]:
-        """Play one whole episode in each of `rows`, with the seed `seed + row`."""
-        self.reset(seed, rows)
+    def play(self, act: Actor, rows: Sequence[int], max_steps: int) -> list[Episode]:
+        """After `reset(seed, rows)`, play the episode in each of `rows` to its end."""
         episodes = {}
         with self._plain_modes():
             for _ in range(max_steps):
                 for ending in self._step(act)[2]:
-                    if self._live[ending.row]:
+                    if ending.row not in self._idle:
                         episodes[ending.row] = self._finish(ending.row, ending.info)
-                        self._live[ending.row] = False
+                        self._idle.append(ending.row)
                 if len(episodes) == len(rows):
                     break
-                if self.envs.mask_source:
-                    self._arrays[-1][~self._live] = True
+                self._free_idle()
                 self._check_seen()
         return [episodes.get(row) or self._finish(row, {})._replace(capped=True) for row in rows]
 
-    def _step(self, act: Actor) -> tuple[Tensor, NDArray[np.float64], list[Ending]]:
-        inputs = tree_map(lambda tensor: tensor.to(self.device), self._inputs) if self._moves else self._inputs
-        with torch.inference_mode():
-            sample, action = act(*inputs)
-        rewards, endings = self.envs.step(action.to(self.envs.seen[0].device) if self._moves else action)
-        self._lengths += self._live
-        np.add(self._returns, rewards, out=self._returns, where=self._live)
-        if not math.isfinite(self._returns.sum()):
-            row = int(np.isfinite(self._returns).argmin())
+    def _step(self, act: Actor) -> tuple[Array, NDArray[np.float64], list[Ending]]:
+        for copy, tensor in self._moves:
+            copy.copy_(tensor)
+        sample, action = act()
+        rewards, endings = self.envs.step(action)
+        self._returns += rewards
+        self._steps += 1
+        if not math.isfinite(rewards.dot(rewards)):
+            row = int(np.abs(np.nan_to_num(rewards, nan=math.inf)).argmax())
             self._fail(row, f"reward is {rewards[row]}")
         for ending in endings:
-            for field, problem, is_bad in self._checks:
-                if is_bad(ending.final[field]).any():
+            for field, problem, passes in self._checks:
+                if not passes(ending.final[field]):
                     self._fail(ending.row, problem)
         return sample, rewards, endings
 
     def _finish(self, row: int, info: dict[str, float]) -> Episode:
-        episode = Episode(float(self._returns[row]), int(self._lengths[row]), info)
-        self._returns[row] = self._lengths[row] = 0
+        episode = Episode(float(self._returns[row]), self._steps - self._starts[row], info)
+        self._returns[row], self._starts[row] = 0.0, self._steps
         return episode
 
+    def _free_idle(self) -> None:
+        """Let idle rows draw any action: it is ignored, and a last observation's mask may be empty."""
+        if self._idle and self.envs.mask_source:
+            self._arrays[-1][self._idle] = True
+
     def _check_seen(self) -> None:
-        for field, problem, is_bad in self._checks:
-            bad = is_bad(self._arrays[field])
-            if bad.any():
-                self._fail(_first_row(bad), problem)
+        for field, problem, passes in self._checks:
+            if not passes(self._arrays[field]):
+                self._fail([bool(passes(row)) for row in self._arrays[field]].index(False), problem)
         if self.envs.mask_source and (stuck := self.envs.masks.stuck(self._arrays[-1])).any():
-            self._fail(_first_row(stuck), "the action mask allows no action, but the episode has not ended")
+            self._fail(stuck.tolist().index(True), "the action mask allows no action, but the episode has not ended")
 
     def _fail(self, row: int, problem: str) -> NoReturn:
-        raise InputError(
-            f"{self.envs.name} (environment {row}), at step {self._lengths[row]} of its episode: {problem}."
-        )
+        step = self._steps - self._starts[row]
+        raise InputError(f"{self.envs.name} (environment {row}), at step {step} of its episode: {problem}.")
 
     def _split(self, fields: list[Tensor]) -> tuple[Tree, Tensor | None]:
         return nest(self.envs.observation_space, fields), fields[-1] if self.envs.mask_source else None
@@ -157,7 +163,3 @@ class Collector:
             torch.autocast(self.device.type, enabled=False),
         ):
             yield
-
-
-def _first_row(flags: Array) -> int:
-    return int(torch.as_tensor(flags).nonzero()[0, 0])

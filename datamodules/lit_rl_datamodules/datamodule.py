@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, cast
 
 import torch
 from lightning import LightningDataModule, Trainer
+from torch import Tensor
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import Envs
@@ -22,6 +23,7 @@ from lit_rl_datamodules.factory import (
 )
 from lit_rl_datamodules.files import KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
+from lit_rl_datamodules.spaces import Tree
 
 MAX_ENVS = 1_000_000
 MAX_WORKERS = 1024
@@ -39,8 +41,9 @@ class Agent(Protocol):
     trainer: Trainer
     device: torch.device
     dtype: torch.dtype
-    act: Actor
-    """The actor to evaluate."""
+
+    def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
+        """The actor to evaluate, given a collector's inputs."""
 
     def draw_seed(self) -> int:
         """Seed this rank's training, and return a seed for its environments."""
@@ -159,7 +162,7 @@ class EnvDataModule(LightningDataModule):
         agent, collector = self._connect(self.eval_envs)
         cap = self.eval_max_steps or max(10_000, collector.envs.time_limit or 0)
         ranks = agent.trainer.global_rank, agent.trainer.world_size
-        return EvaluationDataset(collector, agent.act, self.eval_episodes, seed, cap, *ranks)
+        return EvaluationDataset(collector, agent.exploit, self.eval_episodes, seed, cap, *ranks)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch if isinstance(batch, list) else batch.to(device)

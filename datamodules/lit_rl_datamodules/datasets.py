@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lit_rl_datamodules.adapters.base import seed_globals
 from lit_rl_datamodules.collector import Actor, Collector
 from lit_rl_datamodules.rollout import Episode, Rollout
+from lit_rl_datamodules.spaces import Tree
 
 
 @dataclass
@@ -20,13 +22,13 @@ class RolloutDataset(IterableDataset[Rollout]):
 
     Args:
         collector: The training environments.
-        explore: Given a number of steps, returns the actor for that many.
+        explore: Given the collector's inputs, returns the actor for one rollout.
         n_steps: Steps of each environment in a rollout.
         length: Rollouts in an epoch.
     """
 
     collector: Collector
-    explore: Callable[[int], Actor]
+    explore: Callable[[Tree, Tensor | None], Actor]
     n_steps: int
     length: int
 
@@ -35,7 +37,7 @@ class RolloutDataset(IterableDataset[Rollout]):
 
     def __iter__(self) -> Iterator[Rollout]:
         for _ in range(self.length):
-            yield self.collector.collect(self.explore(self.n_steps), self.n_steps)
+            yield self.collector.collect(self.explore(*self.collector.inputs), self.n_steps)
 
 
 @dataclass
@@ -47,7 +49,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     """
 
     collector: Collector
-    act: Actor
+    exploit: Callable[[Tree, Tensor | None], Actor]
     episodes: int
     seed: int
     max_steps: int
@@ -64,5 +66,6 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
                 wave = range(first, min(first + width, self.episodes))
                 if rows := [index - first for index in wave if index % self.world_size == self.rank]:
                     seed_globals(self.seed + first)
-                    played += self.collector.play(self.act, self.seed + first, rows, self.max_steps)
+                    self.collector.reset(self.seed + first, rows)
+                    played += self.collector.play(self.exploit(*self.collector.inputs), rows, self.max_steps)
         yield played

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -69,7 +70,8 @@ class EnvFactory:
             elif source.entry_point is None:
                 env = gym.make_vec(source, num_envs, **self._kwargs)
             else:
-                env = gym.make(source.id if source.id in gym.registry else source, **self._kwargs)
+                # The collector checks every step and always resets first, so two wrappers can go.
+                env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
         except gym.error.Error as error:
             raise InputError(f"{self.name} cannot be made: {error}") from error
         for wrapper, kwargs in self._wrappers:

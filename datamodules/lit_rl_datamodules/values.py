@@ -16,8 +16,8 @@ class ValueCheck(NamedTuple):
     field: int
     """The leaf's position in `leaves(space)`."""
     problem: str
-    is_bad: Callable[[Any], Any]
-    """Flags the bad elements of a NumPy array or a tensor."""
+    passes: Callable[[Any], Any]
+    """Whether all elements of a NumPy array or a tensor are good."""
 
 
 def value_checks(space: Space) -> list[ValueCheck]:
@@ -25,19 +25,21 @@ def value_checks(space: Space) -> list[ValueCheck]:
     found = []
     for field, leaf in enumerate(leaves(space)):
         if np.issubdtype(leaf.space.dtype, np.floating):
-            found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", _not_finite))
+            found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", _finite))
         elif isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
             sizes, starts = (np.reshape(part, leaf.shape) for part in categories(leaf.space))
-            is_bad = partial(_outside, starts, starts + sizes)
-            found.append(ValueCheck(field, f"{leaf.name} is outside {leaf.space}", is_bad))
+            passes = partial(_inside, starts, starts + sizes)
+            found.append(ValueCheck(field, f"{leaf.name} is outside {leaf.space}", passes))
     return found
 
 
-def _not_finite(array: Any) -> Any:
-    return ~(array.isfinite() if isinstance(array, Tensor) else np.isfinite(array))
+def _finite(array: Any) -> Any:
+    if isinstance(array, Tensor):
+        return array.isfinite().all()
+    return b"\0" not in np.isfinite(array).tobytes()  # several times as fast as `all` on a small array
 
 
-def _outside(low: Any, high: Any, array: Any) -> Any:
+def _inside(low: Any, high: Any, array: Any) -> Any:
     if isinstance(array, Tensor):
         low, high = (torch.as_tensor(bound, device=array.device) for bound in (low, high))
-    return (array < low) | (array >= high)
+    return ((array >= low) & (array < high)).all()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -293,12 +294,12 @@ class PPO(Algorithm):
         return self.networks.policy
 
     def dataset(self, collector: Collector) -> RolloutDataset:
-        envs = collector.envs.num_envs
-        self._rollout_size = envs * self.n_steps
+        self._rollout_size = collector.envs.num_envs * self.n_steps
         if self.reward_normalizer is not None:
             self.reward_normalizer.running = None
         length = self.task.cycles_per_epoch(self.total_timesteps, self._rollout_size * self.trainer.world_size)
-        return RolloutDataset(collector, lambda n: self.policy.explorer(n, envs, self.generator), self.n_steps, length)
+        explore = partial(self.policy.explorer, self.n_steps, self.generator)
+        return RolloutDataset(collector, explore, self.n_steps, length)
 
     def planned_updates(self) -> float:
         cycles = self.total_timesteps / (self._rollout_size * self.trainer.world_size)

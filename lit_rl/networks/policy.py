@@ -1,7 +1,8 @@
 """The policy: a plain module from raw observations to actions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import Head
+from lit_rl.networks.lowering import lower
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import Actor, InputError
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
@@ -58,21 +60,30 @@ class Policy(nn.Module):
         return self.act(observation, flags, noise)[1]
 
     def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The head's samples and the actions they stand for. This is an `Actor`."""
+        """The head's samples and the actions they stand for."""
         head = self.head
         sample = head.sample(self.actor(self.encoder(self.normalizer(observation))), flags, noise)
         return sample, head.to_env(sample)
 
-    def explorer(self, n_steps: int, num_envs: int, generator: torch.Generator) -> Actor:
-        """An actor that samples, good for `n_steps` calls."""
-        block = max(1, _NOISE_BLOCK // (num_envs * math.prod(self.head.noise_shape)))
+    def explorer(self, n_steps: int, generator: torch.Generator, observation: Tree, flags: Tensor | None) -> Actor:
+        """An `Actor` that samples, good for `n_steps` calls. It reads `observation` and `flags` at each."""
+        head, rows = self.head, self._leaves[0].of(observation).shape[0]
+        block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
+        lowered = lower(self.act, self, observation, flags, self.anchor.new_zeros(rows, *head.noise_shape))
 
-        def draw() -> Iterator[Tensor]:
+        def steps() -> Iterator[Any]:
             for start in range(0, n_steps, block):
-                yield from self.head.noise((min(block, n_steps - start), num_envs), generator).to(self.anchor)
+                noise = head.noise((min(block, n_steps - start), rows), generator).to(self.anchor)
+                if lowered:
+                    yield from map(lowered, noise.numpy())
+                else:
+                    yield from map(self.actor_for(observation, flags), noise)
 
-        noise = draw()
-        return lambda observation, flags: self.act(observation, flags, next(noise))
+        return steps().__next__
+
+    def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+        """An `Actor` that takes the most likely action, unless it is called with noise."""
+        return torch.inference_mode()(partial(self.act, observation, flags))
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """See `Algorithm.predict`."""
@@ -81,8 +92,8 @@ class Policy(nn.Module):
         anchor, given = self.anchor, [leaf.of(observation) for leaf in self._leaves]
         arrays = [value.detach() if isinstance(value, Tensor) else np.asarray(value) for value in given]
         single = self._is_single(arrays)
-        for field, problem, is_bad in self._checks:
-            if is_bad(arrays[field]).any():
+        for field, problem, passes in self._checks:
+            if not passes(arrays[field]):
                 raise InputError(f"{problem}.")
         tensors = [
             _as_tensor(array[None] if single else array, storage_dtype(leaf.space, anchor.dtype), anchor.device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
@@ -66,7 +66,7 @@ class Envs(ABC):
         """
 
     @abstractmethod
-    def step(self, actions: Tensor) -> tuple[NDArray[np.float64], list[Ending]]:
+    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         """Apply [N, ...] actions, update `seen` in place and return the rewards and the endings by row."""
 
     @abstractmethod
@@ -126,6 +126,11 @@ class Envs(ABC):
 def writable(tensor: Tensor) -> Array:
     """The fastest handle on a tensor's memory: small NumPy writes cost a tenth of PyTorch's."""
     return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def on_host(array: Array, dtype: DTypeLike) -> NDArray[Any]:
+    """A copy as a NumPy array."""
+    return np.array(array.numpy(force=True) if isinstance(array, Tensor) else array, dtype)
 
 
 def numeric(info: Mapping[Any, Any]) -> dict[str, float]:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 
@@ -58,11 +58,13 @@ class LocalEnvs(Envs):
         self.seen = seen
         self._arrays = [tensor.numpy() for tensor in seen]
 
-    def step(self, actions: Tensor | NDArray[Any]) -> tuple[NDArray[np.float64], list[Ending]]:
-        batch = np.asarray(actions.numpy() if isinstance(actions, Tensor) else actions, self.action_space.dtype)
+    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        batch = on_host(actions, self.action_space.dtype)
         rewards, endings = np.zeros(self.num_envs), []
-        for row in self._running:
-            try:
+        # The commonest case, one array and no mask, is worth a short cut: it runs for every single step.
+        direct = self._arrays[0] if len(self._arrays) == 1 and not self.leaves[0].path else None
+        try:
+            for row in self._running:
                 result = self.envs[row].step(batch[row])
                 if len(result) != 5:
                     raise InputError(
@@ -70,15 +72,19 @@ class LocalEnvs(Envs):
                         "returns `(observation, reward, terminated, truncated, info)`."
                     )
                 observation, rewards[row], terminated, truncated, info = result
-                self._write(row, observation, info, last=terminated or truncated)
                 if terminated or truncated:
+                    self._write(row, observation, info, last=True)
                     final = [array[row, ...].copy() for array in self._arrays]
                     endings.append(Ending(row, bool(terminated), final, numeric(info)))
                     if self._restarts:
                         self._write(row, *self.envs[row].reset())
-            except Exception as error:
-                error.add_note(f"This happened while stepping {self.name}.")
-                raise
+                elif direct is None or MASK_KEY in info:
+                    self._write(row, observation, info)
+                else:
+                    direct[row] = observation
+        except Exception as error:
+            error.add_note(f"This happened while stepping {self.name}.")
+            raise
         if endings and not self._restarts:
             ended = {ending.row for ending in endings}
             self._running = [row for row in self._running if row not in ended]

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 
@@ -46,20 +46,23 @@ class VectorEnvs(Envs):
         self._allocate(first.device if self._tensors else torch.device("cpu"))
         self._write(observation, info)
 
-    def step(self, actions: Tensor) -> tuple[NDArray[np.float64], list[Ending]]:
-        given = actions.clone() if self._tensors else np.asarray(actions.numpy(), self.action_space.dtype)
+    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        device = self.seen[0].device
+        given = (
+            torch.asarray(actions, device=device, copy=True)
+            if self._tensors
+            else on_host(actions, self.action_space.dtype)
+        )
         observation, *outcome, info = self.env.step(given)
         if len(outcome) != 3:
             raise InputError(f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`.")
-        rewards, terminated, truncated = (_on_host(array).reshape(self.num_envs) for array in outcome)
+        rewards, terminated, truncated = (on_host(array, np.float64).reshape(self.num_envs) for array in outcome)
         done = np.logical_or(terminated, truncated)
         self._write(observation, info)
         endings = [self._ending(row, bool(terminated[row]), info) for row in np.flatnonzero(done).tolist()]
         if endings and self._mode == AutoresetMode.DISABLED:
-            reset_mask = torch.as_tensor(done, device=actions.device) if self._tensors else done
+            reset_mask = torch.as_tensor(done, device=device) if self._tensors else done
             self._write(*self.env.reset(options={"reset_mask": reset_mask}), rows=done)
-        elif endings and self.pauses_after_end and self.mask_source:
-            self.seen[-1][done] = True  # the next action is ignored, but one must be drawn
         return rewards, endings
 
     def _write(self, observation: Any, info: Mapping[str, Any], rows: Any = ...) -> None:
@@ -153,10 +156,6 @@ class VectorEnvs(Envs):
     def close(self) -> None:
         if self._owned:
             self.env.close()
-
-
-def _on_host(array: Array) -> NDArray[np.float64]:
-    return np.array(array.detach().cpu().double().numpy() if isinstance(array, Tensor) else array, np.float64)
 
 
 def _like(array: Array, model: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 from numpy.typing import NDArray
-from torch import Tensor, multiprocessing
+from torch import multiprocessing
 
-from lit_rl_datamodules.adapters.base import Ending, Envs, seed_globals
+from lit_rl_datamodules.adapters.base import Array, Ending, Envs, on_host, seed_globals
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.checks import InputError
 
@@ -67,8 +67,8 @@ class WorkerEnvs(Envs):
 
         self._each(_reset, arguments)
 
-    def step(self, actions: Tensor) -> tuple[NDArray[np.float64], list[Ending]]:
-        batch = actions.numpy()
+    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        batch = on_host(actions, self.action_space.dtype)
         rewards, groups = zip(*self._each(LocalEnvs.step, lambda start, end: (batch[start:end],)), strict=True)
         return np.concatenate(rewards), [
             ending._replace(row=start + ending.row)

@@ -1,0 +1,97 @@
+"""Runs a small network's PyTorch calls on NumPy, which takes a third of the time on a few rows.
+
+The calls are recorded from one ordinary pass, so normalisers, layers and heads are still written once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from lit_rl import internals
+
+MAX_PRODUCTS = 2**18
+"""Above this many multiplications in one layer, PyTorch's threads and kernels win."""
+
+
+def _linear(rows: Any, weight: Any, bias: Any) -> Any:
+    product = rows.dot(weight.T)
+    return product if bias is None else np.add(product, bias, out=product)
+
+
+_ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.linear: _linear,
+    F.relu: lambda values, inplace: np.maximum(values, 0),
+    torch.tanh: np.tanh,
+    torch.where: np.where,
+    torch.addcmul: lambda base, first, second: base + first * second,
+    Tensor.add: np.add,
+    Tensor.sub: np.subtract,
+    Tensor.mul: np.multiply,
+    Tensor.exp: np.exp,
+    Tensor.tanh: np.tanh,
+    Tensor.clamp: lambda values, low, high: np.minimum(np.maximum(values, low), high),
+    Tensor.argmax: np.ndarray.argmax,
+}
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, tuple[Any, ...], Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) not in (Tensor.dtype, Tensor.shape):
+            self.calls.append((func, (*args, *(kwargs or {}).values()), result))
+        return result
+
+
+def lower(
+    function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inputs: Any
+) -> Callable[[Any], Sequence[Any]] | None:
+    """`function` as a function of its last input, on NumPy arrays. None if any part of it is not known.
+
+    The result reads the other inputs and the weights of `network` from their memory, so it sees changes that
+    are made in place. It does not see new layers, hooks or devices.
+    """
+    plain = all(item is None or (isinstance(item, Tensor) and item.is_cpu) for item in inputs)
+    if not plain or not all(map(_is_stateless, network.modules())):
+        return None
+    with torch.no_grad(), _Recorder() as recorder:
+        outputs = function(*inputs)
+    values: list[Any] = [inputs[-1].numpy()]
+    places, program = {id(inputs[-1]): 0}, []
+    for func, arguments, result in recorder.calls:
+        if func not in _ON_NUMPY or (func is F.linear and result.numel() * arguments[1].shape[1] > MAX_PRODUCTS):
+            return None
+        for argument in arguments:
+            if id(argument) not in places:
+                places[id(argument)] = len(values)
+                values.append(argument.detach().numpy() if isinstance(argument, Tensor) else argument)
+        sources = [places[id(argument)] for argument in arguments]
+        value = _ON_NUMPY[func](*(values[source] for source in sources))
+        if not isinstance(value, np.ndarray) or torch.from_numpy(value).dtype != result.dtype:
+            return None
+        places[id(result)] = len(values)
+        program.append((_ON_NUMPY[func], sources, len(values)))
+        values.append(value)
+    results, fetch = [places[id(output)] for output in outputs], values.__getitem__
+
+    def run(last_input: Any) -> Sequence[Any]:
+        values[0] = last_input
+        for operation, sources, target in program:
+            values[target] = operation(*map(fetch, sources))
+        return [*map(fetch, results)]
+
+    return run
+
+
+def _is_stateless(layer: nn.Module) -> bool:
+    """Whether a layer does nothing but its PyTorch calls. Of a user's own, that cannot be known."""
+    is_ours = type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl."))
+    return is_ours and not internals.has_forward_hooks(layer)
