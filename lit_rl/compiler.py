@@ -75,8 +75,8 @@ class Compiler:
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options: dict[str, Any] | None = None
         if self.backend == "inductor" and self._device.type == "cpu":
-            # A tanh made of exp is three times as fast, and as exact to within 2e-7.
-            options = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
+            # A tanh made of exp is three times as fast, and as exact to within 2e-7. Guards check the sizes.
+            options = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True, "size_asserts": False}
         compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
         return types.MethodType(compiled, method.__self__)
 

@@ -1,5 +1,6 @@
 """Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +42,12 @@ def has_forward_hooks(layer: nn.Module) -> bool:
         or hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
     )
+
+
+def registries(network: nn.Module) -> list[Mapping[Any, Any]]:
+    """The live dicts that hold the layers, tensors and forward hooks of a network."""
+    names = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+    return [vars(layer)[name] for layer in network.modules() for name in names]
 
 
 def tracing_gradients() -> AbstractContextManager[Any]:

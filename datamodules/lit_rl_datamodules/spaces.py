@@ -87,9 +87,13 @@ def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int =
     return tree_map(lambda *pieces: torch.cat(pieces), *parts)
 
 
+def is_float(space: Space) -> bool:
+    return space.dtype is not None and space.dtype.kind == "f"
+
+
 def storage_dtype(space: Space, float_dtype: torch.dtype) -> torch.dtype:
     """How a leaf is stored: floats as the model's, bytes as bytes and other integers as int64."""
-    if np.issubdtype(space.dtype, np.floating):
+    if is_float(space):
         return float_dtype
     return torch.uint8 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else torch.int64
 

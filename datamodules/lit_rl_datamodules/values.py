@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from lit_rl_datamodules.spaces import Space, categories, leaves
+from lit_rl_datamodules.spaces import Space, categories, is_float, leaves
 
 
 class ValueCheck(NamedTuple):
@@ -24,7 +24,7 @@ def value_checks(space: Space) -> list[ValueCheck]:
     """One check for each leaf of floats or of categories."""
     found = []
     for field, leaf in enumerate(leaves(space)):
-        if np.issubdtype(leaf.space.dtype, np.floating):
+        if is_float(leaf.space):
             found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", _finite))
         elif isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
             sizes, starts = (np.reshape(part, leaf.shape) for part in categories(leaf.space))

@@ -48,8 +48,11 @@ class Samples(NamedTuple):
         return torch.where(self.valid, values, 0.0).sum() / self.valid.sum().clamp(min=1)
 
     def variance(self, values: Tensor) -> Tensor:
-        count = len(values) if self.valid is None else self.valid.sum()
-        return self.mean((values - self.mean(values)).square()) * (count / (count - 1 + (count < 2)))
+        """The unbiased variance of [B] values over the real steps, or 0 if there is only one."""
+        if self.valid is None:
+            return values.var(correction=int(len(values) > 1))
+        count = self.valid.sum()
+        return self.mean((values - self.mean(values)).square()) * count / (count - 1).clamp(min=1)
 
 
 class PPO(Algorithm):

@@ -85,7 +85,9 @@ class Architecture:
         if not isinstance(network, nn.Module):
             raise InputError(f"`{name}` must make a torch.nn.Module, not {type(network).__name__}.")
         with torch.no_grad():
-            output = network.eval()(ObservationNormalizer(space, self.normalize_observations)(example(space)))
+            output = network.eval()(
+                ObservationNormalizer(space, self.normalize_observations)(example(space, 2, torch.get_default_dtype()))
+            )
         if not isinstance(output, Tensor):
             raise InputError(f"`{name}` must return a tensor, not {type(output).__name__}.")
         return tuple(output.shape[1:])

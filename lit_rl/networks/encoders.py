@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.layers import HIDDEN_GAIN, initialise
-from lit_rl_datamodules.spaces import Space, Tree, categories, leaves, nest, storage_dtype
+from lit_rl_datamodules.spaces import Space, Tree, categories, is_float, leaves, nest, storage_dtype
 
 NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 """Channels, kernel, stride and padding of each layer (Mnih et al. 2015)."""
@@ -26,7 +26,7 @@ def default_encoder(space: Space, orthogonal: bool, image_features: int = 512) -
         return CNN(space, image_features, orthogonal)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(space)
-    return nn.Identity() if len(space.shape) == 1 and _is_float(space) else Flatten()
+    return nn.Identity() if len(space.shape) == 1 and is_float(space) else Flatten()
 
 
 def is_image(space: Space) -> bool:
@@ -36,23 +36,19 @@ def is_image(space: Space) -> bool:
     if space.dtype == np.uint8 and len(space.shape) in (3, 4):
         return True
     large = len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= NATURE_MIN_SIDE
-    unit = len(space.shape) == 3 and _is_float(space) and (space.low == 0).all() and (space.high == 1).all()
+    unit = len(space.shape) == 3 and is_float(space) and (space.low == 0).all() and (space.high == 1).all()
     return bool(large and (space.dtype == np.uint8 or unit))
 
 
-def example(space: Space, rows: int = 2) -> Tree:
-    """A batch of valid observations, for finding a network's output shape."""
+def example(space: Space, rows: int, dtype: torch.dtype) -> Tree:
+    """A batch of valid observations, to try a network on."""
     parts = []
     for leaf in leaves(space):
-        part = torch.zeros(rows, *leaf.shape, dtype=storage_dtype(leaf.space, torch.get_default_dtype()))
+        part = torch.zeros(rows, *leaf.shape, dtype=storage_dtype(leaf.space, dtype))
         if starts := categories(leaf.space)[1]:
             part += torch.tensor(starts).view(leaf.shape)
         parts.append(part)
     return nest(space, parts)
-
-
-def _is_float(space: Space) -> bool:
-    return bool(np.issubdtype(space.dtype, np.floating))
 
 
 class Flatten(nn.Module):

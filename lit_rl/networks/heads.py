@@ -7,14 +7,13 @@ generator. `torch.distributions` is left out because its checks cost more than a
 import math
 from abc import ABC, abstractmethod
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.spaces import Space, categories
+from lit_rl_datamodules.spaces import Space, categories, is_float
 
 ILLEGAL = -1e9
 """The logit of a masked choice. Unlike minus infinity, it keeps entropies and gradients finite."""
@@ -141,7 +140,7 @@ class Gaussian(Head):
         self.shape, self.n_inputs = space.shape, math.prod(space.shape)
         self.noise_shape = (self.n_inputs,)
         self.log_std = nn.Parameter(torch.full(self.noise_shape, log_std_init))
-        self.whole = not np.issubdtype(space.dtype, np.floating)
+        self.whole = not is_float(space)
         low, high = (torch.tensor(bound.ravel(), dtype=torch.float64) for bound in (space.low, space.high))
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
         buffers = {

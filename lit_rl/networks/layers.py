@@ -31,7 +31,6 @@ class MLP(nn.Sequential):
             n_inputs = width
         if n_outputs is not None:
             self.append(initialise(nn.Linear(n_inputs, n_outputs), output_gain))
-        self.n_outputs = n_outputs or n_inputs
 
 
 def initialise(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:

@@ -4,6 +4,7 @@ The calls are recorded from one ordinary pass, so normalisers, layers and heads 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -80,15 +81,33 @@ def lower(
         places[id(result)] = len(values)
         program.append((_ON_NUMPY[func], sources, len(values)))
         values.append(value)
-    results, fetch = [places[id(output)] for output in outputs], values.__getitem__
+    results = [places[id(output)] for output in outputs]
 
     def run(last_input: Any) -> Sequence[Any]:
-        values[0] = last_input
+        own = values.copy()  # so that threads can share the function
+        own[0], fetch = last_input, own.__getitem__
         for operation, sources, target in program:
-            values[target] = operation(*map(fetch, sources))
+            own[target] = operation(*map(fetch, sources))
         return [*map(fetch, results)]
 
     return run
+
+
+class Wiring:
+    """Tells whether a network still has the layers, hooks and memory that it had, and so may stay lowered."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._registries = internals.registries(network)
+        self._tensors = [*network.parameters(), *network.buffers()]
+        self._held = [*chain.from_iterable(table.values() for table in self._registries)]  # keeps their ids
+        self._then = self._now()
+
+    def unchanged(self) -> bool:
+        return self._now() == self._then
+
+    def _now(self) -> list[int]:
+        members = [id(member) for table in filter(None, self._registries) for member in table.values()]
+        return [*members, *map(Tensor.data_ptr, self._tensors)]
 
 
 def _is_stateless(layer: nn.Module) -> bool:

@@ -4,21 +4,26 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_rl.networks.encoders import example
 from lit_rl.networks.heads import Head
-from lit_rl.networks.lowering import lower
+from lit_rl.networks.lowering import Wiring, lower
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import Actor, InputError
+from lit_rl_datamodules.adapters.base import on_host
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, storage_dtype
 from lit_rl_datamodules.values import value_checks
 
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
+_SHORTCUTS: WeakKeyDictionary["Policy", tuple[Wiring, Callable[[Any], Any] | None]] = WeakKeyDictionary()
+"""Kept outside the policies, so that these can be copied and pickled."""
 
 
 class Policy(nn.Module):
@@ -89,30 +94,28 @@ class Policy(nn.Module):
         """See `Algorithm.predict`."""
         if self.training:
             self.eval()
-        anchor, given = self.anchor, [leaf.of(observation) for leaf in self._leaves]
-        arrays = [value.detach() if isinstance(value, Tensor) else np.asarray(value) for value in given]
-        single = self._is_single(arrays)
-        for field, problem, passes in self._checks:
-            if not passes(arrays[field]):
-                raise InputError(f"{problem}.")
-        tensors = [
-            _as_tensor(array[None] if single else array, storage_dtype(leaf.space, anchor.dtype), anchor.device)
-            for leaf, array in zip(self._leaves, arrays, strict=True)
-        ]
-        rows = tensors[0].shape[0]
-        noise = None if deterministic else self.head.noise((rows,)).to(anchor)
-        flags = self._flags(observation, action_mask, rows)
+        given = [leaf.of(observation) for leaf in self._leaves]
+        wants_tensors = isinstance(given[0], Tensor)
+        arrays = [value if isinstance(value, Tensor) else np.asarray(value) for value in given]
+        batch = self._check(arrays)
+        flags = self._flags(observation, action_mask, math.prod(batch))
         if flags is not None and self._masks.stuck(flags).any():
             raise InputError("The action mask allows no action.")
+        if deterministic and flags is None and not (batch or wants_tensors) and (shortcut := self._shortcut()):
+            return shortcut(arrays[0])
+        anchor = self.anchor
+        tensors = [
+            _as_tensor(array if batch else array[None]).to(anchor.device, storage_dtype(leaf.space, anchor.dtype))
+            for leaf, array in zip(self._leaves, arrays, strict=True)
+        ]
+        noise = None if deterministic else self.head.noise(batch or (1,)).to(anchor)
         with torch.inference_mode():
             action = self.act(nest(self.observation_space, tensors), flags, noise)[1]
-        if isinstance(given[0], Tensor):
-            action = action.to(given[0].device, copy=True)
-        else:
-            action = np.asarray(action.numpy(force=True), self.action_space.dtype)  # type: ignore[assignment]
-        return action[0] if single else action
+        action = action.to(given[0].device, copy=True) if wants_tensors else on_host(action, self.action_space.dtype)
+        return action if batch else action[0]
 
-    def _is_single(self, arrays: list[Any]) -> bool:
+    def _check(self, arrays: list[Any]) -> tuple[int, ...]:
+        """Refuse bad observations. Return the shape of the batch, which is () for a single one."""
         batch = tuple(arrays[0].shape[: arrays[0].ndim > len(self._leaves[0].shape)])
         for leaf, array in zip(self._leaves, arrays, strict=True):
             if array.shape != batch + leaf.shape:
@@ -120,7 +123,19 @@ class Policy(nn.Module):
                     f"{leaf.name} has shape {tuple(array.shape)}. The model reads {leaf.shape}, or a batch of "
                     "these with one leading axis that is the same for every part."
                 )
-        return not batch
+        for field, problem, passes in self._checks:
+            if not passes(arrays[field]):
+                raise InputError(f"{problem}.")
+        return batch
+
+    def _shortcut(self) -> Callable[[Any], Any] | None:
+        """One NumPy observation to its action, for the networks that can be lowered."""
+        if self not in _SHORTCUTS or not _SHORTCUTS[self][0].unchanged():
+            sample = example(self.observation_space, 1, self.anchor.dtype)
+            lowered = lower(lambda rows: self.act(rows, None), self, sample) if self.anchor.is_cpu else None
+            shortcut = lowered and partial(_act_once, lowered, sample.numpy().dtype, self.action_space.dtype)
+            _SHORTCUTS[self] = Wiring(self), shortcut
+        return _SHORTCUTS[self][1]
 
     def _flags(self, observation: Any, action_mask: Any, rows: int) -> Tensor | None:
         if action_mask is None and self._reads_mask:
@@ -136,7 +151,10 @@ class Policy(nn.Module):
         return flags
 
 
-def _as_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _as_tensor(array: Any) -> Tensor:
     # The copy admits read-only arrays and negative strides.
-    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
-    return tensor.to(device, dtype)
+    return array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+
+
+def _act_once(lowered: Callable[[Any], Any], dtype: Any, action_dtype: Any, observation: Any) -> Any:
+    return lowered(observation.astype(dtype)[None])[1].astype(action_dtype)[0]

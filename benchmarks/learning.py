@@ -1,0 +1,45 @@
+"""Train through the command line, and print the mean return of each seed's final weights over 50 episodes."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+
+TASKS = {
+    "ppo-cartpole": ["--model=PPO", "--data.env=CartPole-v1"],
+    "ppo-acrobot": ["--model=PPO", "--data.env=Acrobot-v1", "--model.total_timesteps=3e5"],
+    **{
+        f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
+        for path in sorted(CONFIGS.glob("*/*.yaml"))
+    },
+}
+
+
+def train(task: str, seed: int, flags: list[str]) -> tuple[float, float]:
+    """The final return, and the seconds that the whole process took."""
+    # A period longer than the run leaves one validation, at its end.
+    evaluation = ["--data.eval_episodes=50", "--data.eval_every=1e12", f"--seed_everything={seed}"]
+    command = [sys.executable, "-m", "lit_rl", "fit", *TASKS[task], *evaluation, *flags]
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{task} failed:\n{done.stderr}")
+    return float(done.stdout.split("val/return ")[1].split()[0].rstrip(",")), time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `lit-rl fit`.")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    args, others = parser.parse_known_args()
+    print("| Task | Mean return | By seed | Seconds a run |\n|---|---|---|---|")
+    for name in args.tasks:
+        returns, seconds = zip(*(train(name, seed, others) for seed in args.seeds), strict=True)
+        by_seed = ", ".join(f"{value:.1f}" for value in returns)
+        print(f"| {name} | {statistics.mean(returns):.1f} | {by_seed} | {statistics.mean(seconds):.0f} |", flush=True)
