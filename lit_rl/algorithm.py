@@ -185,7 +185,7 @@ class Algorithm(LightningModule, ABC):
         self.policy.needs_mask |= self.task.train_envs.mask_source is not None
         self.report = Report()
         self._values: dict[str, float] = {}
-        self.scheduled = {name: torch.zeros((), device=self.device, dtype=self.dtype) for name in self._schedules}
+        self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self._schedules}
         self._apply_schedules()
         self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
         self.updates = self.configure_updates(self._compiler)

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_rl import checkpoints
 from lit_rl.algorithm import Algorithm
+from lit_rl.internals import PlainCLI
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.files import KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
@@ -52,7 +53,7 @@ class Parser(LightningArgumentParser):
         print("For the options, add --help.", file=file)
 
 
-class CLI(LightningCLI):
+class CLI(PlainCLI):
     """LightningCLI, where a checkpoint supplies whatever the flags and configs leave out.
 
     A checkpoint's values never pass through the parser, which imports what strings name.
@@ -61,7 +62,7 @@ class CLI(LightningCLI):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.best: ModelCheckpoint | None = None
         self.last: ModelCheckpoint | None = None
-        super().__init__(*args, parser_class=Parser, **kwargs)
+        super().__init__(*args, **{"parser_class": Parser, **kwargs})
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -81,7 +82,7 @@ class CLI(LightningCLI):
         found = _peek(flags)
         if found.get("ckpt_path") and found.get("init_from"):
             raise InputError("Give --ckpt_path to continue a run or --init_from to start one, not both.")
-        self.source = found.get("ckpt_path") or found.get("init_from")
+        self.source = str(found.get("ckpt_path") or found.get("init_from") or "")
         if command in (["validate"], ["test"]):
             if not found.get("ckpt_path") and not {"-h", "--help", "--print_config"} & set(flags):
                 raise InputError(f"`{command[0]}` needs --ckpt_path.")
@@ -90,9 +91,7 @@ class CLI(LightningCLI):
             flags = _saved_flags(self.source, found) + flags
             self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
         self.config = parser.parse_args(command + flags)
-
-    def _parse_ckpt_path(self) -> None:  # LightningCLI's version lets the checkpoint beat the flags
-        pass
+        self.options = self.config[self.config.subcommand]
 
     def before_instantiate_classes(self) -> None:
         if self.source:
@@ -101,21 +100,21 @@ class CLI(LightningCLI):
 
     def _load_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
         chosen = {name: kwargs[name] for name in _keys(self.explicit.get("model.init_args"))}
-        load = cls.init_from if self._get(self.config, "init_from") else cls.load_from_checkpoint
+        load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
         return load(self.source, **chosen)
 
     def _load_task(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
         chosen = {name: kwargs[name] for name in _keys(self.explicit.get("data")) if kwargs[name] != UNSAVED}
-        if "env" in chosen and self._get(self.config, "init_from"):
+        if "env" in chosen and self.options.init_from:
             return cls(**chosen)
         return cls.load_from_checkpoint(self.source, **chosen)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = self._get(self.config_init, "trainer")
+        settings = self.config_init[self.subcommand].trainer
         callbacks = settings.callbacks or []
         callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
         if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
-            best = self._get(self.config, "best")
+            best = self.options.best
             common: dict[str, Any] = {"enable_version_counter": False}
             if best.monitor or self.datamodule.validates:
                 monitor = best.monitor or "val/return"

@@ -47,7 +47,7 @@ class FlatAdam:
         gradient = torch.cat([gradients[place].reshape(-1) for place in self.places])
         age = self.steps[0].clone()
         # Only a capturable Adam traces, and only a traced one may be capturable on the CPU.
-        options = self.options | {"foreach": False, "capturable": torch.compiler.is_compiling()}
+        options: dict[str, Any] = self.options | {"foreach": False, "capturable": torch.compiler.is_compiling()}
         adam([weights], [gradient], [self.means], [self.squares], [], [age], **options)
         self.steps.add_(1)
         for member, part in zip(members, weights.split([member.numel() for member in members]), strict=True):

@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.optim import Optimizer, optimizer
+
+
+class PlainCLI(LightningCLI):
+    """LightningCLI without the step in which a checkpoint beats the flags and imports what it names."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass
 
 
 def count_optimizer_step(trainer: Trainer) -> None:

@@ -16,7 +16,7 @@ from lit_rl_datamodules.adapters.workers import WorkerEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.names import find_imported, import_named, load_plugins
 
-EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env | VectorEnv  # type: ignore[type-arg]
+EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env | VectorEnv
 WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
 
 

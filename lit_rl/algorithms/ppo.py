@@ -1,7 +1,7 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,8 @@ from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Rollout, RolloutDataset, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
+
+VALUE_ERRORS: dict[str, Callable[..., Tensor]] = {"mse": F.mse_loss, "huber": F.huber_loss}
 
 
 class Samples(NamedTuple):
@@ -156,9 +158,7 @@ class PPO(Algorithm):
         self.gamma = checks.number("gamma", gamma, high=1)
         self.gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
         self.vf_coef = checks.number("vf_coef", vf_coef)
-        self.value_error = {"mse": F.mse_loss, "huber": F.huber_loss}[
-            checks.choice("value_loss", value_loss, "mse", "huber")
-        ]
+        self.value_error = VALUE_ERRORS[checks.choice("value_loss", value_loss, *VALUE_ERRORS)]
         self.max_grad_norm = checks.limit("max_grad_norm", max_grad_norm)
         self.critic_max_grad_norm = checks.limit("critic_max_grad_norm", critic_max_grad_norm)
         self.target_kl = checks.limit("target_kl", target_kl)
@@ -332,7 +332,7 @@ class PPO(Algorithm):
     def start_over(self) -> None:
         super().start_over()
         if self.reward_normalizer is not None:
-            self.reward_normalizer = RewardNormalizer().to(self.device, self.dtype)
+            self.reward_normalizer = RewardNormalizer().to(self.policy.anchor)
 
 
 def _select(tree: Tree, rows: Tensor) -> Tree:

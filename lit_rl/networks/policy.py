@@ -110,7 +110,7 @@ class Policy(nn.Module):
         ]
         noise = None if deterministic else self.head.noise(batch or (1,)).to(anchor)
         with torch.inference_mode():
-            action = self.act(nest(self.observation_space, tensors), flags, noise)[1]
+            action: Any = self.act(nest(self.observation_space, tensors), flags, noise)[1]
         action = action.to(given[0].device, copy=True) if wants_tensors else on_host(action, self.action_space.dtype)
         return action if batch else action[0]
 

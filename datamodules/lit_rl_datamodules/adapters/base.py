@@ -128,7 +128,7 @@ def writable(tensor: Tensor) -> Array:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def on_host(array: Array, dtype: DTypeLike) -> NDArray[Any]:
+def on_host(array: Array, dtype: DTypeLike | None) -> NDArray[Any]:
     """A copy as a NumPy array."""
     return np.array(array.numpy(force=True) if isinstance(array, Tensor) else array, dtype)
 

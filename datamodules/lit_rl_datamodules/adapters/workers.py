@@ -39,7 +39,7 @@ class WorkerEnvs(Envs):
         try:
             for start, end in self._rows:
                 ours, theirs = multiprocessing.Pipe()
-                arguments = (theirs, ours, CloudpickleWrapper(make), end - start)  # type: ignore[arg-type]
+                arguments = (theirs, ours, CloudpickleWrapper(make), end - start)  # type: ignore[arg-type, type-var]
                 process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
                 process.start()
                 theirs.close()

@@ -1,0 +1,28 @@
+import logging
+
+import pytest
+from lightning import seed_everything
+
+from lit_rl.compiler import Compiler
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Each test runs seeded, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    seed_everything(0, verbose=False)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Compile with the backend that traces everything but generates no code, which is ten times as quick."""
+    monkeypatch.setattr(Compiler, "backend", "aot_eager")
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    """What Lightning's logger says."""
+    for name in ("lightning", "lightning.pytorch"):
+        monkeypatch.setattr(logging.getLogger(name), "propagate", True)
+    caplog.set_level(logging.INFO)
+    return caplog

@@ -1,0 +1,79 @@
+"""Short runs, and ways to look inside them."""
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+
+from lit_rl import PPO, EnvDataModule
+from lit_rl_datamodules import Collector
+from lit_rl_datamodules.factory import EnvFactory
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def trainer(**kwargs):
+    return Trainer(**QUIET | kwargs)
+
+
+def small(cls=PPO, **kwargs):
+    return cls(**{"total_timesteps": 64, "n_steps": 16, "batch_size": 16, "n_epochs": 2} | kwargs)
+
+
+def task(env="CartPole-v1", **kwargs):
+    return EnvDataModule(env, **{"num_envs": 2, "eval_episodes": 0} | kwargs)
+
+
+def fit(model=None, data=None, ckpt_path=None, **kwargs):
+    model = model or small()
+    trainer(**kwargs).fit(model, data or task(), ckpt_path=ckpt_path)
+    return model
+
+
+def saved(model=None, data=None, path="model.ckpt", **kwargs):
+    fit(model := model or small(), data, **kwargs).trainer.save_checkpoint(path)
+    return model, path
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def collector(env, num_envs=2, num_workers=0):
+    result = Collector(EnvFactory(env, None, []).open(num_envs, num_workers), torch.device("cpu"), torch.float32)
+    result.reset(0)
+    return result
+
+
+def always(action, rows=2):
+    return lambda: (torch.full((rows,), action),) * 2
+
+
+class Batches(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.seen.append(batch)
+
+
+class Memory(Logger):
+    name, version = "memory", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        self.params = params
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, dict(metrics)))
+
+    def series(self, name):
+        return {step: row[name] for step, row in self.rows if name in row}

@@ -1,0 +1,165 @@
+"""The command line, in this process and once in a new one."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import lit_rl
+from helpers import saved, small, task, weights
+from lit_rl.cli import main
+
+SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --data.num_envs 2"
+CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
+CONFIGS = sorted(Path(__file__).parents[1].glob("configs/*/*.yaml"))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def command(line, *more):
+        main([*line.split(), "--trainer.accelerator=cpu", *more])
+        return capsys.readouterr().out
+
+    return command
+
+
+def file(name, version=0):
+    return f"lightning_logs/version_{version}/checkpoints/{name}.ckpt"
+
+
+def test_a_users_own_folder_from_fit_to_predict():
+    def shell(*command):
+        environment = {key: value for key, value in os.environ.items() if key != "PL_GLOBAL_SEED"}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+        assert "site-packages" not in done.stderr  # which every warning has
+        return done.stdout
+
+    Path("envs").mkdir()
+    Path("envs/pole.py").write_text(
+        "from gymnasium.envs.classic_control import CartPoleEnv\nclass Own(CartPoleEnv): ..."
+    )
+    script = Path(sys.executable).with_name("lit-rl")
+    output = shell(script, "fit", *SMALL.split(), "--data.env", "envs.pole:Own", "--trainer.accelerator=cpu")
+    assert f"best: {Path(file('best')).resolve()}" in output
+    code = f"import lit_rl; print(lit_rl.PPO.load_from_checkpoint({file('best')!r}).predict([0, 0, 0, 0]))"
+    assert shell(sys.executable, "-c", code) in ("0\n", "1\n")
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_validate_reproduces_both_checkpoints(run, precision):
+    output = run(f"fit {SMALL} --data.env Pendulum-v1 --data.eval_every 32 --trainer.precision {precision}")
+    for name, score in zip(("last", "best"), re.findall(r"val/return ([-\d.]+)", output), strict=True):
+        again = re.search(r"val/return\W+?(-[\d.]+)", run(f"validate --ckpt_path {file(name)}"))[1]
+        assert f"{float(again):.6g}" == score
+    assert "test/return" in run(f"test --ckpt_path {file('best')}")
+    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
+
+
+def test_the_checkpoint_supplies_the_rest_and_flags_win(run):
+    run(f"{CARTPOLE} --model.gamma 0.9 --model.learning_rate 1e-3 --model.net_arch [8]")
+    run(f"fit --ckpt_path {file('last')} --model.total_timesteps 1.28e2 --model.learning_rate 3e-4")
+    checkpoint = torch.load(file("last", 1))
+    model = lit_rl.load(file("last", 1))
+    assert (model.env_steps, model.gamma, checkpoint["optimizer_states"][0]["param_groups"][0]["lr"]) == (
+        128,
+        0.9,
+        3e-4,
+    )
+    config = yaml.safe_load(Path("lightning_logs/version_1/config.yaml").read_text())
+    assert (config["model"]["init_args"]["gamma"], config["data"]["env"]) == (0.9, "CartPole-v1")
+
+
+def test_a_checkpoint_from_python_works_and_can_be_named_in_a_config(run):
+    saved(small(gamma=0.5))
+    Path("more.yaml").write_text("ckpt_path: model.ckpt\nmodel:\n  init_args:\n    total_timesteps: 96\n")
+    assert "Finished at 96 steps" in run("fit --config more.yaml")
+    assert lit_rl.load(file("last")).gamma == 0.5
+    assert "val/return" in run("validate --ckpt_path model.ckpt --data.eval_episodes 2")
+
+
+def test_the_saved_config_repeats_the_run(run):
+    run(f"{CARTPOLE} --seed_everything 5")
+    run("fit --config lightning_logs/version_0/config.yaml")
+    assert torch.equal(*(weights(lit_rl.load(file("last", version))) for version in (0, 1)))
+
+
+def test_init_from_starts_over_on_another_task(run):
+    model, path = saved(data=task("toys:Counter"))
+    run(f"fit --init_from {path} --data.env toys:ShortOrLong --model.learning_rate 0 --model.total_timesteps 1")
+    tuned = lit_rl.load(file("last"))
+    assert tuned.env_steps == 8 * 16
+    assert torch.equal(weights(tuned), weights(model))
+
+
+def test_any_logged_value_can_choose_the_best(run):
+    assert "(val/cost 7)" in run(f"fit {SMALL} --data.env toys:Counter --best.monitor val/cost --best.mode min")
+
+
+def test_runs_without_a_logger_do_not_overwrite_each_other(run):
+    outputs = [run(f"{CARTPOLE} --trainer.logger false --data.eval_episodes 0") for _ in range(2)]
+    assert all(file("last", version) in output and "best" not in output for version, output in enumerate(outputs))
+
+
+@pytest.mark.parametrize("million", ["1e6", "1_000_000", "1.0e+6"])
+@pytest.mark.parametrize("as_yaml", [False, True])
+def test_numbers_as_people_write_them(run, million, as_yaml):
+    rate = "{kind: linear, start: 3e-4}"
+    Path("c.yaml").write_text(f"model:\n  init_args:\n    total_timesteps: {million}\n    learning_rate: {rate}")
+    flags = ["--config=c.yaml"] if as_yaml else [f"--model.total_timesteps={million}", f"--model.learning_rate={rate}"]
+    run(f"{CARTPOLE} --trainer.max_steps 1", *flags)
+    model = lit_rl.load(file("last"))
+    assert (repr(model.total_timesteps), model.hparams.learning_rate["start"]) == ("1000000", 0.0003)
+
+
+def test_networks_and_optimiser_from_yaml(run):
+    arguments = {"encoder": "toys:Encoder", "encoder_kwargs": {"width": 3}, "optimizer": "torch.optim.SGD"}
+    Path("c.yaml").write_text(yaml.safe_dump({"model": {"class_path": "PPO", "init_args": arguments}}))
+    run(f"{CARTPOLE} --config c.yaml")
+    assert lit_rl.load(file("last")).policy.encoder[0].out_features == 3
+    assert "momentum" in torch.load(file("last"))["optimizer_states"][0]["param_groups"][0]
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        (f"{CARTPOLE} --model.n_steps 1.5", "`n_steps` must be a whole number"),
+        (f"{CARTPOLE} --model.n_stpes 3", "n_stpes"),
+        (f"{CARTPOLE} --best.monitor val/cots", "val/cots"),
+        (f"{CARTPOLE} --trainer.gradient_clip_val 1", "max_grad_norm"),
+        (f"fit {SMALL} --data.env Cartpole-v1", "Did you mean CartPole-v1"),
+        (f"fit {SMALL}", "data.env"),
+        ("validate", "needs --ckpt_path"),
+        ("validate --ckpt_path none.ckpt", "cannot be opened"),
+        ("fit --ckpt_path model.ckpt --model.net_arch [3]", "`net_arch` is [3]"),
+        ("fit --ckpt_path model.ckpt --data.env MountainCar-v0", "--init_from"),
+        ("fit --ckpt_path weights.ckpt", "--init_from"),
+    ],
+)
+def test_a_mistake_gets_a_message(run, capsys, line, text):
+    saved()[0].trainer.save_checkpoint("weights.ckpt", weights_only=True)
+    with pytest.raises(SystemExit) as exit:
+        run(line)
+    assert exit.value.code
+    assert text in f"{exit.value.code}{capsys.readouterr().err}"
+
+
+def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
+    (tmp_path / "unloaded.py").write_text("class Thing: ...")
+    saved(data=task(lambda **kwargs: __import__("toys").Counter(), env_kwargs={"x": {"class_path": "unloaded.Thing"}}))
+    with pytest.raises(SystemExit, match="unexpected keyword argument 'x'"):
+        run("fit --ckpt_path model.ckpt --data.env toys:Counter")
+    assert "unloaded" not in sys.modules
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_shipped_configs_run(run, config):
+    # Pendulum stands in for the tasks that need an extra.
+    line = f"fit --config {config} --data.env Pendulum-v1 --model.total_timesteps 1 --model.n_steps 8"
+    assert "val/return" in run(line, "--data.eval_episodes=1")

@@ -1,0 +1,67 @@
+"""The private names of other libraries still mean what `lit_rl.internals` takes them to mean."""
+
+import pytest
+import torch
+from lightning.pytorch.cli import LightningCLI
+from torch import nn
+
+from helpers import fit
+from lit_rl import internals
+
+
+def test_counting_a_step_advances_global_step():
+    model = fit()
+    internals.count_optimizer_step(model.trainer)
+    assert model.trainer.global_step == 9
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda optimizer: optimizer.register_step_pre_hook(print),
+        lambda optimizer: optimizer.register_step_post_hook(print),
+        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1),
+    ],
+)
+def test_step_hooks_are_seen(register):
+    optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
+    assert not internals.has_step_hooks(optimizer)
+    register(optimizer)
+    assert internals.has_step_hooks(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("sees", "register"),
+    [
+        (internals.has_backward_hooks, lambda layer: layer.register_full_backward_hook(print)),
+        (internals.has_backward_hooks, lambda layer: layer.weight.register_hook(print)),
+        (internals.has_backward_hooks, lambda layer: layer.bias.register_post_accumulate_grad_hook(print)),
+        (internals.has_forward_hooks, lambda layer: layer.register_forward_pre_hook(print)),
+        (internals.has_forward_hooks, lambda layer: nn.modules.module.register_module_forward_hook(print)),
+    ],
+)
+def test_module_hooks_are_seen(sees, register):
+    layer = nn.Linear(1, 1)
+    assert not sees(layer)
+    with register(layer):
+        assert sees(layer)
+
+
+def test_registries_are_live():
+    layer = nn.Linear(1, 1)
+    tables = internals.registries(layer)
+    layer.bias = nn.Parameter(torch.ones(1))
+    assert any(table.get("bias") is layer.bias for table in tables)
+
+
+def test_gradients_trace_and_a_failure_to_trace_is_recognised():
+    weight = torch.ones(1, requires_grad=True)
+    slope = torch.compile(lambda: torch.autograd.grad((3 * weight).sum(), weight), fullgraph=True, backend="eager")
+    with internals.tracing_gradients():
+        assert slope()[0] == 3
+    with pytest.raises(internals.compile_errors()):
+        torch.compile(lambda x: 1 if x > 0 else 2, fullgraph=True, backend="eager")(weight)
+
+
+def test_the_cli_step_that_is_skipped_still_exists():
+    assert set(vars(internals.PlainCLI)) & set(vars(LightningCLI)) >= {"_parse_ckpt_path"}

@@ -1,0 +1,168 @@
+"""Small environments and networks whose right answers are known."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import nn
+
+
+class Counter(gym.Env):
+    """Counts 0, 1, 2, 3 in one array that it overwrites. The reward is the new count."""
+
+    observation_space = spaces.Box(0, 100, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, truncates=False):
+        self.length, self.truncates, self.state = length, truncates, np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[0] = 0
+        return self.state, {}
+
+    def step(self, action):
+        self.state += 1
+        end = bool(self.state[0] == self.length)
+        info = {"cost": 7.0, "is_success": True, "note": "text"} if end else {}
+        return self.state, float(self.state[0]), end and not self.truncates, end and self.truncates, info
+
+    def scaled(self, factor):
+        return self.length * factor
+
+
+class ShortOrLong(Counter):
+    """An even seed gives an episode of one step, and an odd seed one of ten."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length = 10 if (seed or 0) % 2 else 1
+        return super().reset(seed=seed)
+
+
+class Faulty(Counter):
+    """Goes wrong at its third step."""
+
+    def __init__(self, fault, length=5):
+        super().__init__(length)
+        self.fault = fault
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if observation[0] == 3:
+            if self.fault == "crash":
+                raise KeyError("the simulator broke")
+            if self.fault == "exit":
+                os._exit(3)
+            return (observation * np.nan, reward, *rest) if self.fault == "nan" else (observation, np.inf, *rest)
+        return observation, reward, *rest
+
+
+class Sampler(gym.Env):
+    """Random observations from any space. It refuses an action outside its action space."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        return self.observation_space.sample(), self.np_random.normal(), False, self.steps == 5, {}
+
+
+class Masked(gym.Env):
+    """Allows one action a step, which the observation does not reveal, and refuses any other."""
+
+    SPACES = {
+        "discrete": spaces.Discrete(4, start=-1),
+        "multi": spaces.MultiDiscrete([2, 3]),
+        "multi-tuple": spaces.MultiDiscrete([2, 3]),
+        "bits": spaces.MultiBinary(3),
+        "bit-flags": spaces.MultiBinary(3),
+    }
+
+    def __init__(self, kind="discrete", via="info", stuck_at=None):
+        self.kind, self.via, self.stuck_at, self.action_space = kind, via, stuck_at, self.SPACES[kind]
+        self.observation_space = spaces.Box(0, 1, (1,))
+        if via == "observation":
+            mask = self.mask_for(self.action_space.sample())
+            parts = [spaces.Box(0, 2, m.shape, np.int8) for m in (mask if isinstance(mask, tuple) else [mask])]
+            mask_space = spaces.Tuple(parts) if isinstance(mask, tuple) else parts[0]
+            self.observation_space = spaces.Dict({"x": self.observation_space, "action_mask": mask_space})
+        if via == "method":
+            self.action_masks = lambda: self.mask
+
+    def mask_for(self, action):
+        if self.kind == "discrete":
+            return np.eye(4, dtype=np.int8)[action + 1]
+        if self.kind == "bits":
+            return action.astype(np.int8)
+        sizes = [2] * 3 if self.kind == "bit-flags" else [2, 3]
+        parts = tuple(np.eye(size, dtype=np.int8)[choice] for size, choice in zip(sizes, action, strict=True))
+        return parts if self.kind == "multi-tuple" else np.concatenate(parts)
+
+    def show(self):
+        self.action_space.seed(int(self.np_random.integers(2**31)))
+        self.legal = self.action_space.sample()
+        self.mask = self.mask_for(self.legal)
+        if self.steps == self.stuck_at or (self.steps == 4 and self.kind == "discrete"):
+            self.mask = self.mask * 0  # a final state may have no action
+        x = np.ones(1, np.float32)
+        observation = {"x": x, "action_mask": self.mask} if self.via == "observation" else x
+        return observation, {"action_mask": self.mask} if self.via == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show()
+
+    def step(self, action):
+        assert np.array_equal(action, self.legal), (action, self.legal)
+        self.steps += 1
+        observation, info = self.show()
+        return observation, 1.0, self.steps == 4, False, info
+
+
+class TensorCounter(VectorEnv):
+    """`Counter` as a vector environment that takes and returns tensors."""
+
+    single_observation_space, single_action_space = Counter.observation_space, Counter.action_space
+
+    def __init__(self, num_envs=2, mode=AutoresetMode.SAME_STEP):
+        self.num_envs, self.mode, self.metadata = num_envs, mode, {"autoreset_mode": mode}
+        self.state = torch.zeros(num_envs, 1)
+
+    def reset(self, *, seed=None, options=None):
+        self.state[(options or {}).get("reset_mask", ...)] = 0
+        return self.state, {}
+
+    def step(self, actions):
+        assert isinstance(actions, torch.Tensor)
+        self.state.add_(1).remainder_(4)
+        reward, done, info = self.state[:, 0].clone(), self.state[:, 0] == 3, {"cost": torch.full((2,), 7.0)}
+        if self.mode == AutoresetMode.SAME_STEP:
+            info = {"final_obs": self.state.clone(), "final_info": info}
+            self.state[done] = 0
+        return self.state, reward, done, torch.zeros_like(done), info
+
+
+class Encoder(nn.Sequential):
+    def __init__(self, space, width=8, noisy=False):
+        super().__init__(nn.Linear(space.shape[0], width))
+        if noisy:
+            self.extend([nn.BatchNorm1d(width), nn.Dropout(0.5)])
+
+
+class Linear(nn.Linear):
+    """A whole actor or critic."""
+
+    def __init__(self, space, n_outputs=1):
+        super().__init__(space.shape[0], n_outputs)
