@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_rl import checkpoints
 from lit_rl.algorithm import Algorithm
@@ -43,8 +44,13 @@ def main(args: Sequence[str] | None = None) -> None:
             load_from_checkpoint_support=False,
             args=None if args is None else list(args),
         )
-    except InputError as error:
-        sys.exit(f"lit-rl: error: {error}")
+    except (ValueError, MisconfigurationException) as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, InputError | MisconfigurationException):
+            cause = cause.__cause__  # the parser wraps what a constructor raises
+        if cause is None:
+            raise
+        sys.exit(f"lit-rl: error: {cause}")
 
 
 class Parser(LightningArgumentParser):
@@ -142,7 +148,7 @@ class CLI(PlainCLI):
         metrics = self.trainer.callback_metrics
         shown = [f"{name} {metrics[name]:.6g}" for name in ("val/return", "train/return") if name in metrics]
         print(", ".join([f"Finished at {self.model.env_steps:,} steps", *shown]))
-        if self.best and self.best.best_model_path:
+        if self.best and self.best.best_model_score is not None:
             print(f"best: {self.best.best_model_path} ({self.best.monitor} {self.best.best_model_score:.6g})")
         if self.last and self.last.best_model_path:
             print(f"last: {self.last.best_model_path}")

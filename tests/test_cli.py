@@ -113,7 +113,7 @@ def test_numbers_as_people_write_them(run, million, as_yaml):
     rate = "{kind: linear, start: 3e-4}"
     Path("c.yaml").write_text(f"model:\n  init_args:\n    total_timesteps: {million}\n    learning_rate: {rate}")
     flags = ["--config=c.yaml"] if as_yaml else [f"--model.total_timesteps={million}", f"--model.learning_rate={rate}"]
-    run(f"{CARTPOLE} --trainer.max_steps 1", *flags)
+    run(f"{CARTPOLE} --trainer.max_steps 1 --model.compile false --data.eval_episodes 0", *flags)
     model = lit_rl.load(file("last"))
     assert (repr(model.total_timesteps), model.hparams.learning_rate["start"]) == ("1000000", 0.0003)
 
@@ -138,7 +138,7 @@ def test_networks_and_optimiser_from_yaml(run):
         ("validate", "needs --ckpt_path"),
         ("validate --ckpt_path none.ckpt", "cannot be opened"),
         ("fit --ckpt_path model.ckpt --model.net_arch [3]", "`net_arch` is [3]"),
-        ("fit --ckpt_path model.ckpt --data.env MountainCar-v0", "--init_from"),
+        ("fit --ckpt_path model.ckpt --data.env MountainCar-v0", "spaces do not match"),
         ("fit --ckpt_path weights.ckpt", "--init_from"),
     ],
 )

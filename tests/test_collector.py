@@ -11,7 +11,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from helpers import Memory, always, collector, fit, small, task, weights
 from lit_rl import InputError
-from toys import Counter, Faulty, Masked, TensorCounter
+from toys import Counter, Faulty, Masked, TensorCounter, vector
+
+
+def copying():
+    return gym.wrappers.TransformObservation(Counter(), lambda observation: observation.copy(), None)
+
 
 COUNTERS = {
     "local": lambda: collector(Counter),
@@ -21,6 +26,7 @@ COUNTERS = {
         f"sync-{mode.value}": lambda mode=mode: collector(SyncVectorEnv([Counter] * 2, autoreset_mode=mode))
         for mode in AutoresetMode
     },
+    **{f"wrapped-{mode.value}": lambda mode=mode: collector(vector(copying, 2, mode)) for mode in AutoresetMode},
     **{f"tensor-{mode.value}": lambda mode=mode: collector(TensorCounter(mode=mode)) for mode in AutoresetMode},
 }
 
@@ -60,11 +66,11 @@ def test_workers_change_no_result():
 
 @pytest.mark.parametrize("length", [3, 5])
 @pytest.mark.parametrize(("fault", "field"), [("nan", "observation holds NaN"), ("inf", "reward is inf")])
-@pytest.mark.parametrize("vector", [False, True])
-def test_a_non_finite_value_is_named_before_any_update(fault, field, length, vector):
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_non_finite_value_is_named_before_any_update(fault, field, length, batched):
     make, model = partial(Faulty, fault, length), small()
     with pytest.raises(InputError, match=rf"\(environment 0\), at step 3 of its episode: {field}"):
-        fit(model, task(SyncVectorEnv([make] * 2) if vector else make))
+        fit(model, task(vector(make) if batched else make))
     assert model.global_step == 0
 
 

@@ -13,7 +13,7 @@ from lightning import Callback
 from helpers import Batches, Memory, fit, small, task, trainer, weights
 from lit_rl import EnvDataModule, InputError
 from lit_rl_datamodules import names
-from toys import Counter, Sampler, ShortOrLong, TensorCounter
+from toys import Counter, Sampler, ShortOrLong, TensorCounter, vector
 
 
 def validate(model, data, **kwargs):
@@ -111,7 +111,7 @@ def test_a_bad_task_gets_a_message_with_the_cause(make, text):
 @pytest.mark.parametrize("episodes", [2, 10, 14])
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_short_episodes_are_not_over_counted(episodes, mode):
-    env = ShortOrLong if mode is None else SyncVectorEnv([ShortOrLong] * 3, autoreset_mode=mode)
+    env = ShortOrLong if mode is None else vector(ShortOrLong, 3, mode)
     assert validate(small(), EnvDataModule(env, eval_episodes=episodes))["val/length"] == 5.5
 
 
@@ -150,7 +150,7 @@ def test_validation_follows_its_period_and_logs_info():
     assert (log.series("val/cost")[160], log.series("val/success_rate")[160]) == (7, 1)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"env": lambda: SyncVectorEnv([Counter] * 2)}])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"env": lambda: vector(Counter)}])
 def test_a_curriculum_reaches_the_training_environments(options):
     class Longer(Callback):
         def on_train_start(self, trainer, module):

@@ -22,7 +22,7 @@ class NoRecompiling(Callback):
     def on_train_batch_end(self, *args):
         torch.compiler.set_stance("fail_on_recompile")
 
-    def teardown(self, *args):
+    def teardown(self, *args, **kwargs):
         torch.compiler.set_stance("default")
 
     on_exception = teardown

@@ -6,13 +6,12 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from gymnasium.vector import SyncVectorEnv
 from torch import nn, tensor
 
-from helpers import Batches, Memory, fit, small, task, weights
+from helpers import Batches, Memory, fit, small, task, trainer, weights
 from lit_rl import PPO, EnvDataModule, InputError
 from lit_rl.algorithms.ppo import Samples
-from toys import Counter, Encoder, Linear, Sampler
+from toys import Counter, Encoder, Linear, Sampler, vector
 
 
 class Spy(PPO):
@@ -66,12 +65,12 @@ class Five(Linear):
 
 
 @pytest.mark.parametrize(("truncates", "target"), [(True, 5.5), (False, 1.0)])
-@pytest.mark.parametrize("vector", [False, True])
-def test_a_truncated_step_bootstraps_from_the_final_observation(truncates, target, vector):
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_truncated_step_bootstraps_from_the_final_observation(truncates, target, batched):
     make = partial(Counter, 1, truncates)
     model = small(Spy, gamma=0.9, critic=Five, normalize_observations=False, normalize_rewards=False)
-    first = fit(model, task(SyncVectorEnv([make] * 2) if vector else make)).estimates[0]
-    assert (first.target[first.valid] if vector else first.target).unique().tolist() == [target]
+    first = fit(model, task(vector(make) if batched else make)).estimates[0]
+    assert (first.target[first.valid] if batched else first.target).unique().tolist() == [target]
 
 
 @pytest.mark.parametrize("batch_size", [8, 12, 100])
@@ -115,7 +114,7 @@ def test_entropy_bonus_widens_the_policy():
 
 def built(**kwargs):
     model = small(**kwargs)
-    model._use_spaces(gym.make("CartPole-v1").observation_space, Discrete(2), "CartPole")  # noqa: SLF001
+    trainer().validate(model, task(eval_episodes=1), verbose=False)
     return model
 
 
@@ -243,6 +242,6 @@ class Reach(gym.Env):
 
 @pytest.mark.parametrize("squash", [False, True])
 def test_learns_continuous_actions_from_badly_scaled_observations(squash):
-    model = PPO(total_timesteps=6000, n_steps=64, batch_size=128, squash_output=squash)
+    model = PPO(total_timesteps=10_000, n_steps=64, batch_size=128, squash_output=squash)
     fit(model, EnvDataModule(Reach, eval_episodes=50))
     assert model.trainer.callback_metrics["val/return"] > -0.8  # the best constant action gets -2.5

@@ -3,7 +3,7 @@
 import torch
 from lightning import Callback
 
-from helpers import fit, small, task, trainer, weights
+from helpers import small, task, trainer, weights
 from lit_rl import PPO
 from lit_rl.networks.normalizers import Moments
 
@@ -29,7 +29,7 @@ class StopsOnOneRank(PPO):
 
 def test_ranks_collect_apart_and_learn_together():
     model, data = small(StopsOnOneRank, total_timesteps=128, target_kl=1.0), task(eval_episodes=5)
-    fit(model, data, strategy="ddp_spawn", devices=2, callbacks=[Record()])
+    (parent := trainer(strategy="ddp_spawn", devices=2, callbacks=[Record()])).fit(model, data)
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     assert not torch.equal(first["observations"], second["observations"])
     assert torch.equal(first["weights"], second["weights"])
@@ -38,5 +38,5 @@ def test_ranks_collect_apart_and_learn_together():
     assert first["updates"] == second["updates"] == 6
     assert model.env_steps == 128
     assert torch.equal(weights(model), first["weights"])
-    shared = model.trainer.callback_metrics["val/return"]
+    shared = parent.callback_metrics["val/return"]
     assert trainer().validate(model, data, verbose=False)[0]["val/return"] == shared

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 import lit_rl
@@ -16,7 +16,7 @@ from helpers import Batches, fit, saved, small, task
 from lit_rl import InputError
 from lit_rl.networks.lowering import lower
 from lit_rl_datamodules.spaces import describe, restore
-from toys import Masked, Sampler
+from toys import Masked, Sampler, vector
 
 VECTOR = Box(-1, 1, (3,))
 OBSERVATIONS = [
@@ -71,7 +71,7 @@ def test_shifted_discrete_values_are_all_used_and_images_stay_bytes():
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_masks_bind_training_validation_and_predict(kind, via, mode):
     make = partial(Masked, kind, via)
-    env = make if mode is None else lambda: SyncVectorEnv([make] * 2, autoreset_mode=mode)
+    env = make if mode is None else lambda: vector(make, 2, mode)
     model = fit(small(total_timesteps=20, n_epochs=1), task(env, eval_episodes=3))
     assert model.trainer.callback_metrics["train/entropy"] == 0
     observation, _ = (single := make()).reset(seed=1)

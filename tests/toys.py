@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from torch import nn
 
 
@@ -152,6 +152,11 @@ class TensorCounter(VectorEnv):
             info = {"final_obs": self.state.clone(), "final_info": info}
             self.state[done] = 0
         return self.state, reward, done, torch.zeros_like(done), info
+
+
+def vector(make, num_envs=2, mode=AutoresetMode.NEXT_STEP):
+    """A vector environment that has to be stepped as one, unlike a bare `SyncVectorEnv`."""
+    return VectorWrapper(SyncVectorEnv([make] * num_envs, autoreset_mode=mode))
 
 
 class Encoder(nn.Sequential):

@@ -136,9 +136,10 @@ class Collector:
         return episode
 
     def _free_idle(self) -> None:
-        """Let idle rows draw any action: it is ignored, and a last observation's mask may be empty."""
+        """Let an idle row draw any action if it has no legal one, as may be so at an episode's end."""
         if self._idle and self.envs.mask_source:
-            self._arrays[-1][self._idle] = True
+            stuck = self.envs.masks.stuck(self._arrays[-1]).tolist()
+            self._arrays[-1][[row for row in self._idle if stuck[row]]] = True
 
     def _check_seen(self) -> None:
         for field, problem, passes in self._checks:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lit_rl_datamodules.adapters.base import Envs
 from lit_rl_datamodules.adapters.local import LocalEnvs
@@ -47,16 +47,21 @@ class EnvFactory:
         if num_workers:
             return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
         first = self._make(num_envs)
+        if type(first) is SyncVectorEnv:
+            # Stepping its members is faster, and its same-step mode loses a last observation that `reset` reuses.
+            return self._local(first.envs)
         if isinstance(first, VectorEnv):
             return VectorEnvs(self.name, first, owned=not self.ready)
-        envs = [first] if self.ready else [first, *(self._make(1) for _ in range(num_envs - 1))]
+        return self._local([first] if self.ready else [first, *(self._make(1) for _ in range(num_envs - 1))])
+
+    def _local(self, envs: Sequence[gym.Env[Any, Any]]) -> LocalEnvs:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise _shared(self.name)
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
     def _open_in_worker(self, num_envs: int) -> LocalEnvs:
         envs = self.open(num_envs, 0)
-        if not isinstance(envs, LocalEnvs):
+        if not isinstance(envs, LocalEnvs) or envs.num_envs != num_envs:
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
         return envs
 
@@ -72,7 +77,9 @@ class EnvFactory:
             else:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
-        except gym.error.Error as error:
+        except (gym.error.Error, TypeError) as error:
+            if isinstance(error, TypeError) and "argument" not in str(error):
+                raise
             raise InputError(f"{self.name} cannot be made: {error}") from error
         for wrapper, kwargs in self._wrappers:
             env = wrapper(env, **kwargs)

@@ -24,6 +24,7 @@ _HARMLESS_WARNINGS = (
     "Your `IterableDataset` has `__len__` defined",  # no loader workers share it
     r"Found \d+ module\(s\) in eval mode",  # the networks that act must be the networks that learn
     "You're resuming from a checkpoint that ended before the epoch ended",  # no data is seen twice
+    "The dirpath has changed",  # a resumed run keeps its own best checkpoint, in its own folder
     re.escape("`isinstance(treespec, LeafSpec)` is deprecated"),  # raised by Lightning's own code
     re.escape("`torch.jit.script_method` is deprecated"),  # raised by the compiler's own imports
 )
@@ -49,6 +50,9 @@ class Run(Callback):
 
     def attach(self, trainer: Any) -> list[Callback]:
         """The callbacks that `configure_callbacks` should return."""
+        if trainer.gradient_clip_val:
+            self._undo.close()
+            raise InputError("The algorithm clips its own gradients. Use `max_grad_norm`, not `gradient_clip_val`.")
         self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
         trainer.callbacks = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
         return [self]

@@ -139,7 +139,7 @@ class Gaussian(Head):
         super().__init__()
         self.shape, self.n_inputs = space.shape, math.prod(space.shape)
         self.noise_shape = (self.n_inputs,)
-        self.log_std = nn.Parameter(torch.full(self.noise_shape, log_std_init))
+        self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
         self.whole = not is_float(space)
         low, high = (torch.tensor(bound.ravel(), dtype=torch.float64) for bound in (space.low, space.high))
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
