@@ -21,6 +21,13 @@ CompileChoice: TypeAlias = bool | Literal["auto"]
 BREAK_EVEN_UPDATES = 20_000
 """A cold compilation takes about 20 s and saves about 1 ms an update."""
 
+CPU_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,
+    "cpp.use_decompose_tanh": True,  # a tanh made of exp is three times as fast, and within 2e-7
+    "realize_opcount_threshold": 4,  # or Adam's two powers of the step count are computed for every weight
+    "size_asserts": False,  # the guards have checked the sizes
+}
+
 
 class Compiler:
     """Compiles functions, or runs them as they are.
@@ -73,10 +80,7 @@ class Compiler:
     def _compile(self, method: Any) -> Callable[..., Any]:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
-        options: dict[str, Any] | None = None
-        if self.backend == "inductor" and self._device.type == "cpu":
-            # A tanh made of exp is three times as fast, and as exact to within 2e-7. Guards check the sizes.
-            options = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True, "size_asserts": False}
+        options = CPU_OPTIONS if self.backend == "inductor" and self._device.type == "cpu" else None
         compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
         return types.MethodType(compiled, method.__self__)
 

@@ -61,6 +61,8 @@ class Update:
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         self._compiled_gradients = compiler.wrap(self._gradients)
         self._compiled_step = compiler.wrap(self._fused_step)
+        self._adam: list[FlatAdam] = []
+        self._bound: list[Tensor | None] = []
         self.prepare()
 
     def prepare(self) -> None:
@@ -87,7 +89,15 @@ class Update:
             and not (self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner))
             and not any(group["amsgrad"] for group in inner.param_groups)
         )
-        self._adam: list[FlatAdam] = []
+        # Freezing a parameter, or loading or clearing the optimiser's state, ends a binding.
+        if not self._fuses or [*map(id, self._bound)] != [*map(id, self._moments())]:
+            self._adam = []
+        for part in self._adam:
+            part.read_options()
+
+    def _moments(self) -> list[Tensor | None]:
+        state = self.optimizer.optimizer.state
+        return [state.get(parameter, {}).get("exp_avg") for parameter in self._parameters]
 
     def __call__(self, *inputs: Any, unless: Callable[[Stats], Tensor] | None = None) -> Stats | None:
         """Step on `loss(*inputs)` and return its statistics with the gradient norms.
@@ -96,7 +106,9 @@ class Update:
         """
         stats: Stats
         if self._fuses and unless is None and self.compiler.active:
-            self._adam = self._adam or FlatAdam.bind(self.optimizer.optimizer, self._parameters)
+            if not self._adam:
+                self._adam = FlatAdam.bind(self.optimizer.optimizer, self._parameters)
+                self._bound = self._moments()
             stats = self._compiled_step(*inputs)
             internals.count_optimizer_step(self.module.trainer)
             return stats

@@ -18,11 +18,15 @@ class FlatAdam:
     """
 
     def __init__(self, group: dict[str, Any], states: Sequence[dict[str, Tensor]], places: list[int]) -> None:
-        self.places = places
+        self.places, self._group = places, group
         self.means, self.squares, self.steps = (_join(states, key) for key in ("exp_avg", "exp_avg_sq", "step"))
+        self.rate = self.means.new_zeros(())  # as a float, each new value would recompile
+        self.read_options()
+
+    def read_options(self) -> None:
+        group = self._group
         self.options = {key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")}
-        self.options.update(beta1=group["betas"][0], beta2=group["betas"][1], amsgrad=False)
-        self.options["lr"] = self.means.new_tensor(float(group["lr"]))  # as a float it would recompile
+        self.options.update(beta1=group["betas"][0], beta2=group["betas"][1], lr=self.rate.fill_(group["lr"]))
 
     @classmethod
     def bind(cls, optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> list[Self]:
@@ -47,7 +51,11 @@ class FlatAdam:
         gradient = torch.cat([gradients[place].reshape(-1) for place in self.places])
         age = self.steps[0].clone()
         # Only a capturable Adam traces, and only a traced one may be capturable on the CPU.
-        options: dict[str, Any] = self.options | {"foreach": False, "capturable": torch.compiler.is_compiling()}
+        options: dict[str, Any] = self.options | {
+            "amsgrad": False,
+            "foreach": False,
+            "capturable": torch.compiler.is_compiling(),
+        }
         adam([weights], [gradient], [self.means], [self.squares], [], [age], **options)
         self.steps.add_(1)
         for member, part in zip(members, weights.split([member.numel() for member in members]), strict=True):

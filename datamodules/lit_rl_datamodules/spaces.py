@@ -83,6 +83,8 @@ def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int =
     tree_map(tensors.append, batch)
     total = len(tensors[0])
     rows = max(1, min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors)))
+    if rows >= total:
+        return function(batch)
     parts = [function(tree_map(itemgetter(slice(i, i + rows)), batch)) for i in range(0, total, rows)]
     return tree_map(lambda *pieces: torch.cat(pieces), *parts)
 

@@ -206,8 +206,8 @@ class PPO(Algorithm):
         seen = tree_map(lambda a: a.flatten(0, 1), rollout.observation)
         seen, size = self.networks.normalize(seen), steps * envs
         outputs, value = in_chunks(self.networks, seen)
-        final_value = value[:0]
-        if rollout.episodes:
+        final_value = value.new_zeros(len(rollout.episodes))
+        if rollout.truncated.any():
             final_value = in_chunks(self.networks, self.networks.normalize(rollout.final_observation))[1]
         value = value.view(steps + 1, envs)
         next_value, value = rollout.successors(value, final_value), value[:-1]
