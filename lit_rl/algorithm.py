@@ -12,17 +12,17 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lit_rl import checkpoints
-from lit_rl.arguments import CODE
+from lit_rl.arguments import CODE, outermost_arguments
 from lit_rl.callbacks.run import Run
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Update
-from lit_rl.metrics import Report, summarise
+from lit_rl.metrics import Report, absent_shares, summarise
 from lit_rl.networks.normalizers import sum_over_ranks
 from lit_rl.networks.policy import Policy
 from lit_rl.schedules import ScheduleLike, schedule
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import KEY, Source, check_format, read_checkpoint
+from lit_rl_datamodules.files import Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
 
@@ -39,11 +39,16 @@ class Algorithm(LightningModule, ABC):
     """Arguments without which a loaded model can still act."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments that the weights depend on."""
+    run_state: ClassVar[tuple[str, ...]] = ()
+    """Submodules that `init_from` does not take over."""
 
     def __init__(self, *, total_timesteps: Count, compile: CompileChoice, num_threads: Count | None) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.save_hyperparameters(to_plain(self.hparams, CODE))
+        self.arguments = to_plain(self.hparams, CODE)
+        """The constructors' arguments as a checkpoint holds them."""
+        self.own_arguments = outermost_arguments(self)
+        self.save_hyperparameters(self.arguments)
         self.automatic_optimization = False
         self.total_timesteps = checks.count("total_timesteps", total_timesteps)
         self.compile_choice = checks.choice("compile", compile, "auto", True, False)
@@ -58,7 +63,7 @@ class Algorithm(LightningModule, ABC):
         self.updates: Sequence[Update] = ()
         self.compiled = False
         """Whether the latest cycle's updates ran compiled."""
-        self._schedules: dict[str, Callable[[float], float]] = {}
+        self.schedules: dict[str, Callable[[float], float]] = {}
         self._run = Run()
 
     # What an algorithm defines
@@ -90,7 +95,7 @@ class Algorithm(LightningModule, ABC):
 
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
         """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
-        self._schedules[name] = schedule(name, given)
+        self.schedules[name] = schedule(name, given)
 
     # What a user calls
 
@@ -114,23 +119,14 @@ class Algorithm(LightningModule, ABC):
         cls, checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any
     ) -> Self:
         """Load a model from a path, URL or open file. Keywords replace its saved arguments."""
-        checkpoint = read_checkpoint(checkpoint_path)
-        model = checkpoints.construct(checkpoints.algorithm_class(checkpoint, cls, Algorithm), checkpoint, kwargs)
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"])
-        return model.to(map_location)
+        return checkpoints.rebuild(cls, Algorithm, read_checkpoint(checkpoint_path), kwargs).to(map_location)
 
     @classmethod
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
         """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
-        model = cls.load_from_checkpoint(checkpoint_path, **kwargs)
-        model.start_over()
+        model = checkpoints.rebuild(cls, Algorithm, read_checkpoint(checkpoint_path), kwargs, fresh=True)
+        model.env_steps, model.policy.needs_mask = 0, False
         return model
-
-    def start_over(self) -> None:
-        """Forget all of the past run but the weights and the observation normaliser."""
-        self.env_steps = 0
-        self.policy.needs_mask = False
 
     @property
     def task(self) -> EnvDataModule:
@@ -185,7 +181,7 @@ class Algorithm(LightningModule, ABC):
         self.policy.needs_mask |= self.task.train_envs.mask_source is not None
         self.report = Report()
         self._values: dict[str, float] = {}
-        self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self._schedules}
+        self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
         self._apply_schedules()
         self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
         self.updates = self.configure_updates(self._compiler)
@@ -209,8 +205,8 @@ class Algorithm(LightningModule, ABC):
                 f"Training diverged by step {self.env_steps:,}: the weights are no longer finite. "
                 "Lower the learning rate, or normalise observations and rewards."
             )
-        if self.env_steps >= self.total_timesteps:
-            self.trainer.should_stop = True
+        if self.env_steps >= self.total_timesteps or 0 <= self.trainer.max_steps <= self.global_step:
+            self.trainer.should_stop = True  # which also brings a last validation
         self._log_cycle()
         self._apply_schedules()
 
@@ -220,7 +216,7 @@ class Algorithm(LightningModule, ABC):
 
     def _apply_schedules(self) -> None:
         remaining = max(0.0, 1.0 - self.env_steps / self.total_timesteps)
-        values = {name: checks.number(name, function(remaining)) for name, function in self._schedules.items()}
+        values = {name: checks.number(name, function(remaining)) for name, function in self.schedules.items()}
         # Only a changed value is written, so a callback can take over a constant one.
         for name, value in values.items() - self._values.items():
             self.scheduled[name].fill_(value)
@@ -244,6 +240,7 @@ class Algorithm(LightningModule, ABC):
 
     def _publish(self, metrics: dict[str, float]) -> None:
         """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
+        metrics = absent_shares(metrics, self.trainer.callback_metrics) | metrics
         for logger in self.loggers:
             logger.log_metrics(metrics, step=self.env_steps)
         self.trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
@@ -297,7 +294,7 @@ class Algorithm(LightningModule, ABC):
             raise InputError(f"The saved weights do not fit the model's networks. {error}") from error
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = checkpoints.header(self)
+        checkpoint.update(checkpoints.entries(self, checkpoint))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_arguments(self, check_format(checkpoint))

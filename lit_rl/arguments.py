@@ -1,5 +1,6 @@
-"""The arguments of algorithms that name code."""
+"""The arguments of algorithms: which ones were given, and which name code."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
@@ -21,6 +22,17 @@ CODE: dict[str, tuple[type, ModuleType | None]] = {
     "optimizer": (optim.Optimizer, optim),
 }
 """For each such argument, the base class that a checkpoint may name, and where bare names are found."""
+
+
+def outermost_arguments(instance: object) -> list[str]:
+    """During construction, the keywords of the subclass's own constructor. It may fix its parent's others."""
+    names: list[str] = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        call = inspect.getargvalues(frame)
+        if frame.f_code.co_name == "__init__" and call.args and call.locals.get(call.args[0]) is instance:
+            names = [*call.args[1:], *call.locals.get(call.keywords or "", ())]
+    return names
 
 
 def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> "partial[Any]":

@@ -11,9 +11,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl.arguments import CODE
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.files import FORMAT, KEY
+from lit_rl_datamodules.factory import different_tasks
+from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY
 from lit_rl_datamodules.names import find_imported, load_plugins, name_of
-from lit_rl_datamodules.plain import UNSAVED, supply_again
+from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
 
 if TYPE_CHECKING:
     from lit_rl.algorithm import Algorithm
@@ -21,13 +22,27 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound="Algorithm")
 
 
-def header(model: "Algorithm") -> dict[str, Any]:
-    """The entry `KEY`. The spaces and the step count are in the state dict, which travels further."""
+def entries(model: "Algorithm", checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What to put in a checkpoint. The spaces and the step count are in the state dict, which travels further."""
+    # A subclass's own `save_hyperparameters` brings back objects that a safe load would refuse.
+    plain = {
+        key: to_plain(checkpoint.get(key, {}), ()) | arguments
+        for key, arguments in ((MODEL_KEY, model.arguments), (DATA_KEY, model.task.arguments))
+    }
+    return plain | {KEY: _header(model)}
+
+
+def _class_name(cls: type) -> str:
+    return cls.__name__ if getattr(sys.modules["lit_rl"], cls.__name__, None) is cls else name_of(cls)
+
+
+def _header(model: "Algorithm") -> dict[str, Any]:
     cls, trainer, seed = type(model), model.trainer, os.environ.get("PL_GLOBAL_SEED")
     return {
         "format": FORMAT,
-        "algorithm": cls.__name__ if getattr(sys.modules["lit_rl"], cls.__name__, None) is cls else name_of(cls),
-        "data": dict(model.task.hparams),
+        "algorithm": _class_name(cls),
+        "own_arguments": model.own_arguments,
+        "task": model.task.factory.identity,
         "seed": None if seed is None else int(seed),
         "precision": str(trainer.precision),
         "devices": trainer.num_devices,
@@ -54,10 +69,25 @@ def algorithm_class(checkpoint: Mapping[str, Any], wanted: type[A], base: type) 
     return saved
 
 
-def construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> A:
+def rebuild(
+    wanted: type[A], base: type, checkpoint: dict[str, Any], given: Mapping[str, Any], fresh: bool = False
+) -> A:
+    """The model in a checkpoint. With `fresh`, its `run_state` is left as new."""
+    model = _construct(algorithm_class(checkpoint, wanted, base), checkpoint, given)
+    model.on_load_checkpoint(checkpoint)
+    state = checkpoint["state_dict"]
+    if fresh:
+        kept = {key: value for key, value in state.items() if not key.startswith(model.run_state)}
+        state = kept | {key: value for key, value in model.state_dict().items() if key.startswith(model.run_state)}
+    model.load_state_dict(state)
+    return model
+
+
+def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> A:
     """Call `cls` with the saved arguments and those `given`. One that only training needs may be missing."""
-    saved = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
-    accepted = _accepted(cls)
+    saved = checkpoint[MODEL_KEY]
+    header = checkpoint[KEY]
+    accepted = header["own_arguments"] if header["algorithm"] == _class_name(cls) else _accepted(cls)
     restored = {name: value for name, value in saved.items() if name not in given and name in accepted}
     missing = [name for name, value in restored.items() if value == UNSAVED]
     for name, (base, library) in CODE.items():
@@ -67,16 +97,16 @@ def construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, A
         raise supply_again(needed, saved, "model")
     model = cls(**{name: value for name, value in restored.items() if name not in missing}, **given)
     model.missing_arguments = {name: saved[name] for name in missing}
-    model.hparams.update(model.missing_arguments)
+    model.arguments.update(model.missing_arguments)
     return model
 
 
 def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
     """Refuse arguments under which the saved weights would mean something else."""
-    saved = checkpoint[model.CHECKPOINT_HYPER_PARAMS_KEY]
+    saved = checkpoint[MODEL_KEY]
     for name in model.fixed_arguments:
-        old, new = saved.get(name, UNSAVED), model.hparams.get(name, UNSAVED)
-        if UNSAVED not in (old, new) and _comparable(name, old) != _comparable(name, new):
+        old, new = saved.get(name), model.arguments.get(name)
+        if _differ(name, old, new):
             raise InputError(f"`{name}` is {new!r}, but the checkpoint's weights fit only {old!r}.")
 
 
@@ -85,14 +115,13 @@ def prepare_resume(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
     advice = "Start a new run from its weights with --init_from, or `init_from` in Python."
     if "optimizer_states" not in checkpoint:
         raise InputError(f"The checkpoint holds only weights, so its run cannot continue. {advice}")
-    saved = checkpoint[model.CHECKPOINT_HYPER_PARAMS_KEY]
-    pairs = {
-        "env": (checkpoint[KEY]["data"]["env"], model.task.hparams["env"]),
-        "optimizer": (saved.get("optimizer"), model.hparams.get("optimizer")),
-    }
-    for name, (old, new) in pairs.items():
-        if UNSAVED not in (old, new) and _comparable(name, old) != _comparable(name, new):
-            raise InputError(f"`{name}` is {new!r}, but the checkpoint's run used {old!r}. {advice}")
+    saved = checkpoint[MODEL_KEY]
+    old, new = checkpoint[KEY]["task"], model.task.factory.identity
+    if different_tasks(old, new):
+        raise InputError(f"`env` is {new}, but the checkpoint's run used {old}. {advice}")
+    old, new = saved.get("optimizer"), model.arguments.get("optimizer")
+    if _differ("optimizer", old, new):
+        raise InputError(f"`optimizer` is {new}, but the checkpoint's run used {old}. {advice}")
     if saved["total_timesteps"] != model.total_timesteps:
         rank_zero_info(
             f"The run now ends at {model.total_timesteps:,} steps, not {int(saved['total_timesteps']):,}. "
@@ -100,13 +129,17 @@ def prepare_resume(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
         )
 
 
-def _comparable(name: str, value: Any) -> Any:
-    """Equal for the several spellings of one class, id or list."""
-    if isinstance(value, str):
-        found = find_imported(value, *CODE[name]) if name in CODE else None
-        return found or value.rpartition(":")[2]
+def _differ(name: str, old: Any, new: Any) -> bool:
+    """Whether two values are known to differ. None is a default, which may well stand for the other value."""
+    return all(value not in (None, UNSAVED) for value in (old, new)) and _spelt(name, old) != _spelt(name, new)
+
+
+def _spelt(name: str, value: Any) -> Any:
+    """Equal for the several spellings of one class or list."""
+    if name in CODE:
+        return find_imported(value, *CODE[name]) or value
     if isinstance(value, dict):
-        return {key: _comparable(name, item) for key, item in value.items()}
+        return {key: _spelt(name, item) for key, item in value.items()}
     return list(value) if isinstance(value, tuple) else value
 
 

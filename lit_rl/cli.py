@@ -1,27 +1,28 @@
 """The command `lit-rl`."""
 
 import argparse
-import copy
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import yaml
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_rl import checkpoints
 from lit_rl.algorithm import Algorithm
+from lit_rl.callbacks.files import Best, Last, SaveResolvedConfig
 from lit_rl.internals import PlainCLI
 from lit_rl_datamodules import EnvDataModule, InputError, checks
-from lit_rl_datamodules.files import KEY, read_checkpoint
+from lit_rl_datamodules.factory import different_tasks
+from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
@@ -94,7 +95,10 @@ class CLI(PlainCLI):
                 raise InputError(f"`{command[0]}` needs --ckpt_path.")
             flags = ["--trainer.logger=false", *flags]
         if self.source:
-            flags = _saved_flags(self.source, found) + flags
+            self.checkpoint, self.flags = read_checkpoint(self.source), flags
+            # The source comes last, where a config's null cannot cancel it.
+            source = f"--{'ckpt_path' if found.get('ckpt_path') else 'init_from'}={self.source}"
+            flags = [*_saved_flags(self.checkpoint, found), *flags, source]
             self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
         self.config = parser.parse_args(command + flags)
         self.options = self.config[self.config.subcommand]
@@ -105,15 +109,31 @@ class CLI(PlainCLI):
             self.parser.add_instantiator(self._load_task, EnvDataModule)
 
     def _load_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
-        chosen = {name: kwargs[name] for name in _keys(self.explicit.get("model.init_args"))}
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
-        return load(self.source, **chosen)
+        return load(self.source, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
 
     def _load_task(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
-        chosen = {name: kwargs[name] for name in _keys(self.explicit.get("data")) if kwargs[name] != UNSAVED}
+        saved = self.checkpoint[DATA_KEY]
+        chosen = self._chosen("data", kwargs, saved)
         if "env" in chosen and self.options.init_from:
             return cls(**chosen)
-        return cls.load_from_checkpoint(self.source, **chosen)
+        task = cls.load_from_checkpoint(self.source, **chosen)
+        changed = "env_kwargs" in chosen or different_tasks(self.checkpoint[KEY]["task"], task.factory.identity)
+        for name in ("eval_env", "eval_env_kwargs"):
+            if changed and self.subcommand != "fit" and saved[name] and name not in chosen:
+                raise InputError(f"The saved `{name}` would override your flags. Set --data.{name}, if only to null.")
+        return task
+
+    def _chosen(self, section: str, parsed: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that the user gave. A flag for one key of a dict leaves its other saved keys."""
+        chosen = {}
+        for name in vars(self.explicit.get(section) or argparse.Namespace()).keys() & parsed.keys():
+            one_key = re.compile(rf"--{section.split('.')[0]}(\.init_args)?\.{name}\.")
+            if isinstance(saved.get(name), dict) and any(map(one_key.match, self.flags)):
+                chosen[name] = saved[name] | parsed[name]
+            elif parsed[name] != UNSAVED:
+                chosen[name] = parsed[name]
+        return chosen
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[self.subcommand].trainer
@@ -121,12 +141,12 @@ class CLI(PlainCLI):
         callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
         if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
             best = self.options.best
-            common: dict[str, Any] = {"enable_version_counter": False}
+            if (best.monitor or "").startswith("val/") and not self.datamodule.validates:
+                raise InputError(f"--best.monitor is {best.monitor}, but validation is off.")
             if best.monitor or self.datamodule.validates:
-                monitor = best.monitor or "val/return"
-                self.best = Best(filename="best", monitor=monitor, mode=best.mode, save_weights_only=True, **common)
-            self.last = Last(filename="last", save_on_train_epoch_end=True, **common)
-            callbacks += filter(None, (self.last, self.best))
+                self.best = Best(best.monitor or "val/return", best.mode)
+            self.last = Last()
+            callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
         trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         if self.last and not trainer.loggers:  # or each run would overwrite the one before
             folder = Path(CSVLogger(trainer.default_root_dir).log_dir) / "checkpoints"
@@ -152,32 +172,8 @@ class CLI(PlainCLI):
             print(f"best: {self.best.best_model_path} ({self.best.monitor} {self.best.best_model_score:.6g})")
         if self.last and self.last.best_model_path:
             print(f"last: {self.last.best_model_path}")
-
-
-class Best(ModelCheckpoint):
-    """Keeps `best.ckpt`."""
-
-
-class Last(ModelCheckpoint):
-    """Keeps `last.ckpt`. A class of its own, since Lightning allows one unmonitored callback of each."""
-
-
-class SaveResolvedConfig(SaveConfigCallback):
-    """Writes `config.yaml`, from which `--config` repeats the run."""
-
-    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or not trainer.loggers or trainer.log_dir is None:
-            return
-        config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
-        assert isinstance(pl_module, Algorithm)
-        for section, saved in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
-            section.update({name: v for name, v in saved.hparams.items() if name in section and v != UNSAVED})
-        with fsspec.open(f"{trainer.log_dir}/{self.config_filename}", "w", encoding="utf-8") as file:
-            yaml.safe_dump(config, file, sort_keys=False)
-
-
-def _keys(section: Any) -> list[str]:
-    return [name for name in vars(section) if not name.startswith("__")] if section else []
+        if self.best and metrics and self.best.monitor not in metrics:
+            raise InputError(f"There is no best.ckpt, because {self.best.monitor} was never logged.")
 
 
 def _peek(flags: Sequence[str]) -> dict[str, Any]:
@@ -193,7 +189,7 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
                 config = yaml.safe_load(Path(value).read_bytes())
             except (OSError, yaml.YAMLError):
                 return  # the real parser reports it
-            found.update(config if isinstance(config, dict) else {})
+            found.update({key: item for key, item in config.items() if item} if isinstance(config, dict) else {})
 
     parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
     for names in (("--config", "-c"), ("--ckpt_path",), ("--init_from",), ("--model",)):
@@ -202,9 +198,8 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
     return found
 
 
-def _saved_flags(source: str, found: dict[str, Any]) -> list[str]:
+def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any]) -> list[str]:
     """Flags for the few saved settings that the parser needs. The user's own come later, and win."""
-    checkpoint = read_checkpoint(source)
     header = checkpoint[KEY]
     flags = [f"--data.env={UNSAVED}"]
     model = found.get("model")
@@ -215,4 +210,8 @@ def _saved_flags(source: str, found: dict[str, Any]) -> list[str]:
         flags.append(f"--trainer.precision={checks.choice('precision', header['precision'], *PRECISIONS)}")
         if header["seed"] is not None:
             flags.append(f"--seed_everything={int(header['seed'])}")
+        for state in checkpoint.get("callbacks", {}).values():
+            choice = state.get("choice", {}) if isinstance(state, dict) else {}
+            if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
+                flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
     return flags

@@ -71,7 +71,9 @@ class Compiler:
                     compiled = self._compile(method)
                 try:
                     return compiled(*inputs)
-                except internals.compile_errors() as error:
+                except internals.recompile_limit_error() as error:
+                    self._fail("a Python value that they read keeps changing (make it a schedule)", error)
+                except internals.compile_error() as error:
                     self._fail(f"they do not compile ({str(error).strip().splitlines()[0]})", error)
             return method(*inputs)
 

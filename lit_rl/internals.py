@@ -64,6 +64,10 @@ def tracing_gradients() -> AbstractContextManager[Any]:
     return patch
 
 
-def compile_errors() -> tuple[type[Exception], ...]:
+def compile_error() -> type[Exception]:
     """What `torch.compile` raises when it, and not the function, fails."""
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def recompile_limit_error() -> type[Exception]:
+    return torch._dynamo.exc.FailOnRecompileLimitHit

@@ -1,7 +1,7 @@
 """What a run logs, aggregated over ranks."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import chain
 from typing import TypeVar
 
@@ -39,6 +39,12 @@ def summarise(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
     if any(episode.capped for episode in episodes):
         columns["capped"] = [episode.capped for episode in episodes]
     return {f"{prefix}/{key}": sum(values) / len(values) for key, values in columns.items()}
+
+
+def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict[str, float]:
+    """Zero for each share of episodes that was logged before, in case none of the latest ones has it."""
+    prefixes = [name.removesuffix("return") for name in metrics if name.endswith("/return")]
+    return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
 
 
 class Report:

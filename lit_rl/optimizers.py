@@ -10,16 +10,19 @@ from lit_rl_datamodules import InputError
 
 
 def make_optimizer(
-    factory: "partial[Any]", groups: Sequence[tuple[str, Sequence[nn.Parameter]]], adam_eps: float = 1e-8
+    factory: "partial[Any]", groups: Sequence[tuple[str, Sequence[nn.Parameter]]], rate: float, adam_eps: float = 1e-8
 ) -> optim.Optimizer:
-    """An optimiser with one group for each pair of a schedule's name and parameters."""
+    """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`."""
     if "lr" in factory.keywords:
         raise InputError("Set the rate with `learning_rate`, not in `optimizer_kwargs`.")
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {"lr": rate}
     if factory.func is optim.Adam:
         defaults["eps"] = adam_eps
     if factory.func in (optim.Adam, optim.AdamW) and not factory.keywords.get("foreach"):
         defaults["fused"] = True
     tables = [{"params": list(parameters), "schedule": name} for name, parameters in groups]
-    optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
+    try:
+        optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`optimizer` cannot be made with these `optimizer_kwargs`: {error}") from error
     return optimizer

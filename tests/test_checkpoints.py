@@ -82,6 +82,19 @@ def test_a_subclass_comes_back_or_can_be_stood_in_for():
     assert torch.equal(weights(PPO.load_from_checkpoint(path)), weights(model))
 
 
+class Narrow(PPO):
+    def __init__(self, width=8, **kwargs):
+        super().__init__(net_arch=[width], gamma=0.9, **kwargs)
+        self.save_hyperparameters()
+
+
+def test_a_subclass_may_fix_arguments_and_save_its_own():
+    model, path = saved(small(Narrow, width=3, activation_fn=nn.ReLU))
+    for loaded in (lit_rl.load(path), PPO.load_from_checkpoint(path)):
+        assert (loaded.gamma, loaded.n_steps) == (0.9, 16)
+        assert torch.equal(weights(loaded), weights(model))
+
+
 @pytest.mark.parametrize("name", ["unloaded:Thing", "unloaded.Thing", "os:getcwd", "pathlib:Path"])
 @pytest.mark.parametrize("key", ["encoder", "activation_fn", "env", "eval_env", "wrappers", "algorithm"])
 def test_a_checkpoint_imports_and_calls_nothing(key, name, tmp_path, monkeypatch):
@@ -89,7 +102,7 @@ def test_a_checkpoint_imports_and_calls_nothing(key, name, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
 
     def rename(checkpoint):
-        tables = checkpoint["hyper_parameters"], checkpoint["lit_rl"], checkpoint["lit_rl"]["data"]
+        tables = checkpoint["hyper_parameters"], checkpoint["lit_rl"], checkpoint["datamodule_hyper_parameters"]
         next(table for table in tables if key in table)[key] = [name] if key == "wrappers" else name
 
     edit(path := saved()[1], rename)
@@ -105,6 +118,7 @@ def test_a_checkpoint_imports_and_calls_nothing(key, name, tmp_path, monkeypatch
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "cut short"),
         (lambda path: path.write_text("hello"), "not a lit_rl checkpoint"),
         (lambda path: torch.save({"state_dict": {}}, path), "not a lit_rl checkpoint"),
+        (lambda path: torch.save({"x": Path()}, path), "holds a pathlib"),
         (lambda path: edit(path, lambda checkpoint: checkpoint["lit_rl"].update(format=2)), "Upgrade"),
     ],
 )
@@ -152,12 +166,19 @@ def test_resuming_as_something_else_is_refused(options, env, text):
         fit(small(**options), task(env), path)
 
 
+def test_a_class_of_the_same_name_from_another_module_is_another_task():
+    _, path = saved(data=task(Counter))
+    with pytest.raises(InputError, match="--init_from"):
+        fit(data=task(type("Counter", (Counter,), {"__module__": "hard"})), ckpt_path=path)
+
+
 def test_init_from_keeps_the_weights_and_the_observation_normaliser_only():
     model, path = saved()
     new = PPO.init_from(path, total_timesteps=32)
     assert torch.equal(weights(new), weights(model))
     assert (new.env_steps, new.policy.normalizer.moments.count, new.reward_normalizer.moments.count) == (0, 64, 0)
     assert fit(new).env_steps == 32
+    assert PPO.init_from(path, normalize_rewards=False, net_arch=[64, 64]).reward_normalizer is None
 
 
 def test_best_holds_the_weights_that_scored_best():

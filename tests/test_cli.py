@@ -100,6 +100,32 @@ def test_init_from_starts_over_on_another_task(run):
 
 def test_any_logged_value_can_choose_the_best(run):
     assert "(val/cost 7)" in run(f"fit {SMALL} --data.env toys:Counter --best.monitor val/cost --best.mode min")
+    more = f"fit --ckpt_path {file('last')} --data.env toys:Counter --model.total_timesteps 96"
+    assert "(val/cost 7)" in run(more)
+
+
+def test_last_knows_the_best_score_and_the_saved_config_does_not_cancel_a_resume(run):
+    run(CARTPOLE)
+    scores = [state["best_model_score"] for state in torch.load(file("last"))["callbacks"].values()]
+    assert scores[0] is not None
+    Path("null.yaml").write_text("ckpt_path: null")
+    configs = "--config lightning_logs/version_0/config.yaml --config null.yaml"
+    run(f"fit --ckpt_path {file('last')} {configs} --model.total_timesteps 96 --model.learning_rate 0")
+    assert torch.equal(*(weights(lit_rl.load(file("last", version))) for version in (0, 1)))
+
+
+def test_a_flag_for_one_key_leaves_the_others(run):
+    saved(small(learning_rate={"kind": "linear", "start": 0.1, "end": 0.01}))
+    run("fit --ckpt_path model.ckpt --model.learning_rate.start 0.02 --model.total_timesteps 96")
+    assert lit_rl.load(file("last")).arguments["learning_rate"] == {"kind": "linear", "start": 0.02, "end": 0.01}
+
+
+def test_a_saved_evaluation_environment_does_not_silently_beat_a_flag(run):
+    saved(data=task("toys:Counter", eval_env="toys:Counter", eval_episodes=2))
+    line = "validate --ckpt_path model.ckpt --data.env toys:ShortOrLong"
+    with pytest.raises(SystemExit, match="eval_env"):
+        run(line)
+    assert "5.5" in run(f"{line} --data.eval_env null")
 
 
 def test_runs_without_a_logger_do_not_overwrite_each_other(run):
@@ -137,7 +163,7 @@ def test_networks_and_optimiser_from_yaml(run):
         (f"fit {SMALL}", "data.env"),
         ("validate", "needs --ckpt_path"),
         ("validate --ckpt_path none.ckpt", "cannot be opened"),
-        ("fit --ckpt_path model.ckpt --model.net_arch [3]", "`net_arch` is [3]"),
+        ("fit --ckpt_path model.ckpt --model.net_arch [3]", "do not fit"),
         ("fit --ckpt_path model.ckpt --data.env MountainCar-v0", "spaces do not match"),
         ("fit --ckpt_path weights.ckpt", "--init_from"),
     ],

@@ -105,3 +105,19 @@ class Learner(Counter):
 def test_an_environment_can_train_a_network_of_its_own():
     model = fit(data=task(Learner, eval_episodes=1), precision="bf16-mixed")
     assert model.trainer.validate(model, task(Learner, eval_episodes=1), verbose=False)[0]["val/return"] == 6
+
+
+class Parent(Counter):
+    def reset(self, **kwargs):
+        (child := multiprocessing.Process(target=int)).start()
+        child.join()
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, observation.copy(), *rest  # a reward of shape (1,)
+
+
+def test_an_environment_in_a_worker_may_start_a_process():
+    with closing((source := collector(Parent, num_workers=1)).envs):
+        assert source.collect(always(0), 3).episodes[0].total_reward == 6

@@ -169,3 +169,19 @@ def test_a_native_vector_environment_counts_only_real_steps():
     batches = Batches()
     model = fit(small(total_timesteps=400), EnvDataModule(gym.make_vec("CartPole-v1", 4)), callbacks=[batches])
     assert model.env_steps == sum(batch.reward.sum() for batch in batches.seen) < 64 * len(batches.seen)
+
+
+def test_validation_is_not_rescaled_by_reward_wrappers():
+    data = task(Counter, wrappers=["NormalizeReward", {"ClipReward": {"max_reward": 1}}], eval_episodes=2)
+    assert fit(data=data).trainer.callback_metrics["val/return"] == 6
+
+
+def test_no_success_is_a_rate_of_zero():
+    class Once(Counter):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            self.steps = getattr(self, "steps", 0) + 1
+            return *rest, {"is_success": True} if self.steps == 3 else {}
+
+    fit(data=task(Once, eval_episodes=1, eval_every=32), logger=(log := Memory()))
+    assert log.series("val/success_rate") == {32: 1, 64: 0}

@@ -165,6 +165,21 @@ def test_the_run_ends_at_its_total_or_at_the_trainers_limits():
     assert fit(small(total_timesteps=1e6), task(eval_episodes=1, eval_every=64), callbacks=[stop]).env_steps == 64
 
 
+def test_max_steps_ends_with_a_log_and_a_validation():
+    fit(small(total_timesteps=1e4), task(eval_episodes=1), max_steps=6, logger=(log := Memory()))
+    assert list(log.series("train/loss")) == list(log.series("val/return")) == [64]
+
+
+@pytest.mark.usefixtures("traced")
+def test_a_changing_python_value_is_named():
+    class Anneal(Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            module.vf_coef *= 0.9
+
+    with pytest.raises(InputError, match="make it a schedule"):
+        fit(small(total_timesteps=640, net_arch=[], compile=True), callbacks=[Anneal()])
+
+
 def test_a_trainer_can_be_reused():
     log = Memory()
     reused = trainer(logger=log)

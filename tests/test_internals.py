@@ -59,7 +59,7 @@ def test_gradients_trace_and_a_failure_to_trace_is_recognised():
     slope = torch.compile(lambda: torch.autograd.grad((3 * weight).sum(), weight), fullgraph=True, backend="eager")
     with internals.tracing_gradients():
         assert slope()[0] == 3
-    with pytest.raises(internals.compile_errors()):
+    with pytest.raises(internals.compile_error()):
         torch.compile(lambda x: 1 if x > 0 else 2, fullgraph=True, backend="eager")(weight)
 
 

@@ -88,6 +88,14 @@ def test_reward_scale_follows_discounted_returns_across_rollouts():
     assert normalizer(tensor(1.0)).item() == pytest.approx(1 / np.std([1, 1.5, 1.75, 1]))
 
 
+@pytest.mark.parametrize("base", [0.0, 10.0, -2000.0])
+def test_normalised_rewards_keep_their_order_and_a_moderate_size(base):
+    normalizer, rewards = RewardNormalizer(), base + tensor([[0.0], [1.0]])
+    normalizer.update(rewards, torch.ones(2, 1).bool(), None, 0.99)
+    worse, better = normalizer(rewards).flatten().tolist()
+    assert -11 < worse < better < 11
+
+
 def reference(space, head, outputs):
     if isinstance(space, spaces.Box):
         return [distributions.Normal(column, head.log_std[0].exp()) for column in outputs.T]

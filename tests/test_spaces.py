@@ -96,6 +96,7 @@ def test_a_free_bit_takes_both_values():
         ({"action_mask": [0, 0, 0, 0]}, "allows no action"),
         ({"action_mask": [1, 0]}, "needs 4"),
         ({"observation": [1.0, 2.0]}, r"shape \(2,\)"),
+        ({"observation": (np.ones(1), {})}, "Pass only the observation"),
         ({"observation": [np.nan]}, "NaN"),
     ],
 )
@@ -109,6 +110,7 @@ def test_predict_returns_what_it_was_given_and_the_policy_is_a_plain_module():
     model, rows = fit(data=task("Pendulum-v1")), torch.randn(4, 3)
     expected = model.policy(rows).detach()
     assert torch.equal(model.predict(rows), expected)
+    assert torch.equal(model.policy(rows.double()), expected)
     assert torch.equal(torch.export.export(model.policy, (rows,)).module()(rows), expected)
     assert isinstance(model.predict(rows.tolist()), np.ndarray)
     np.testing.assert_allclose(model.predict(rows[0].tolist()), expected[0], atol=1e-6)
@@ -153,3 +155,9 @@ def test_the_lowered_policy_is_the_same_function(actions, options):
     noise = policy.head.noise((50,))
     for got, expected in zip(lowered(noise.numpy()), policy.act(rows, mask, noise), strict=True):
         np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+
+
+def test_an_image_scaled_to_fractions_is_refused():
+    model = fit(data=task(partial(Sampler, Box(0, 255, (5, 5, 3), np.uint8), Discrete(2))))
+    with pytest.raises(InputError, match="fractions"):
+        model.predict(np.full((5, 5, 3), 0.5))

@@ -21,7 +21,7 @@ from lit_rl_datamodules.factory import (
     known_env,
     known_wrappers,
 )
-from lit_rl_datamodules.files import KEY, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
 from lit_rl_datamodules.spaces import Tree
 
@@ -92,7 +92,9 @@ class EnvDataModule(LightningDataModule):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.save_hyperparameters(to_plain(arguments, code=("env", "eval_env", "wrappers")))
+        self.arguments = to_plain(arguments, code=("env", "eval_env", "wrappers"))
+        """The constructor's arguments as a checkpoint holds them."""
+        self.save_hyperparameters(self.arguments)
         self.num_envs = None if num_envs is None else checks.count("num_envs", num_envs, high=MAX_ENVS)
         self.num_workers = checks.count("num_workers", num_workers, 0, MAX_WORKERS)
         self.eval_episodes = checks.count("eval_episodes", eval_episodes, 0, TEST_SEED_OFFSET // 2)
@@ -105,6 +107,8 @@ class EnvDataModule(LightningDataModule):
             self.eval_factory = EnvFactory(eval_env, eval_env_kwargs, wrappers or [])
         elif eval_env_kwargs or not self.factory.ready:
             self.eval_factory = EnvFactory(env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or [])
+        if self.eval_factory:
+            self.eval_factory.keep_rewards_raw()
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
 
@@ -125,7 +129,9 @@ class EnvDataModule(LightningDataModule):
                     "Leave `num_envs` out, or give an id, class or callable from which copies can be made."
                 )
         elif not self.eval_episodes:
-            raise InputError("There is nothing to evaluate, because `eval_episodes` is 0.")
+            raise InputError(
+                "There is nothing to evaluate, because `eval_episodes` is 0. Raise it (--data.eval_episodes)."
+            )
         if stage != "fit" or self.validates:
             factory = self.eval_factory or self.factory
             workers = 0 if factory.ready else self.num_workers
@@ -193,7 +199,7 @@ class EnvDataModule(LightningDataModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """The task that a checkpoint was trained on. Keywords replace the saved ones."""
-        saved = read_checkpoint(checkpoint_path)[KEY]["data"]
+        saved = read_checkpoint(checkpoint_path)[DATA_KEY]
         restored = {name: value for name, value in saved.items() if name not in kwargs}
         missing = {name for name, value in restored.items() if value == UNSAVED}
         for name in ("env", "eval_env"):

@@ -14,10 +14,12 @@ from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.adapters.vector import VectorEnvs
 from lit_rl_datamodules.adapters.workers import WorkerEnvs
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.names import find_imported, import_named, load_plugins
+from lit_rl_datamodules.names import find_imported, import_named, load_plugins, name_of
 
 EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env | VectorEnv
 WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
+
+_REWARD_SCALERS = (gym.wrappers.NormalizeReward, gym.wrappers.ClipReward)
 
 
 class EnvFactory:
@@ -39,6 +41,12 @@ class EnvFactory:
         if not (self.ready or callable(self._source) or isinstance(self._source, EnvSpec)):
             raise _not_gymnasium(self._source)
         self.name = env if isinstance(env, str) else _name(env)
+        self.identity = _identity(self._source)
+        """The id or class of the environment, where that is known without making one."""
+
+    def keep_rewards_raw(self) -> None:
+        """Leave out the wrappers that rescale rewards for the learner's sake."""
+        self._wrappers = [pair for pair in self._wrappers if pair[0] not in _REWARD_SCALERS]
 
     def open(self, num_envs: int, num_workers: int) -> Envs:
         """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number."""
@@ -77,12 +85,12 @@ class EnvFactory:
             else:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
+            for wrapper, kwargs in self._wrappers:
+                env = wrapper(env, **kwargs)
         except (gym.error.Error, TypeError) as error:
             if isinstance(error, TypeError) and "argument" not in str(error):
                 raise
             raise InputError(f"{self.name} cannot be made: {error}") from error
-        for wrapper, kwargs in self._wrappers:
-            env = wrapper(env, **kwargs)
         if not isinstance(env, gym.Env | VectorEnv):
             raise _not_gymnasium(env)
         return env
@@ -97,6 +105,15 @@ def check_separate(training: Envs, evaluation: Envs) -> None:
 
     if objects(training) & objects(evaluation):
         raise _shared(training.name)
+
+
+def different_tasks(first: str | None, second: str | None) -> bool:
+    """Whether two identities are known to differ. A script's class gets another module once it is imported."""
+    if first is None or second is None:
+        return False
+    if first.startswith("__main__:") or second.startswith("__main__:"):
+        return first.rpartition(":")[2] != second.rpartition(":")[2]
+    return first != second
 
 
 def known_env(name: object) -> str | type | None:
@@ -140,6 +157,12 @@ def _find(name: str) -> Any:
     close = difflib.get_close_matches(name, gym.registry, n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else "Name a class as `module:Class`."
     raise InputError(f"No environment is registered as {name!r}. {hint}")
+
+
+def _identity(source: Any) -> str | None:
+    if isinstance(source, gym.Env | VectorEnv):
+        source = source.spec
+    return source.id if isinstance(source, EnvSpec) else name_of(source) if isinstance(source, type) else None
 
 
 def _name(env: Any) -> str:

@@ -1,10 +1,12 @@
 """Reading checkpoint files safely."""
 
 import os
+import re
 from typing import IO, Any, TypeAlias
 
 import fsspec
 import torch
+from lightning import LightningDataModule, LightningModule
 
 from lit_rl_datamodules.checks import InputError
 
@@ -12,6 +14,8 @@ Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 KEY = "lit_rl"
 """The entry that marks a checkpoint as ours. It holds the format, the algorithm and the run's settings."""
+MODEL_KEY = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
+DATA_KEY = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
 FORMAT = 1
 
 
@@ -27,6 +31,8 @@ def read_checkpoint(source: Source) -> dict[str, Any]:
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"The checkpoint {source} cannot be opened: {error.strerror or 'not found'}.") from error
     except Exception as error:  # a damaged file fails in many ways, from KeyError to UnpicklingError
+        if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise InputError(f"{source} holds a {refused[1]}, and only plain data is safe to load.") from error
         raise InputError(f"{source} is not a lit_rl checkpoint, or it is damaged or cut short.") from error
     return check_format(checkpoint, str(source))
 

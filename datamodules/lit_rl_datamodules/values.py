@@ -33,6 +33,12 @@ def value_checks(space: Space) -> list[ValueCheck]:
     return found
 
 
+def has_fractions(array: Any) -> bool:
+    """Whether storing a NumPy array or a tensor as integers would round it."""
+    floats = array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
+    return bool(floats and (array % 1).any())
+
+
 def _finite(array: Any) -> Any:
     if isinstance(array, Tensor):
         return array.isfinite().all()

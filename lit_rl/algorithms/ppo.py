@@ -105,6 +105,7 @@ class PPO(Algorithm):
     """
 
     default_num_envs = 8
+    run_state = ("reward_normalizer",)
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
         *("optimizer", "optimizer_kwargs"),
@@ -313,7 +314,7 @@ class PPO(Algorithm):
         shared = set(actor)
         critic = [parameter for parameter in self.parameters() if parameter not in shared]
         groups = [("learning_rate", actor), (self.critic_schedule, critic)]
-        return make_optimizer(self.optimizer_factory, groups, adam_eps=1e-5)
+        return make_optimizer(self.optimizer_factory, groups, self.schedules["learning_rate"](1.0), adam_eps=1e-5)
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
         optimizer: Any = self.optimizers()
@@ -328,11 +329,6 @@ class PPO(Algorithm):
 
     def _loss_of_rows(self, samples: Samples, rows: Tensor) -> tuple[Tensor, Stats]:
         return self.loss(_select(samples, rows))  # inside the update, where it is compiled
-
-    def start_over(self) -> None:
-        super().start_over()
-        if self.reward_normalizer is not None:
-            self.reward_normalizer = RewardNormalizer().to(self.policy.anchor)
 
 
 def _select(tree: Tree, rows: Tensor) -> Tree:

@@ -30,13 +30,13 @@ def default_encoder(space: Space, orthogonal: bool, image_features: int = 512) -
 
 
 def is_image(space: Space) -> bool:
-    """Whether `space` is bytes with 2 to 4 axes, or floats from 0 to 1 with 3 axes and room for a CNN."""
+    """Whether `space` is bytes with 2 to 4 axes, or floats from 0 to 1 or 255 with 3 axes and room for a CNN."""
     if not isinstance(space, spaces.Box):
         return False
     if space.dtype == np.uint8 and len(space.shape) in (3, 4):
         return True
     large = len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= NATURE_MIN_SIDE
-    unit = len(space.shape) == 3 and is_float(space) and (space.low == 0).all() and (space.high == 1).all()
+    unit = len(space.shape) == 3 and is_float(space) and (space.low == 0).all() and np.isin(space.high, (1, 255)).all()
     return bool(large and (space.dtype == np.uint8 or unit))
 
 

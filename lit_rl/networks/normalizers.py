@@ -95,7 +95,8 @@ class RewardNormalizer(nn.Module):
         """[N] The discounted return so far of each episode in progress."""
 
     def forward(self, reward: Tensor) -> Tensor:
-        return (reward * self.moments.scale).clamp(-CLIP, CLIP)
+        # No clipping, which could make good and bad rewards equal. Returns that hardly vary stay near CLIP.
+        return reward * torch.minimum(self.moments.scale, CLIP / self.moments.mean.abs())
 
     def update(self, reward: Tensor, done: Tensor, valid: Tensor | None, gamma: float) -> None:
         """Merge in the [T, N] rewards that follow those of the last call."""

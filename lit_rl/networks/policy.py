@@ -17,8 +17,8 @@ from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import Actor, InputError
 from lit_rl_datamodules.adapters.base import on_host
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
-from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, storage_dtype
-from lit_rl_datamodules.values import value_checks
+from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tree_map
+from lit_rl_datamodules.values import has_fractions, value_checks
 
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
@@ -62,6 +62,8 @@ class Policy(nn.Module):
     def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
         """[B, ...] raw observations to [B, ...] actions: the most likely ones, unless `noise` is given."""
         flags = self._flags(observation, action_mask, self._leaves[0].of(observation).shape[0])
+        dtype = self.anchor.dtype
+        observation = tree_map(lambda part: part.to(dtype) if part.is_floating_point() else part, observation)
         return self.act(observation, flags, noise)[1]
 
     def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -94,6 +96,8 @@ class Policy(nn.Module):
         """See `Algorithm.predict`."""
         if self.training:
             self.eval()
+        if type(observation) is tuple and self.observation_space.shape and isinstance(observation[-1], dict):
+            raise InputError("`reset` returns `(observation, info)`. Pass only the observation.")
         given = [leaf.of(observation) for leaf in self._leaves]
         wants_tensors = isinstance(given[0], Tensor)
         arrays = [value if isinstance(value, Tensor) else np.asarray(value) for value in given]
@@ -123,6 +127,8 @@ class Policy(nn.Module):
                     f"{leaf.name} has shape {tuple(array.shape)}. The model reads {leaf.shape}, or a batch of "
                     "these with one leading axis that is the same for every part."
                 )
+            if not is_float(leaf.space) and has_fractions(array):
+                raise InputError(f"{leaf.name} holds fractions; its space is {leaf.space}.")
         for field, problem, passes in self._checks:
             if not passes(arrays[field]):
                 raise InputError(f"{problem}.")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
-from lit_rl_datamodules.spaces import LEAF_SPACES, Space, leaves, storage_dtype
+from lit_rl_datamodules.spaces import LEAF_SPACES, Space, is_float, leaves, storage_dtype
+from lit_rl_datamodules.values import has_fractions
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor."""
@@ -109,6 +110,8 @@ class Envs(ABC):
 
     def _check_reset(self, result: Any, batch: tuple[int, ...] = ()) -> None:
         """Refuse a result of `reset` that storing would silently broadcast or round."""
+        if isinstance(result, tuple) and isinstance(result[-1], list):
+            raise InputError(f"{self.name} returns `info` as a list. Leave out `DictInfoToList`.")
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise InputError(
                 f"{self.name}.reset() has the old Gym form. Gymnasium's is "
@@ -116,10 +119,10 @@ class Envs(ABC):
             )
         for leaf in self.leaves:
             value = leaf.of(result[0])
-            value = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.asarray(value)
-            if value.shape != batch + leaf.shape and (batch or value.size != 1 or np.prod(leaf.shape) != 1):
-                raise InputError(f"{self.name}: {leaf.name} has shape {value.shape}; its space is {leaf.space}.")
-            if value.dtype.kind == "f" and np.dtype(leaf.space.dtype).kind != "f" and (value % 1).any():
+            value = value if isinstance(value, Tensor) else np.asarray(value)
+            if value.shape != batch + leaf.shape and (batch or {*value.shape, *leaf.shape} - {1}):
+                raise InputError(f"{self.name}: {leaf.name} has shape {tuple(value.shape)}; its space is {leaf.space}.")
+            if not is_float(leaf.space) and has_fractions(value):
                 raise InputError(f"{self.name}: {leaf.name} holds fractions; its space is {leaf.space}.")
 
 

@@ -41,7 +41,7 @@ class LocalEnvs(Envs):
         self._running = list(range(self.num_envs) if only is None else only)
         for row in self._running:
             env = self.envs[row]
-            takes = inspect.signature(env.reset).parameters
+            takes = inspect.signature(env.unwrapped.reset).parameters
             result = env.reset(seed=seed + row) if takes else None
             self._check_reset(result)
             assert result is not None
@@ -71,7 +71,7 @@ class LocalEnvs(Envs):
                         f"{self.name}.step() returned {len(result)} values, as in old Gym. Gymnasium's "
                         "returns `(observation, reward, terminated, truncated, info)`."
                     )
-                observation, rewards[row], terminated, truncated, info = result
+                observation, rewards[row, ...], terminated, truncated, info = result
                 if terminated or truncated:
                     self._write(row, observation, info, last=True)
                     final = [array[row, ...].copy() for array in self._arrays]

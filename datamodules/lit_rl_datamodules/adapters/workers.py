@@ -133,6 +133,7 @@ def _serve(pipe: Connection, parents_end: Connection, make: Any, num_envs: int) 
     parents_end.close()  # so that the parent's death ends `recv`
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # the parent still ends us, and we may have children
     torch.set_num_threads(1)
     try:
         envs = make.fn(num_envs)

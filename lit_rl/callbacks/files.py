@@ -1,0 +1,58 @@
+"""The files that a run from the command line leaves in its folder."""
+
+import copy
+from typing import Any
+
+import fsspec
+import yaml
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_rl_datamodules.plain import UNSAVED
+
+
+class Best(ModelCheckpoint):
+    """Keeps `best.ckpt`, which holds only weights."""
+
+    def __init__(self, monitor: str, mode: str) -> None:
+        super().__init__(
+            filename="best",
+            monitor=monitor,
+            mode=mode,
+            save_weights_only=True,
+            save_on_train_epoch_end=True,
+            enable_version_counter=False,
+        )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.monitor in trainer.callback_metrics:
+            super().on_train_epoch_end(trainer, pl_module)
+        else:  # not an error yet: a value in `info` may appear only once the agent gets that far
+            rank_zero_warn(
+                f"best.ckpt waits for {self.monitor}. So far there are: {', '.join(trainer.callback_metrics)}"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"choice": {"monitor": self.monitor, "mode": self.mode}}
+
+
+class Last(ModelCheckpoint):
+    """Keeps `last.ckpt`."""
+
+    def __init__(self) -> None:
+        super().__init__(filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
+
+
+class SaveResolvedConfig(SaveConfigCallback):
+    """Writes `config.yaml`, from which `--config` repeats the run."""
+
+    def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage != "fit" or not trainer.loggers or trainer.log_dir is None:
+            return
+        config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
+        for section, owner in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
+            section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
+        with fsspec.open(f"{trainer.log_dir}/{self.config_filename}", "w", encoding="utf-8") as file:
+            yaml.safe_dump({key: value for key, value in config.items() if value is not None}, file, sort_keys=False)
