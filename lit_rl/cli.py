@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -25,6 +24,11 @@ from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
+COMMANDS = {
+    "fit": "Train an agent, or continue from --ckpt_path. `--model.help PPO` lists an algorithm's options.",
+    "validate": "Play the validation episodes with the agent in --ckpt_path.",
+    "test": "The same on other seeds.",
+}
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
@@ -32,6 +36,7 @@ def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, with the working folder importable."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
+    pages = {name: {"description": text, "usage": f"lit-rl {name} [options]"} for name, text in COMMANDS.items()}
     try:
         CLI(
             Algorithm,
@@ -39,7 +44,7 @@ def main(args: Sequence[str] | None = None) -> None:
             subclass_mode_model=True,
             save_config_callback=SaveResolvedConfig,
             save_config_kwargs={"save_to_log_dir": False},
-            parser_kwargs={"prog": "lit-rl", "description": "Reinforcement learning with PyTorch Lightning."},
+            parser_kwargs={"prog": "lit-rl", "description": "Reinforcement learning with PyTorch Lightning.", **pages},
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -54,27 +59,19 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.exit(f"lit-rl: error: {cause}")
 
 
-class Parser(LightningArgumentParser):
-    def print_usage(self, file: Any = None) -> None:
-        """Keep a mistake's message in view: the usage runs to a hundred lines."""
-        print("For the options, add --help.", file=file)
-
-
 class CLI(PlainCLI):
     """LightningCLI, where a checkpoint supplies whatever the flags and configs leave out.
 
     A checkpoint's values never pass through the parser, which imports what strings name.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.best: ModelCheckpoint | None = None
-        self.last: ModelCheckpoint | None = None
-        super().__init__(*args, **{"parser_class": Parser, **kwargs})
+    best: Best | None = None
+    last: Last | None = None
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         stock = LightningCLI.subcommands()
-        return {name: stock[name] | {"weights_only"} for name in ("fit", "validate", "test")}
+        return {name: stock[name] | {"weights_only"} for name in COMMANDS}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument

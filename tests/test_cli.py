@@ -34,13 +34,21 @@ def file(name, version=0):
     return f"lightning_logs/version_{version}/checkpoints/{name}.ckpt"
 
 
-def test_a_users_own_folder_from_fit_to_predict():
-    def shell(*command):
-        environment = {key: value for key, value in os.environ.items() if key != "PL_GLOBAL_SEED"}
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
-        assert "site-packages" not in done.stderr  # which every warning has
-        return done.stdout
+def shell(*command):
+    environment = {key: value for key, value in os.environ.items() if key != "PL_GLOBAL_SEED"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True, timeout=200)
+    assert not re.search(r"\.py:\d+: ", done.stderr)  # as every warning has
+    return done.stdout
 
+
+def test_two_processes():
+    flags = "--trainer.accelerator cpu --trainer.devices 2 --model.total_timesteps 128"
+    output = shell(sys.executable, "-m", "lit_rl", *CARTPOLE.split(), *flags.split())
+    assert output.count("Finished at 128 steps") == 1
+    assert torch.load(file("last"))["global_step"] == 2 * 2 * 10
+
+
+def test_a_users_own_folder_from_fit_to_predict():
     Path("envs").mkdir()
     Path("envs/pole.py").write_text(
         "from gymnasium.envs.classic_control import CartPoleEnv\nclass Own(CartPoleEnv): ..."

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -16,7 +16,10 @@ from lit_rl_datamodules.adapters.workers import WorkerEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.names import find_imported, import_named, load_plugins, name_of
 
-EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env | VectorEnv
+if TYPE_CHECKING:
+    EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+else:  # --help would list every subclass
+    EnvLike = str | Callable[..., Any]
 WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
 
 _REWARD_SCALERS = (gym.wrappers.NormalizeReward, gym.wrappers.ClipReward)

@@ -49,10 +49,12 @@ class SaveResolvedConfig(SaveConfigCallback):
     """Writes `config.yaml`, from which `--config` repeats the run."""
 
     def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if stage != "fit" or not trainer.loggers or trainer.log_dir is None:
+        # Not `trainer.log_dir`, which waits for the other ranks. Only the first one gets here.
+        folder = trainer.logger and (trainer.logger.log_dir or trainer.logger.save_dir)
+        if stage != "fit" or not folder:
             return
         config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
         for section, owner in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
             section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
-        with fsspec.open(f"{trainer.log_dir}/{self.config_filename}", "w", encoding="utf-8") as file:
+        with fsspec.open(f"{folder}/{self.config_filename}", "w", encoding="utf-8") as file:
             yaml.safe_dump({key: value for key, value in config.items() if value is not None}, file, sort_keys=False)
