@@ -4,7 +4,8 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,21 @@ COMMANDS = {
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
+@contextmanager
+def _as_message() -> Iterator[None]:
+    """End with a user's mistake in words, without a traceback."""
+    try:
+        yield
+    except (InputError, MisconfigurationException) as error:
+        sys.exit(f"lit-rl: error: {error}")
+
+
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, with the working folder importable."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     pages = {name: {"description": text, "usage": f"lit-rl {name} [options]"} for name, text in COMMANDS.items()}
-    try:
+    with _as_message():
         CLI(
             Algorithm,
             EnvDataModule,
@@ -50,13 +60,6 @@ def main(args: Sequence[str] | None = None) -> None:
             load_from_checkpoint_support=False,
             args=None if args is None else list(args),
         )
-    except (ValueError, MisconfigurationException) as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, InputError | MisconfigurationException):
-            cause = cause.__cause__  # the parser wraps what a constructor raises
-        if cause is None:
-            raise
-        sys.exit(f"lit-rl: error: {cause}")
 
 
 class CLI(PlainCLI):
@@ -101,11 +104,14 @@ class CLI(PlainCLI):
         self.options = self.config[self.config.subcommand]
 
     def before_instantiate_classes(self) -> None:
+        self.parser.add_instantiator(self._make_model, Algorithm)
         if self.source:
-            self.parser.add_instantiator(self._load_model, Algorithm)
             self.parser.add_instantiator(self._load_task, EnvDataModule)
 
-    def _load_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
+    @_as_message()  # before the parser can bury the error in one of its own
+    def _make_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
+        if not self.source:
+            return cls(**kwargs)
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
         return load(self.source, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
 
