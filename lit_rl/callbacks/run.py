@@ -16,8 +16,8 @@ from lit_rl.callbacks.progress import StepBar, is_stock_bar
 from lit_rl_datamodules import InputError
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
-_PARALLEL_WEIGHTS = 2**15
-"""Below this size of its largest layer, a network runs faster on one thread."""
+_PARALLEL_PRODUCTS = 2**23
+"""Below this many multiplications in a minibatch's largest layer, one thread is faster."""
 
 _HARMLESS_WARNINGS = (
     "The number of training batches",  # `log_every_n_steps` counts optimiser steps, and a batch has many
@@ -106,7 +106,8 @@ class Run(Callback):
     def _choose_threads(self, model: Any) -> None:
         current = torch.get_num_threads()
         user_chose = current != _THREADS_AT_IMPORT or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ)
-        small = max(parameter.numel() for parameter in model.parameters()) < _PARALLEL_WEIGHTS
+        largest = max(parameter.numel() for parameter in model.parameters())
+        small = largest * getattr(model, "batch_size", 256) < _PARALLEL_PRODUCTS
         wanted = model.num_threads or (1 if small and not user_chose else current)
         if wanted != current:
             torch.set_num_threads(wanted)

@@ -103,7 +103,9 @@ class CNN(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.channels_last:
             images = images.movedim(-1, -3)
-        features: Tensor = self.layers(images.reshape(images.shape[0], -1, *self.sides) * self.scale)
+        # Convolutions are faster with the channels last in memory, and bytes are cheap to reorder.
+        images = images.reshape(images.shape[0], -1, *self.sides).contiguous(memory_format=torch.channels_last)
+        features: Tensor = self.layers(images.to(self.scale.dtype) * self.scale)
         return features
 
 
