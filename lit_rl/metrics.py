@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric
 
 from lit_rl_datamodules import Episode
 
@@ -57,7 +57,7 @@ class Report:
         self.episodes: list[Episode] = []
         self._means: dict[str, list[Tensor]] = {}
         self._spreads: dict[str, Tensor] = {}
-        self._mean, self._all = MeanMetric(nan_strategy="disable"), CatMetric(nan_strategy="disable")
+        self._all = CatMetric(nan_strategy="disable")
 
     def means(self, rows: Sequence[Mapping[str, Tensor]]) -> None:
         """Log each scalar's mean over `rows`. Every rank must give the same names."""
@@ -71,20 +71,22 @@ class Report:
     def flush(self) -> dict[str, float]:
         """Everything recorded, by name. Every rank must call this together."""
         logged = summarise(self.episodes, "train")
-        for name, rows in self._means.items():
-            logged[f"train/{name}"] = float(_over_ranks(self._mean, torch.stack(rows)))
+        if self._means:
+            own = torch.stack([torch.stack(rows).float().mean() for rows in self._means.values()])
+            means = self._over_ranks(own).view(-1, len(own)).mean(0)
+            logged |= zip((f"train/{name}" for name in self._means), means.tolist(), strict=True)
         for name, tensor in self._spreads.items():
-            values = _over_ranks(self._all, tensor.flatten())
+            values = self._over_ranks(tensor.flatten())
             if values.numel():
                 summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
                 logged |= zip((f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True)
         self.episodes, self._means, self._spreads = [], {}, {}
         return logged
 
-
-def _over_ranks(metric: MeanMetric | CatMetric, values: Tensor) -> Tensor:
-    if metric.device != values.device:
-        metric.to(values.device)
-    metric.reset()
-    metric.update(values.float())
-    return torch.as_tensor(metric.compute())
+    def _over_ranks(self, values: Tensor) -> Tensor:
+        """The 1-D `values` of all ranks, joined."""
+        if self._all.device != values.device:
+            self._all.to(values.device)
+        self._all.reset()
+        self._all.update(values.float())
+        return torch.as_tensor(self._all.compute())

@@ -5,7 +5,7 @@ The calls are recorded from one ordinary pass, so normalisers, layers and heads 
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lit_rl import internals
+
+T = TypeVar("T")
 
 MAX_PRODUCTS = 2**18
 """Above this many multiplications in one layer, PyTorch's threads and kernels win."""
@@ -93,21 +95,38 @@ def lower(
     return run
 
 
-class Wiring:
-    """Tells whether a network still has the layers, hooks and memory that it had, and so may stay lowered."""
+class Lowered(Generic[T]):
+    """Keeps what was made from a lowered network for as long as its layers, hooks and memory stay the same."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self) -> None:
+        self._kept: tuple[Wiring, T] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # a copy of the network has other memory
+
+    def get(self, network: nn.Module, make: Callable[[], T], *inputs: Any) -> T:
+        """The last result of `make`, or a new one if `network` or any of the `inputs` objects has changed."""
+        if self._kept is None or not self._kept[0].matches(inputs):
+            self._kept = Wiring(network, inputs), make()
+        return self._kept[1]
+
+
+class Wiring:
+    """The objects and the memory that a network and its inputs consist of."""
+
+    def __init__(self, network: nn.Module, inputs: Sequence[Any]) -> None:
         self._registries = internals.registries(network)
         self._tensors = [*network.parameters(), *network.buffers()]
-        self._held = [*chain.from_iterable(table.values() for table in self._registries)]  # keeps their ids
-        self._then = self._now()
+        # Holding them keeps their ids from being reused.
+        self._held = [*inputs, *chain.from_iterable(table.values() for table in self._registries)]
+        self._then = self._now(inputs)
 
-    def unchanged(self) -> bool:
-        return self._now() == self._then
+    def matches(self, inputs: Sequence[Any]) -> bool:
+        return self._now(inputs) == self._then
 
-    def _now(self) -> list[int]:
+    def _now(self, inputs: Sequence[Any]) -> list[int]:
         members = [id(member) for table in filter(None, self._registries) for member in table.values()]
-        return [*members, *map(Tensor.data_ptr, self._tensors)]
+        return [*members, *map(id, inputs), *map(Tensor.data_ptr, self._tensors)]
 
 
 def _is_stateless(layer: nn.Module) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.encoders import example
 from lit_rl.networks.heads import Head
-from lit_rl.networks.lowering import Wiring, lower
+from lit_rl.networks.lowering import Lowered, lower
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import Actor, InputError
 from lit_rl_datamodules.adapters.base import on_host
@@ -22,8 +21,6 @@ from lit_rl_datamodules.values import has_fractions, value_checks
 
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
-_SHORTCUTS: WeakKeyDictionary["Policy", tuple[Wiring, Callable[[Any], Any] | None]] = WeakKeyDictionary()
-"""Kept outside the policies, so that these can be copied and pickled."""
 
 
 class Policy(nn.Module):
@@ -56,6 +53,8 @@ class Policy(nn.Module):
         self.needs_mask = False
         """Whether training used masks, so that illegal actions have meaningless logits."""
         self._leaves, self._checks = leaves(observation_space), value_checks(observation_space)
+        self._for_rollouts: Lowered[Callable[[Any], Any] | None] = Lowered()
+        self._for_predict: Lowered[Callable[[Any], Any] | None] = Lowered()
         self._masks = MaskFormat(action_space)
         self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
 
@@ -76,7 +75,8 @@ class Policy(nn.Module):
         """An `Actor` that samples, good for `n_steps` calls. It reads `observation` and `flags` at each."""
         head, rows = self.head, self._leaves[0].of(observation).shape[0]
         block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
-        lowered = lower(self.act, self, observation, flags, self.anchor.new_zeros(rows, *head.noise_shape))
+        make = partial(lower, self.act, self, observation, flags, self.anchor.new_zeros(rows, *head.noise_shape))
+        lowered = self._for_rollouts.get(self, make, observation, flags)
 
         def steps() -> Iterator[Any]:
             for start in range(0, n_steps, block):
@@ -105,7 +105,12 @@ class Policy(nn.Module):
         flags = self._flags(observation, action_mask, math.prod(batch))
         if flags is not None and self._masks.stuck(flags).any():
             raise InputError("The action mask allows no action.")
-        if deterministic and flags is None and not (batch or wants_tensors) and (shortcut := self._shortcut()):
+        if (
+            deterministic
+            and flags is None
+            and not (batch or wants_tensors)
+            and (shortcut := self._for_predict.get(self, self._shortcut))
+        ):
             return shortcut(arrays[0])
         anchor = self.anchor
         tensors = [
@@ -136,12 +141,9 @@ class Policy(nn.Module):
 
     def _shortcut(self) -> Callable[[Any], Any] | None:
         """One NumPy observation to its action, for the networks that can be lowered."""
-        if self not in _SHORTCUTS or not _SHORTCUTS[self][0].unchanged():
-            sample = example(self.observation_space, 1, self.anchor.dtype)
-            lowered = lower(lambda rows: self.act(rows, None), self, sample) if self.anchor.is_cpu else None
-            shortcut = lowered and partial(_act_once, lowered, sample.numpy().dtype, self.action_space.dtype)
-            _SHORTCUTS[self] = Wiring(self), shortcut
-        return _SHORTCUTS[self][1]
+        sample = example(self.observation_space, 1, self.anchor.dtype)
+        lowered = lower(lambda rows: self.act(rows, None), self, sample) if self.anchor.is_cpu else None
+        return lowered and partial(_act_once, lowered, sample.numpy().dtype, self.action_space.dtype)
 
     def _flags(self, observation: Any, action_mask: Any, rows: int) -> Tensor | None:
         if action_mask is None and self._reads_mask:

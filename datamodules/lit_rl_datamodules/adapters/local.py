@@ -60,18 +60,19 @@ class LocalEnvs(Envs):
 
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
-        rewards, endings = np.zeros(self.num_envs), []
+        rewards, endings, envs = np.zeros(self.num_envs), [], self.envs
         # The commonest case, one array and no mask, is worth a short cut: it runs for every single step.
         direct = self._arrays[0] if len(self._arrays) == 1 and not self.leaves[0].path else None
         try:
             for row in self._running:
-                result = self.envs[row].step(batch[row])
+                result = envs[row].step(batch[row])
                 if len(result) != 5:
                     raise InputError(
                         f"{self.name}.step() returned {len(result)} values, as in old Gym. Gymnasium's "
                         "returns `(observation, reward, terminated, truncated, info)`."
                     )
-                observation, rewards[row, ...], terminated, truncated, info = result
+                observation, reward, terminated, truncated, info = result
+                rewards[row] = reward if isinstance(reward, float) else np.asarray(reward).item()
                 if terminated or truncated:
                     self._write(row, observation, info, last=True)
                     final = [array[row, ...].copy() for array in self._arrays]
