@@ -172,6 +172,18 @@ def test_a_class_of_the_same_name_from_another_module_is_another_task():
         fit(data=task(type("Counter", (Counter,), {"__module__": "hard"})), ckpt_path=path)
 
 
+@pytest.mark.parametrize("name", ["unloaded:CartPole", "unloaded:CartPole-v1", "toys:CartPole"])
+def test_a_users_environment_is_not_replaced_by_a_registered_namesake(name):
+    edit(path := saved()[1], lambda checkpoint: checkpoint["datamodule_hyper_parameters"].update(env=name))
+    with pytest.raises(InputError, match="`env`"):
+        EnvDataModule.load_from_checkpoint(path)
+
+
+def test_a_saved_module_id_loads_once_its_module_is_imported():
+    _, path = saved(data=task("toys:CartPole-v1"))
+    assert EnvDataModule.load_from_checkpoint(path).factory.identity == "CartPole-v1"
+
+
 def test_init_from_keeps_the_weights_and_the_observation_normaliser_only():
     model, path = saved()
     new = PPO.init_from(path, total_timesteps=32)

@@ -1,6 +1,7 @@
 """From each form of `env` to a batch of running environments."""
 
 import difflib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -124,8 +125,10 @@ def known_env(name: object) -> str | type | None:
     if not isinstance(name, str):
         return None
     load_plugins()
-    env_id = name.rpartition(":")[2]
-    return find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if _spec(env_id) else None)
+    module, _, env_id = name.rpartition(":")
+    # A user's `envs:Pendulum` must not pass for Gymnasium's Pendulum-v1.
+    registered = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
+    return find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if registered else None)
 
 
 def known_wrappers(wrappers: Any) -> bool:
