@@ -264,7 +264,7 @@ class Algorithm(LightningModule, ABC):
         if self.trainer.state.fn != "fit":
             # The Trainer returns only what it logs itself, and takes the x-axis from "step".
             self.log_dict(metrics | {"step": float(self.env_steps)}, batch_size=1, rank_zero_only=True)
-        elif not self.trainer.sanity_checking:
+        else:
             self._publish(metrics)
 
     # Checkpoints
