@@ -44,6 +44,19 @@ def run_ours(work: Workload, total: int, clock: Clock, compile: bool) -> Predict
     return model.predict  # type: ignore[no-any-return]
 
 
+def peer_settings(settings: dict[str, Any], action_space: Any) -> dict[str, Any]:
+    """Our arguments as the peers take them."""
+    import numpy as np
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    converted = dict(settings)
+    converted["policy_kwargs"] = {"net_arch": converted.pop("net_arch")}
+    if noise := settings.get("action_noise"):
+        zeros = np.zeros(action_space.shape)
+        converted["action_noise"] = NormalActionNoise(zeros, zeros + noise["sigma"])
+    return converted
+
+
 def run_peer(work: Workload, total: int, clock: Clock, package: str, threads: int) -> Predict:
     import torch
     from stable_baselines3.common.callbacks import BaseCallback

@@ -1,7 +1,25 @@
 """Reinforcement learning as PyTorch Lightning modules."""
 
 from lit_rl.algorithm import Algorithm, load
+from lit_rl.algorithms.ddpg import DDPG
+from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
-from lit_rl_datamodules import EnvDataModule, Episode, InputError, Rollout
+from lit_rl.algorithms.sac import SAC
+from lit_rl.algorithms.td3 import TD3
+from lit_rl_datamodules import Cycle, EnvDataModule, Episode, InputError, Rollout, Transitions
 
-__all__ = ["PPO", "Algorithm", "EnvDataModule", "Episode", "InputError", "Rollout", "load"]
+__all__ = [
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "Algorithm",
+    "Cycle",
+    "EnvDataModule",
+    "Episode",
+    "InputError",
+    "Rollout",
+    "Transitions",
+    "load",
+]

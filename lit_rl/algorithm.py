@@ -17,13 +17,13 @@ from lit_rl.callbacks.run import Run
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Update
 from lit_rl.metrics import Report, absent_shares, summarise
-from lit_rl.networks.normalizers import sum_over_ranks
 from lit_rl.networks.policy import Policy
 from lit_rl.schedules import ScheduleLike, schedule
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.files import Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
+from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
 
 
@@ -74,7 +74,7 @@ class Algorithm(LightningModule, ABC):
 
     @property
     @abstractmethod
-    def policy(self) -> Policy:
+    def policy(self) -> Policy[Any]:
         """A plain module from raw observations to actions, normaliser included."""
 
     @abstractmethod
@@ -182,7 +182,7 @@ class Algorithm(LightningModule, ABC):
         self.report = Report()
         self._values: dict[str, float] = {}
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
-        self._apply_schedules()
+        self.apply_schedules(self.env_steps)
         self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
         self.updates = self.configure_updates(self._compiler)
         self._last_log = self.global_step, self.env_steps, time.perf_counter()
@@ -201,30 +201,35 @@ class Algorithm(LightningModule, ABC):
         self.report.episodes += batch.episodes
         self.env_steps += int(sum_over_ranks(torch.tensor(batch.steps, device=self.device)))
         if not self._is_finite():
-            raise InputError(
-                f"Training diverged by step {self.env_steps:,}: the weights are no longer finite. "
-                "Lower the learning rate, or normalise observations and rewards."
-            )
+            raise self.diverged()
         if self.env_steps >= self.total_timesteps or 0 <= self.trainer.max_steps <= self.global_step:
             self.trainer.should_stop = True  # which also brings a last validation
         self._log_cycle()
-        self._apply_schedules()
+        self.apply_schedules(self.env_steps)
+
+    def diverged(self) -> InputError:
+        return InputError(
+            f"Training diverged near step {self.env_steps:,}: the weights are no longer finite. "
+            "Lower the learning rate, or normalise observations and rewards."
+        )
 
     @torch.no_grad()
     def _is_finite(self) -> bool:
         return bool(torch.stack([parameter.sum() for parameter in self.parameters()]).isfinite().all())
 
-    def _apply_schedules(self) -> None:
-        remaining = max(0.0, 1.0 - self.env_steps / self.total_timesteps)
-        values = {name: checks.number(name, function(remaining)) for name, function in self.schedules.items()}
-        # Only a changed value is written, so a callback can take over a constant one.
-        for name, value in values.items() - self._values.items():
-            self.scheduled[name].fill_(value)
-            for optimizer in self.trainer.optimizers:
-                for group in optimizer.param_groups:
-                    if group.get("schedule") == name:
-                        group["lr"] = value
-        self._values = values
+    def apply_schedules(self, steps: int) -> None:
+        """Set every schedule to its value after `steps` steps. This happens by itself between cycles."""
+        remaining = max(0.0, 1.0 - steps / self.total_timesteps)
+        for name, function in self.schedules.items():
+            # Only a changed value is written, so a callback can take over a constant one.
+            if (value := function(remaining)) != self._values.get(name):
+                self._values[name] = value = checks.number(name, value)
+                self.scheduled[name].fill_(value)
+                groups = [g for o in self.trainer.optimizers for g in o.param_groups if g.get("schedule") == name]
+                for group in groups:
+                    group["lr"] = value
+                for update in self.updates if groups else ():
+                    update.read_options()
 
     def _log_cycle(self) -> None:
         trainer, (updates, steps, then) = self.trainer, self._last_log

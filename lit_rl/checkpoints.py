@@ -1,6 +1,5 @@
 """Our part of a checkpoint: what goes in, and how it is checked on the way out."""
 
-import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rl.arguments import CODE
+from lit_rl.arguments import CODE, keywords
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY
@@ -87,7 +86,7 @@ def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, 
     """Call `cls` with the saved arguments and those `given`. One that only training needs may be missing."""
     saved = checkpoint[MODEL_KEY]
     header = checkpoint[KEY]
-    accepted = header["own_arguments"] if header["algorithm"] == _class_name(cls) else _accepted(cls)
+    accepted = header["own_arguments"] if header["algorithm"] == _class_name(cls) else keywords(cls)
     restored = {name: value for name, value in saved.items() if name not in given and name in accepted}
     missing = [name for name, value in restored.items() if value == UNSAVED]
     for name, (base, library) in CODE.items():
@@ -141,15 +140,3 @@ def _spelt(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _spelt(name, item) for key, item in value.items()}
     return list(value) if isinstance(value, tuple) else value
-
-
-def _accepted(cls: type) -> set[str]:
-    """The keywords of a constructor, with those that it passes up through `**kwargs`."""
-    names: set[str] = set()
-    for owner in cls.__mro__:
-        if "__init__" in vars(owner):
-            parameters = inspect.signature(vars(owner)["__init__"]).parameters
-            names.update(parameters)
-            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-                break
-    return names

@@ -21,11 +21,24 @@ from torch import Tensor, nn
 from lit_rl import internals
 from lit_rl.compiler import Compiler
 from lit_rl.flat_adam import FlatAdam
-from lit_rl.networks.normalizers import sum_over_ranks
+from lit_rl.networks.normalizers import frozen
+from lit_rl_datamodules.ranks import sum_over_ranks
 
 Stats: TypeAlias = dict[str, Tensor]
 Loss: TypeAlias = Callable[..., tuple[Tensor, Stats]]
 """Returns the scalar to minimise, and scalars to log."""
+
+_MODELESS = (
+    nn.Linear,
+    nn.Conv2d,
+    nn.ReLU,
+    nn.Tanh,
+    nn.LayerNorm,
+    nn.Identity,
+    nn.Flatten,
+    nn.Sequential,
+    nn.ModuleList,
+)
 
 
 class Clip(NamedTuple):
@@ -45,6 +58,7 @@ class Update:
         optimizer: One of `module.optimizers()`.
         clips: The optimiser's parameters, each exactly once.
         compiler: Shared by all updates of a run.
+        trains: Networks that are in training mode for the loss, so that their dropout and BatchNorm are on.
     """
 
     def __init__(
@@ -54,9 +68,10 @@ class Update:
         optimizer: LightningOptimizer,
         clips: Sequence[Clip],
         compiler: Compiler,
+        trains: Sequence[nn.Module] = (),
     ) -> None:
         self.module, self.loss, self.optimizer, self.compiler = module, loss, optimizer, compiler
-        self._all_clips = clips
+        self._all_clips, self._trains = clips, trains
         self._world_size = module.trainer.world_size
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         self._compiled_gradients = compiler.wrap(self._gradients)
@@ -92,6 +107,11 @@ class Update:
         # Freezing a parameter, or loading or clearing the optimiser's state, ends a binding.
         if not self._fuses or [*map(id, self._bound)] != [*map(id, self._moments())]:
             self._adam = []
+        self._moody = [layer for network in self._trains for layer in network.modules() if _minds_mode(layer)]
+        self.read_options()
+
+    def read_options(self) -> None:
+        """Take in a change of the optimiser's options."""
         for part in self._adam:
             part.read_options()
 
@@ -99,11 +119,20 @@ class Update:
         state = self.optimizer.optimizer.state
         return [state.get(parameter, {}).get("exp_avg") for parameter in self._parameters]
 
-    def __call__(self, *inputs: Any, unless: Callable[[Stats], Tensor] | None = None) -> Stats | None:
+    def __call__(self, *inputs: Any, unless: Callable[[Stats], Tensor] | None = None) -> Stats:
         """Step on `loss(*inputs)` and return its statistics with the gradient norms.
 
-        If `unless(statistics)` is true on any rank, no rank steps and the result is None.
+        If `unless(statistics)` is true on any rank, no rank steps and the result is empty.
         """
+        for layer in self._moody:
+            layer.training = True
+        try:
+            return self._step(inputs, unless)
+        finally:
+            for layer in self._moody:
+                layer.training = False
+
+    def _step(self, inputs: Sequence[Any], unless: Callable[[Stats], Tensor] | None) -> Stats:
         stats: Stats
         if self._fuses and unless is None and self.compiler.active:
             if not self._adam:
@@ -115,7 +144,7 @@ class Update:
         scale = None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
         gradients, stats = self._compiled_gradients(scale, *inputs)
         if unless is not None and sum_over_ranks(unless(stats).int()):
-            return None
+            return {}
         if self._world_size > 1:
             gradients = self._clip([sum_over_ranks(flat) / self._world_size for flat in gradients], scale, stats)
         for parameter, gradient in zip(self._parameters, self._unflatten(gradients), strict=True):
@@ -167,3 +196,9 @@ class Update:
     def _hooked(self, *hooks: str) -> bool:
         owners = [self.module, *self.module.trainer.callbacks]  # type: ignore[attr-defined]
         return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+
+
+def _minds_mode(layer: nn.Module) -> bool:
+    """Whether training mode may change a layer. Switching the built-in ones would only cost time."""
+    plain = type(layer) in _MODELESS or type(layer).__module__.startswith("lit_rl.")
+    return not plain and not (getattr(layer, "track_running_stats", False) and frozen(layer))

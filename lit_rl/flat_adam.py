@@ -26,7 +26,8 @@ class FlatAdam:
     def read_options(self) -> None:
         group = self._group
         self.options = {key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "maximize")}
-        self.options.update(beta1=group["betas"][0], beta2=group["betas"][1], lr=self.rate.fill_(group["lr"]))
+        self.rate.fill_(max(group["lr"], 1e-30))  # the form that traces divides by the rate
+        self.options.update(beta1=group["betas"][0], beta2=group["betas"][1], lr=self.rate)
 
     @classmethod
     def bind(cls, optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> list[Self]:

@@ -2,27 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
-from itertools import chain
-from typing import TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torchmetrics import CatMetric
 
 from lit_rl_datamodules import Episode
-
-T = TypeVar("T")
+from lit_rl_datamodules.ranks import gather
 
 SUCCESS_KEYS = ("is_success", "success")
-
-
-def gather(items: Sequence[T]) -> list[T]:
-    """The items of all ranks."""
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return list(items)
-    parts: list[Sequence[T]] = [()] * distributed.get_world_size()
-    distributed.all_gather_object(parts, items)
-    return list(chain.from_iterable(parts))
 
 
 def summarise(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
@@ -60,9 +48,12 @@ class Report:
         self._all = CatMetric(nan_strategy="disable")
 
     def means(self, rows: Sequence[Mapping[str, Tensor]]) -> None:
-        """Log each scalar's mean over `rows`. Every rank must give the same names."""
-        for name in rows[0] if rows else ():
-            self._means[name] = [row[name] for row in rows]
+        """Log each scalar's mean over the `rows` that have it. Every rank must give the same names."""
+        columns = defaultdict(list)
+        for row in rows:
+            for name, value in row.items():
+                columns[name].append(value)
+        self._means.update(columns)
 
     def spreads(self, **tensors: Tensor) -> None:
         """Log each tensor's mean, deviation, minimum and maximum."""

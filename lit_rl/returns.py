@@ -1,7 +1,12 @@
-"""Discounted sums along time."""
+"""Discounted sums along time, and the errors of their estimates."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+VALUE_ERRORS: dict[str, Callable[..., Tensor]] = {"mse": F.mse_loss, "huber": F.huber_loss}
 
 
 def discounted_sum(values: Tensor, discounts: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lit_rl import PPO, EnvDataModule
+from lit_rl import DQN, PPO, EnvDataModule
 from lit_rl_datamodules import Collector
 from lit_rl_datamodules.factory import EnvFactory
 
@@ -22,11 +22,18 @@ def trainer(**kwargs):
 
 
 def small(cls=PPO, **kwargs):
-    return cls(**{"total_timesteps": 64, "n_steps": 16, "batch_size": 16, "n_epochs": 2} | kwargs)
+    own = {"learning_starts": 16, "buffer_size": 1000, "net_arch": [16], "train_freq": 1}
+    if issubclass(cls, PPO):
+        own = {"n_steps": 16, "n_epochs": 2}
+    return cls(**{"total_timesteps": 64, "batch_size": 16} | own | kwargs)
 
 
 def task(env="CartPole-v1", **kwargs):
     return EnvDataModule(env, **{"num_envs": 2, "eval_episodes": 0} | kwargs)
+
+
+def task_for(cls, **kwargs):
+    return task("CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1", **kwargs)
 
 
 def fit(model=None, data=None, ckpt_path=None, **kwargs):

@@ -192,8 +192,9 @@ def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
     assert "unloaded" not in sys.modules
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_shipped_configs_run(run, config):
-    # Pendulum stands in for the tasks that need an extra.
-    line = f"fit --config {config} --data.env Pendulum-v1 --model.total_timesteps 1 --model.n_steps 8"
-    assert "val/return" in run(line, "--data.eval_episodes=1")
+    short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
+    if config.stem in ("half_cheetah", "hopper", "lunar_lander"):  # these need an extra
+        short += " --data.env " + ("CartPole-v1" if config.parent.name == "dqn" else "Pendulum-v1")
+    assert "val/return" in run(f"fit --config {config} --model.total_timesteps 1 {short}", "--data.eval_episodes=1")

@@ -4,15 +4,22 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collector import Actor, Collector
 from lit_rl_datamodules.datamodule import EnvDataModule
 from lit_rl_datamodules.datasets import EvaluationDataset, RolloutDataset
-from lit_rl_datamodules.rollout import Episode, Rollout
+from lit_rl_datamodules.replay import Replay, Transitions
+from lit_rl_datamodules.replay_dataset import ReplayCycle, ReplayDataset
+from lit_rl_datamodules.rollout import Cycle, Episode, Rollout
 
 __all__ = [
     "Actor",
     "Collector",
+    "Cycle",
     "EnvDataModule",
     "Episode",
     "EvaluationDataset",
     "InputError",
+    "Replay",
+    "ReplayCycle",
+    "ReplayDataset",
     "Rollout",
     "RolloutDataset",
+    "Transitions",
 ]

@@ -1,9 +1,9 @@
 """The loop between a policy and a batch of environments."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NoReturn, TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, writable
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.rollout import Episode, Rollout
+from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step
 from lit_rl_datamodules.spaces import Tree, nest
 from lit_rl_datamodules.values import value_checks
 
@@ -40,9 +40,10 @@ class Collector:
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         """Start new episodes: see `Envs.reset`."""
         envs = self.envs
-        with self._plain_modes():
+        with self.plain_modes():
             envs.reset(seed, only)
-        self._arrays = [writable(tensor) for tensor in envs.seen]
+        self.arrays = [writable(tensor) for tensor in envs.seen]
+        """Handles on `envs.seen`."""
         moved = [tensor.to(self.device) for tensor in envs.seen]
         self._moves = [(copy, tensor) for copy, tensor in zip(moved, envs.seen, strict=True) if copy is not tensor]
         self.inputs = self._split(moved)
@@ -58,51 +59,49 @@ class Collector:
         """Continue the running episodes for `n_steps` steps of each environment."""
         envs = self.envs
         seen = [tensor.new_empty(n_steps + 1, *tensor.shape) for tensor in envs.seen]
-        copies = [(writable(tensor), array) for tensor, array in zip(seen, self._arrays, strict=True)]
-        rewards = np.empty((n_steps, envs.num_envs))
-        terminated, truncated = np.zeros((2, n_steps, envs.num_envs), bool)
-        valid = np.ones((n_steps, envs.num_envs), bool)
-        samples, finals, episodes = [], [], []
-        with self._plain_modes():
-            for step in range(n_steps):
+        copies = [(writable(tensor), array) for tensor, array in zip(seen, self.arrays, strict=True)]
+        steps = []
+        with self.plain_modes():
+            for index in range(n_steps):
                 for history, current in copies:
-                    history[step] = current
-                sample, rewards[step], endings = self._step(act)
-                samples.append(sample)
-                if self._idle:
-                    valid[step, self._idle] = False
-                    for row in self._idle:
-                        self._finish(row, {})
-                for ending in endings:
-                    (terminated if ending.terminated else truncated)[step, ending.row] = True
-                    finals.append(ending.final)
-                    episodes.append(self._finish(ending.row, ending.info))
-                if envs.pauses_after_end:
-                    self._idle = [ending.row for ending in endings]
-                    self._free_idle()
-                self._check_seen()
+                    history[index] = current
+                steps.append(self.step(act))
         for history, current in copies:
             history[n_steps] = current
+        finals = [ending.final for step in steps for ending in step.endings]
         last = [tensor.new_empty(len(finals), *tensor.shape[1:]) for tensor in envs.seen]
         for field, history in enumerate(map(writable, last)):
             for index, final in enumerate(finals):
                 history[index] = final[field]
+        samples = [step.sample for step in steps]
+        action = torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples))
+        (observation, mask), (final_observation, final_mask) = self._split(seen), self._split(last)
         return Rollout(
-            *self._split(seen),
-            torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples)),
-            torch.from_numpy(rewards).to(self.dtype),
-            torch.from_numpy(terminated),
-            torch.from_numpy(truncated),
-            torch.from_numpy(valid) if envs.pauses_after_end else None,
-            *self._split(last),
-            episodes,
-            steps=int(valid.sum()),
+            **vars(Cycle.of(steps, envs)),
+            observation=observation,
+            mask=mask,
+            action=action,
+            final_observation=final_observation,
+            final_mask=final_mask,
         )
+
+    def step(self, act: Actor) -> Step:
+        """Continue the running episodes for one step. Call this inside `plain_modes`."""
+        sample, rewards, endings = self._step(act)
+        idle = self._idle
+        for row in idle:
+            self._finish(row, {})
+        episodes = [self._finish(ending.row, ending.info) for ending in endings]
+        if self.envs.pauses_after_end:
+            self._idle = [ending.row for ending in endings]
+            self._free_idle()
+        self._check_seen()
+        return Step(sample, rewards, endings, episodes, idle)
 
     def play(self, act: Actor, rows: Sequence[int], max_steps: int) -> list[Episode]:
         """After `reset(seed, rows)`, play the episode in each of `rows` to its end."""
         episodes = {}
-        with self._plain_modes():
+        with self.plain_modes():
             for _ in range(max_steps):
                 for ending in self._step(act)[2]:
                     if ending.row not in self._idle:
@@ -138,14 +137,14 @@ class Collector:
     def _free_idle(self) -> None:
         """Let an idle row draw any action if it has no legal one, as may be so at an episode's end."""
         if self._idle and self.envs.mask_source:
-            stuck = self.envs.masks.stuck(self._arrays[-1]).tolist()
-            self._arrays[-1][[row for row in self._idle if stuck[row]]] = True
+            stuck = self.envs.masks.stuck(self.arrays[-1]).tolist()
+            self.arrays[-1][[row for row in self._idle if stuck[row]]] = True
 
     def _check_seen(self) -> None:
         for field, problem, passes in self._checks:
-            if not passes(self._arrays[field]):
-                self._fail([bool(passes(row)) for row in self._arrays[field]].index(False), problem)
-        if self.envs.mask_source and (stuck := self.envs.masks.stuck(self._arrays[-1])).any():
+            if not passes(self.arrays[field]):
+                self._fail([bool(passes(row)) for row in self.arrays[field]].index(False), problem)
+        if self.envs.mask_source and (stuck := self.envs.masks.stuck(self.arrays[-1])).any():
             self._fail(stuck.tolist().index(True), "the action mask allows no action, but the episode has not ended")
 
     def _fail(self, row: int, problem: str) -> NoReturn:
@@ -155,12 +154,11 @@ class Collector:
     def _split(self, fields: list[Tensor]) -> tuple[Tree, Tensor | None]:
         return nest(self.envs.observation_space, fields), fields[-1] if self.envs.mask_source else None
 
-    @contextmanager
-    def _plain_modes(self) -> Iterator[None]:
+    def plain_modes(self) -> AbstractContextManager[Any]:
         """Leave autocast, `no_grad` and inference mode: some environments train networks themselves."""
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(self.device.type, enabled=False),
-        ):
-            yield
+        if torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type):
+            return nullcontext()
+        modes = ExitStack()
+        for mode in (torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False)):
+            modes.enter_context(mode)
+        return modes

@@ -25,7 +25,7 @@ def value_checks(space: Space) -> list[ValueCheck]:
     found = []
     for field, leaf in enumerate(leaves(space)):
         if is_float(leaf.space):
-            found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", _finite))
+            found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", is_finite))
         elif isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
             sizes, starts = (np.reshape(part, leaf.shape) for part in categories(leaf.space))
             passes = partial(_inside, starts, starts + sizes)
@@ -39,7 +39,7 @@ def has_fractions(array: Any) -> bool:
     return bool(floats and (array % 1).any())
 
 
-def _finite(array: Any) -> Any:
+def is_finite(array: Any) -> Any:
     if isinstance(array, Tensor):
         return array.isfinite().all()
     return b"\0" not in np.isfinite(array).tobytes()  # several times as fast as `all` on a small array

@@ -1,31 +1,29 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Stats, Update
-from lit_rl.networks.actor_critic import ActorCritic, Architecture, NetArch
-from lit_rl.networks.heads import make_head
+from lit_rl.networks.actor_critic import ActorCritic
+from lit_rl.networks.architecture import Architecture, NetArch
+from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.normalizers import RewardNormalizer, update_batch_norm
 from lit_rl.networks.policy import Policy
 from lit_rl.optimizers import make_optimizer
-from lit_rl.returns import advantages
+from lit_rl.returns import VALUE_ERRORS, advantages
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Rollout, RolloutDataset, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
-
-VALUE_ERRORS: dict[str, Callable[..., Tensor]] = {"mse": F.mse_loss, "huber": F.huber_loss}
 
 
 class Samples(NamedTuple):
@@ -194,7 +192,7 @@ class PPO(Algorithm):
         (update,), history = self.updates, []
         for rows in self.minibatches(len(samples.action)):
             stats = update(samples, rows, unless=None if self.target_kl is None else self.moved_too_far)
-            if stats is None:
+            if not stats:
                 break
             history.append(stats)
         self.report.means(history)
@@ -294,7 +292,7 @@ class PPO(Algorithm):
         self.networks = ActorCritic(observation_space, action_space, head, self.architecture)
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> Policy[Density]:
         return self.networks.policy
 
     def dataset(self, collector: Collector) -> RolloutDataset:

@@ -19,7 +19,7 @@ ILLEGAL = -1e9
 """The logit of a masked choice. Unlike minus infinity, it keeps entropies and gradients finite."""
 UNBOUNDED = 1e9
 """Bounds from this size on are stand-ins for infinity."""
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Head(nn.Module, ABC):
@@ -37,15 +37,19 @@ class Head(nn.Module, ABC):
         """Draw from the distribution. Without noise, return its mode."""
 
     @abstractmethod
-    def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The [B] log-probabilities of `sample` and the [B] entropies, in at least float32."""
-
-    @abstractmethod
     def to_env(self, sample: Tensor) -> Tensor:
         """The members of the action space that samples stand for."""
 
 
-def make_head(space: Space, squash: bool = False, log_std_init: float = 0.0) -> Head:
+class Density(Head):
+    """A head that can say how likely a sample is, as policy gradients need."""
+
+    @abstractmethod
+    def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
+        """The [B] log-probabilities of `sample` and the [B] entropies, in at least float32."""
+
+
+def make_head(space: Space, squash: bool = False, log_std_init: float = 0.0) -> Density:
     if isinstance(space, spaces.Box):
         return (SquashedGaussian if squash else Gaussian)(space, log_std_init)
     if squash:
@@ -59,7 +63,7 @@ def full_precision(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
-class Categorical(Head):
+class Categorical(Density):
     """One choice among `n`."""
 
     start: Tensor
@@ -124,8 +128,8 @@ class Bernoulli(MultiCategorical):
         return super().logits(F.pad(outputs.unsqueeze(-1), (1, 0)).flatten(1), mask)
 
 
-class Gaussian(Head):
-    """A diagonal Gaussian with a learned deviation, clipped to the bounds.
+class BoxHead(Head):
+    """Samples for a Box, which are clipped to its bounds.
 
     Where a component has both bounds, -1 and 1 stand for them, so exploration scales with its range.
     """
@@ -135,11 +139,10 @@ class Gaussian(Head):
     low: Tensor
     high: Tensor
 
-    def __init__(self, space: spaces.Box, log_std_init: float) -> None:
+    def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         self.shape, self.n_inputs = space.shape, math.prod(space.shape)
         self.noise_shape = (self.n_inputs,)
-        self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
         self.whole = not is_float(space)
         low, high = (torch.tensor(bound.ravel(), dtype=torch.float64) for bound in (space.low, space.high))
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
@@ -151,22 +154,15 @@ class Gaussian(Head):
         }
         for name, values in buffers.items():
             self.register_buffer(name, values.to(torch.get_default_dtype()), persistent=False)
-        self.bounded = bool(bounded.all())
         self.rescales = bool(self.centre.any() or (self.radius != 1).any())
+
+    @staticmethod
+    def is_bounded(space: spaces.Box) -> bool:
+        """Whether every component has both bounds."""
+        return bool((space.low > -UNBOUNDED).all() and (space.high < UNBOUNDED).all())
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
         return torch.randn(*batch, *self.noise_shape, generator=generator)
-
-    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        mean = full_precision(outputs)
-        return mean if noise is None else torch.addcmul(mean, self.log_std.exp(), noise)
-
-    def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
-        log_std = self.log_std
-        noise = (sample - full_precision(outputs)) / log_std.exp()
-        log_normaliser = log_std.sum() + self.n_inputs * _LOG_SQRT_2PI
-        log_prob = -0.5 * noise.square().sum(-1) - log_normaliser
-        return log_prob, (log_normaliser + 0.5 * self.n_inputs).expand_as(log_prob)
 
     def to_env(self, sample: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, self.radius, sample) if self.rescales else sample
@@ -176,25 +172,44 @@ class Gaussian(Head):
         return action if len(self.shape) == 1 else action.reshape(action.shape[:-1] + self.shape)
 
 
+class Gaussian(BoxHead, Density):
+    """A diagonal Gaussian with a learned deviation."""
+
+    def __init__(self, space: spaces.Box, log_std_init: float) -> None:
+        super().__init__(space)
+        self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        mean = full_precision(outputs)
+        return mean if noise is None else torch.addcmul(mean, self.log_std.exp(), noise)
+
+    def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
+        log_std = self.log_std
+        noise = (sample - full_precision(outputs)) / log_std.exp()
+        log_normaliser = log_std.sum() + self.n_inputs * LOG_SQRT_2PI
+        log_prob = -0.5 * noise.square().sum(-1) - log_normaliser
+        return log_prob, (log_normaliser + 0.5 * self.n_inputs).expand_as(log_prob)
+
+
 class SquashedGaussian(Gaussian):
     """The tanh of a Gaussian. Samples are kept from before the tanh, whose inverse would lose precision."""
 
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__(space, log_std_init)
-        if not self.bounded:
+        if not self.is_bounded(space):
             raise InputError(f"`squash_output` needs finite bounds, but the action space is {space}.")
 
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         log_prob, entropy = super().evaluate(outputs, mask, sample)
         # The entropy has no closed form. Its estimate reuses the sample's noise, so that it has a gradient.
         noise = ((sample - outputs) / self.log_std.exp()).detach()
-        return log_prob - _log_slope(sample), entropy + _log_slope(self.sample(outputs, mask, noise))
+        return log_prob - log_slope(sample), entropy + log_slope(self.sample(outputs, mask, noise))
 
     def to_env(self, sample: Tensor) -> Tensor:
         return super().to_env(sample.tanh())
 
 
-def _log_slope(values: Tensor) -> Tensor:
+def log_slope(values: Tensor) -> Tensor:
     """The sum of log(1 - tanh²), in a form that does not overflow (Haarnoja et al. 2018, equation 21)."""
     return (2 * (math.log(2) - values - F.softplus(-2 * values))).sum(-1)
 

@@ -14,7 +14,7 @@ HIDDEN_GAIN = math.sqrt(2)
 class MLP(nn.Sequential):
     """Hidden layers with an activation after each, then a linear output layer if `n_outputs` is given.
 
-    With `output_gain`, weights start orthogonal and biases at zero.
+    With `output_gain`, weights start orthogonal and biases at zero. `layer_norm` goes before each activation.
     """
 
     def __init__(
@@ -24,10 +24,12 @@ class MLP(nn.Sequential):
         activation: Activation,
         n_outputs: int | None = None,
         output_gain: float | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         for width in hidden:
-            self.extend([initialise(nn.Linear(n_inputs, width), output_gain and HIDDEN_GAIN), activation()])
+            self.append(initialise(nn.Linear(n_inputs, width), output_gain and HIDDEN_GAIN))
+            self.extend([nn.LayerNorm(width), activation()] if layer_norm else [activation()])
             n_inputs = width
         if n_outputs is not None:
             self.append(initialise(nn.Linear(n_inputs, n_outputs), output_gain))

@@ -3,6 +3,7 @@
 The calls are recorded from one ordinary pass, so normalisers, layers and heads are still written once.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Generic, TypeVar
@@ -39,6 +40,9 @@ _ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.tanh: np.tanh,
     Tensor.clamp: lambda values, low, high: np.minimum(np.maximum(values, low), high),
     Tensor.argmax: np.ndarray.argmax,
+    Tensor.lt: np.less,
+    Tensor.mean: lambda values, axis, keep: np.add.reduce(values, axis, keepdims=keep) / values.shape[axis],
+    Tensor.__getitem__: operator.getitem,
 }
 
 

@@ -4,21 +4,15 @@ from collections.abc import Iterable
 
 import torch
 from gymnasium import spaces
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from lit_rl.networks.encoders import is_image
 from lit_rl.returns import discounted_sum
+from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree
 
 CLIP = 10.0
 EPSILON = 1e-8
-
-
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    """Replace `tensor` by its sum over all ranks."""
-    if distributed.is_available() and distributed.is_initialized():
-        distributed.all_reduce(tensor)
-    return tensor
 
 
 class Moments(nn.Module):
@@ -109,15 +103,19 @@ class RewardNormalizer(nn.Module):
         self.moments.update(returns.flatten() if valid is None else returns[valid])
 
 
+def _tracking_layers(network: nn.Module) -> list[nn.Module]:
+    """The unfrozen layers that keep running statistics."""
+    return [layer for layer in network.modules() if getattr(layer, "track_running_stats", False) and not frozen(layer)]
+
+
+def frozen(layer: nn.Module) -> bool:
+    return not all(parameter.requires_grad for parameter in layer.parameters())
+
+
 @torch.no_grad()
 def update_batch_norm(network: nn.Module, batches: Iterable[Tree]) -> None:
-    """Show `batches` to the unfrozen layers that keep running statistics, and average these over the ranks."""
-    layers = [
-        layer
-        for layer in network.modules()
-        if getattr(layer, "track_running_stats", False) and all(p.requires_grad for p in layer.parameters())
-    ]
-    if not layers:
+    """Show `batches` to the layers that keep running statistics."""
+    if not (layers := _tracking_layers(network)):
         return
     for layer in layers:
         layer.train()
@@ -125,5 +123,13 @@ def update_batch_norm(network: nn.Module, batches: Iterable[Tree]) -> None:
         network(batch)
     for layer in layers:
         layer.eval()
-        for buffer in filter(torch.is_floating_point, layer.buffers()):
-            sum_over_ranks(buffer).div_(sum_over_ranks(buffer.new_ones(())))
+    average_batch_norm(network)
+
+
+@torch.no_grad()
+def average_batch_norm(network: nn.Module) -> None:
+    """Give every rank the mean of all ranks' running statistics."""
+    for layer in network.modules():
+        if getattr(layer, "track_running_stats", False):
+            for buffer in filter(torch.is_floating_point, layer.buffers()):
+                sum_over_ranks(buffer).div_(sum_over_ranks(buffer.new_ones(())))

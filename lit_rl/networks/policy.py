@@ -1,9 +1,9 @@
 """The policy: a plain module from raw observations to actions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,16 +14,18 @@ from lit_rl.networks.heads import Head
 from lit_rl.networks.lowering import Lowered, lower
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import Actor, InputError
-from lit_rl_datamodules.adapters.base import on_host
+from lit_rl_datamodules.adapters.base import Array, like, on_host, writable
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tree_map
 from lit_rl_datamodules.values import has_fractions, value_checks
+
+H = TypeVar("H", bound=Head)
 
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
 
 
-class Policy(nn.Module):
+class Policy(nn.Module, Generic[H]):
     """Normaliser, encoder, actor and action head, in that order.
 
     Args:
@@ -44,7 +46,7 @@ class Policy(nn.Module):
         normalizer: ObservationNormalizer,
         encoder: nn.Module,
         actor: nn.Module,
-        head: Head,
+        head: H,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -71,22 +73,29 @@ class Policy(nn.Module):
         sample = head.sample(self.actor(self.encoder(self.normalizer(observation))), flags, noise)
         return sample, head.to_env(sample)
 
+    def network(self) -> nn.Sequential:
+        """Encoder and actor themselves, as one module from normalised observations to the head's inputs."""
+        return nn.Sequential(self.encoder, self.actor)
+
     def explorer(self, n_steps: int, generator: torch.Generator, observation: Tree, flags: Tensor | None) -> Actor:
         """An `Actor` that samples, good for `n_steps` calls. It reads `observation` and `flags` at each."""
         head, rows = self.head, self._leaves[0].of(observation).shape[0]
         block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
-        make = partial(lower, self.act, self, observation, flags, self.anchor.new_zeros(rows, *head.noise_shape))
-        lowered = self._for_rollouts.get(self, make, observation, flags)
+        sample = self.sampler(observation, flags)
 
         def steps() -> Iterator[Any]:
             for start in range(0, n_steps, block):
                 noise = head.noise((min(block, n_steps - start), rows), generator).to(self.anchor)
-                if lowered:
-                    yield from map(lowered, noise.numpy())
-                else:
-                    yield from map(self.actor_for(observation, flags), noise)
+                yield from map(sample, writable(noise))
 
         return steps().__next__
+
+    def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
+        """From noise to what an `Actor` returns. Get a new one whenever layers or hooks may have changed."""
+        anchor, rows = self.anchor, self._leaves[0].of(observation).shape[0]
+        make = partial(lower, self.act, self, observation, flags, anchor.new_zeros(rows, *self.head.noise_shape))
+        act = self.actor_for(observation, flags)
+        return self._for_rollouts.get(self, make, observation, flags) or (lambda noise: act(like(noise, anchor)))
 
     def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
         """An `Actor` that takes the most likely action, unless it is called with noise."""

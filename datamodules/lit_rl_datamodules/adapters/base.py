@@ -131,6 +131,18 @@ def writable(tensor: Tensor) -> Array:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
+def as_tensor(array: Array) -> Tensor:
+    """The inverse of `writable`."""
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+
+
+def like(array: Array, other: Array) -> Array:
+    """`array` as the same kind of array as `other`, on its device. It is copied only if it must be."""
+    if type(other) is np.ndarray:
+        return array if type(array) is np.ndarray else array.numpy(force=True)
+    return as_tensor(array).to(other.device, non_blocking=not other.is_cpu)
+
+
 def on_host(array: Array, dtype: DTypeLike | None) -> NDArray[Any]:
     """A copy as a NumPy array."""
     return np.array(array.numpy(force=True) if isinstance(array, Tensor) else array, dtype)

@@ -1,0 +1,235 @@
+"""The replay buffer: a ring of observations, each of which links to its successor.
+
+A slot holds an observation, the action taken on it, the reward, and the slot of what came next. An episode's last
+observation and each environment's newest one link to themselves, so a walk along the links can cross neither an
+episode's end nor the write head. A successor is newer than its predecessor, and so outlives it.
+
+On the CPU the arrays are NumPy's, whose small operations cost a third of PyTorch's. Elsewhere they are tensors. The
+code keeps to what both have, and never waits for the device.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_rl_datamodules.adapters.base import Array, Envs, as_tensor, like, writable
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.memory import place_buffer
+from lit_rl_datamodules.priorities import Priorities
+from lit_rl_datamodules.rollout import Step
+from lit_rl_datamodules.spaces import Tree, nest
+
+MAX_SLOTS = 2**31 - 1
+MIN_PRIORITY = 1e-6
+"""Added to each error, so that every transition can be drawn again."""
+
+_UNLINKED, _GOES_ON, _TERMINATES = range(3)
+
+
+class Transitions(NamedTuple):
+    """A minibatch of `B` windows of up to `n_steps` steps. The target is `reward + discount * value(next)`."""
+
+    observation: Tree
+    action: Tensor
+    """[B, ...] The policy's own sample: an index from 0, or floats from -1 to 1."""
+    reward: Tensor
+    """[B] The discounted sum over the window."""
+    discount: Tensor
+    """[B] Gamma to the power of the window's length, or 0 if the episode terminated in it."""
+    next_observation: Tree
+    next_mask: Tensor | None
+    weight: Tensor | None
+    """[B] Importance weights of at most 1, if sampling is prioritised."""
+
+
+class Replay:
+    """Stores the steps of one batch of environments.
+
+    Args:
+        envs: The environments, after a reset.
+        action: An example of one stored action, on the device that learns.
+        size: How many observations to keep, beside each environment's newest.
+        gamma: The discount.
+        n_steps: The longest window.
+        alpha: The power of an error that gives its priority. None samples uniformly.
+        ranks_here: How many processes share this machine's memory.
+    """
+
+    def __init__(
+        self,
+        envs: Envs,
+        action: Tensor,
+        size: int,
+        gamma: float,
+        n_steps: int = 1,
+        alpha: float | None = None,
+        ranks_here: int = 1,
+    ) -> None:
+        if size < 3 * envs.num_envs:
+            raise InputError(f"`buffer_size` is {size}, but {envs.num_envs} environment(s) need {3 * envs.num_envs}.")
+        self.envs, self.capacity, self.n_steps, self.alpha = envs, size + envs.num_envs, n_steps, alpha
+        self.beta: Callable[[], float] = lambda: 1.0
+        """How far the importance weights undo the priorities."""
+        layout = [(tensor.shape[1:], tensor.dtype) for tensor in envs.seen]
+        layout += [(action.shape, action.dtype), *((torch.Size(), t) for t in (envs.dtype, torch.int32, torch.int32))]
+        extra = 1 if alpha is None else 6
+        self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + extra)
+        self._target, self.device = action.device, place_buffer(self.nbytes, action.device, ranks_here)
+        if self.capacity > MAX_SLOTS:
+            raise InputError(f"`buffer_size` must be below {MAX_SLOTS - envs.num_envs:,}.")
+        # Memory that was never written costs nothing.
+        self._columns = [writable(torch.empty(self.capacity, *s, dtype=t, device=self.device)) for s, t in layout]
+        *self._seen, self._action, self._reward, self._after, self._kind = self._columns
+        self._linked = np.zeros(self.capacity, bool)
+        """On the host, which slots start a transition."""
+        self._discounts = writable(torch.tensor([1.0, gamma, 0.0], dtype=envs.dtype, device=self.device))
+        self._priorities = None if alpha is None else Priorities(self.capacity, self.device)
+        self._highest = like(np.ones(1, np.float32), self._reward)
+        self._rows = like(np.arange(envs.num_envs, dtype=np.int32), self._reward)
+        self._head = self._filled = 0
+        self._newest = slice(0, 0)
+
+    def __len__(self) -> int:
+        """The number of transitions."""
+        return int(np.count_nonzero(self._linked))
+
+    # Writing
+
+    def begin(self, seen: Sequence[Array]) -> None:
+        """Store the first observations of new episodes. Those in progress count as truncated."""
+        self._newest = self._append(seen)
+
+    def add(self, step: Step, seen: Sequence[Array]) -> None:
+        """Store a step from the newest observations, after which the environments show `seen`."""
+        slots, endings = self._newest, step.endings
+        # A next-step vector environment shows an episode's last observation itself.
+        lasts = [] if self.envs.pauses_after_end else [self._append_last(ending.final) for ending in endings]
+        self._newest = self._append(seen)
+        self._action[slots] = like(step.sample, self._reward)
+        self._reward[slots] = like(step.reward, self._reward)
+        self._after[slots] = self._rows + self._newest.start
+        self._kind[slots], self._linked[slots] = _GOES_ON, True
+        if self._priorities is not None:
+            self._priorities.set(self._rows + slots.start, self._highest)
+        for ending, last in zip(endings, lasts, strict=False):
+            self._after[slots.start + ending.row] = last
+        for ending in endings:
+            self._kind[slots.start + ending.row] = _TERMINATES if ending.terminated else _GOES_ON
+        for row in step.idle:
+            self._unlink(slots.start + row, 1)
+
+    def _append_last(self, final: Sequence[Array]) -> int:
+        slot: int = self._append([field[None] for field in final]).start
+        if self.envs.mask_source:  # a last state may allow nothing, but a target needs some action's value
+            self._seen[-1][slot] |= self.envs.masks.stuck(self._seen[-1][slot])
+        return slot
+
+    def _append(self, fields: Sequence[Array]) -> slice:
+        count = len(fields[0])
+        if self._head + count > self.capacity:
+            self._unlink(self._head, self._filled - self._head)  # their successors are next to go
+            self._head = 0
+        slots = self._unlink(self._head, count)
+        for column, field in zip(self._seen, fields, strict=True):
+            column[slots] = like(field, column)
+        self._head = slots.stop
+        self._filled = max(self._filled, slots.stop)
+        return slots
+
+    def _unlink(self, start: int, count: int) -> slice:
+        slots = slice(start, start + count)
+        own = like(np.arange(start, start + count, dtype=np.int32), self._reward)
+        self._after[slots], self._reward[slots], self._kind[slots], self._linked[slots] = own, 0, _UNLINKED, False
+        if self._priorities is not None:
+            self._priorities.set(own, 0.0)
+        return slots
+
+    # Reading
+
+    def sample(self, count: int, generator: np.random.Generator) -> Transitions:
+        """Draw `count` transitions with replacement."""
+        weight = None
+        if self._priorities is None:
+            slots = like(self._uniform(count, generator), self._reward)
+        else:
+            slots = self._drawn = self._priorities.draw(count, generator)
+            priority = self._priorities.leaves[slots]
+            weight = self._out((priority.min() / priority) ** self.beta())
+        reward, discount, after = self._reward[slots], self._discounts[self._kind[slots]], self._after[slots]
+        for _ in range(self.n_steps - 1):  # an unlinked slot adds no reward, discounts by 1 and leads to itself
+            reward += discount * self._reward[after]
+            discount *= self._discounts[self._kind[after]]
+            after = self._after[after]
+        return Transitions(
+            self._observations(slots),
+            self._out(self._action[slots]),
+            self._out(reward),
+            self._out(discount),
+            self._observations(after),
+            self._out(self._seen[-1][after]) if self.envs.mask_source else None,
+            weight,
+        )
+
+    def reprioritise(self, errors: Tensor) -> None:
+        """Give the transitions of the latest sample the priorities of their [B] absolute errors."""
+        if self._priorities is not None:
+            priority = (like(errors.float(), self._reward) + MIN_PRIORITY) ** self.alpha
+            self._priorities.set(self._drawn, priority)
+            self._highest = self._highest.clip(min=priority.max())
+
+    def latest(self, count: int) -> Tree:
+        """The observations on which the latest `count` steps were taken."""
+        span = min(self._filled, 2 * count + 3 * self.envs.num_envs)
+        slots = np.arange(self._head - span, self._head) % self._filled
+        return self._observations(like(slots[self._linked[slots]][::-1][:count].copy(), self._reward))
+
+    def _uniform(self, count: int, generator: np.random.Generator) -> Array:
+        slots = (generator.random(count) * self._filled).astype(np.int64)
+        while (missed := (~self._linked[slots]).nonzero()[0]).size:
+            slots[missed] = generator.random(missed.size) * self._filled
+        return slots
+
+    def _observations(self, slots: Array) -> Tree:
+        return nest(self.envs.observation_space, (self._out(column[slots]) for column in self._seen))
+
+    def _out(self, array: Array) -> Tensor:
+        tensor = as_tensor(array)
+        return tensor if self._target.type == "cpu" else tensor.to(self._target, non_blocking=True)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled part. On the CPU it shares the buffer's memory."""
+
+        def filled(array: Array) -> Tensor:
+            return as_tensor(array[: self._filled]).cpu()
+
+        return {
+            "columns": [filled(column) for column in self._columns],
+            "priorities": None if self._priorities is None else filled(self._priorities.leaves),
+            "highest": float(self._highest[0]),
+            "capacity": self.capacity,
+            "head": self._head,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a saved buffer, or its newest part if this one is smaller."""
+        columns, priorities, head = state["columns"], state["priorities"], state["head"]
+        if state["capacity"] != self.capacity:  # lay it out afresh, oldest first
+            order = torch.arange(len(columns[0])).roll(-head)[-self.capacity :]
+            moved = torch.empty_like(columns[-2]).index_put_((order,), torch.arange(len(order), dtype=torch.int32))
+            columns, head = [column[order] for column in columns], len(order)
+            columns[-2], priorities = moved[columns[-2]], None if priorities is None else priorities[order]
+        self._head, self._filled = head, len(columns[0])
+        self._newest = slice(head - self.envs.num_envs, head)
+        for column, saved in zip(self._columns, columns, strict=True):
+            as_tensor(column)[: self._filled].copy_(saved)
+        linked = columns[-1] != _UNLINKED
+        self._linked[: self._filled] = linked.numpy()
+        if self._priorities is not None:
+            self._highest[0] = state["highest"]
+            self._priorities.set_all(linked.float() if priorities is None else priorities)

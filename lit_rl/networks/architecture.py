@@ -1,0 +1,147 @@
+"""From an algorithm's arguments to the parts of its networks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from lit_rl.networks.encoders import default_encoder, example, is_image
+from lit_rl.networks.layers import MLP, Activation
+from lit_rl.networks.normalizers import ObservationNormalizer
+from lit_rl.networks.policy import H, Policy
+from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.spaces import Space, Tree
+
+NetArch: TypeAlias = list[int] | dict[str, list[int]]
+NetworkFactory: TypeAlias = Callable[..., nn.Module]
+
+MAX_WIDTH = 65_536
+
+
+@dataclass
+class Architecture:
+    """How to build networks. The first fields are documented as arguments of the algorithms."""
+
+    net_arch: NetArch | None
+    activation: Activation
+    share_encoder: bool = False
+    ortho_init: bool = False
+    normalize_observations: bool = False
+    critic_keys: Sequence[str] = ()
+    encoder: NetworkFactory | None = None
+    actor: NetworkFactory | None = None
+    critic: NetworkFactory | None = None
+    layer_norm: bool = False
+    parts: Sequence[str] = ("shared", "pi", "vf")
+    """The keys that `net_arch` may have."""
+    default: Sequence[int] = (64, 64)
+    default_for_images: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        # The encoder can be shared only by two built-in networks that read the same observation.
+        self.share_encoder = self.share_encoder and not (self.critic_keys or self.actor or self.critic)
+        for part in self.parts:
+            self.hidden(part, None)
+        if self.hidden("shared", None) and not self.share_encoder:
+            raise InputError(
+                "`net_arch` has shared layers, which need `share_encoder` and no `critic_keys`, `actor` or `critic`."
+            )
+        if self.encoder and self.actor and self.critic:
+            raise InputError("`encoder` would go unused, because `actor` and `critic` are whole networks.")
+
+    def hidden(self, part: str, space: Space | None) -> list[int]:
+        """The widths of one part's hidden layers."""
+        given = self.net_arch
+        if given is None:
+            given = list(self.default_for_images if space is not None and is_image(space) else self.default)
+        layers = given if isinstance(given, Mapping) else {key: given for key in self.parts if key != "shared"}
+        for key, widths in layers.items():
+            checks.choice("a key of net_arch", key, *self.parts)
+            if not isinstance(widths, list | tuple):
+                raise InputError(f"`net_arch` must list layer widths, not {widths!r}.")
+        return [checks.count("net_arch", width, high=MAX_WIDTH) for width in layers.get(part, [])]
+
+    def make_encoder(self, space: Space) -> tuple[nn.Module, int]:
+        """An encoder and the number of its features."""
+        encoder = self.encoder(space) if self.encoder else default_encoder(space, self.ortho_init)
+        shape = self._output_shape("encoder", encoder, space)
+        if len(shape) != 1:
+            raise InputError(f"`encoder` must return [batch, features], not [batch, *{shape}].")
+        if hidden := self.hidden("shared", space):
+            layers = MLP(shape[0], hidden, self.activation, None, 1.0 if self.ortho_init else None)
+            return nn.Sequential(encoder, layers), hidden[-1]
+        return encoder, shape[0]
+
+    def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int, gain: float = 1.0) -> MLP:
+        gain_if_orthogonal = gain if self.ortho_init else None
+        layer_norm = self.layer_norm and part != "pi"
+        return MLP(n_features, self.hidden(part, space), self.activation, n_outputs, gain_if_orthogonal, layer_norm)
+
+    def make_actor(self, space: Space, n_outputs: int) -> tuple[nn.Module, int, nn.Module]:
+        """An encoder, the number of its features and the layers after it. A user's whole actor has no encoder."""
+        if self.actor:
+            return nn.Identity(), 0, self.checked("actor", self.actor(space, n_outputs), space, [(n_outputs,)])
+        encoder, n_features = self.make_encoder(space)
+        return encoder, n_features, self.make_layers("pi", space, n_features, n_outputs, gain=0.01)
+
+    def checked(
+        self, name: str, network: nn.Module, space: Space, shapes: Sequence[tuple[int, ...]], *inputs: Tensor
+    ) -> nn.Module:
+        """A user's whole network, if one row of its output has one of these shapes. `inputs` have two rows."""
+        if (shape := self._output_shape(name, network, space, *inputs)) not in shapes:
+            raise InputError(f"`{name}` must return shape {shapes[0]} for each observation, not {shape}.")
+        return network
+
+    def _output_shape(self, name: str, network: Any, space: Space, *inputs: Tensor) -> tuple[int, ...]:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"`{name}` must make a torch.nn.Module, not {type(network).__name__}.")
+        normalizer = ObservationNormalizer(space, self.normalize_observations)
+        with torch.no_grad():
+            output = network.eval()(normalizer(example(space, 2, torch.get_default_dtype())), *inputs)
+        if not isinstance(output, Tensor):
+            raise InputError(f"`{name}` must return a tensor, not {type(output).__name__}.")
+        return tuple(output.shape[1:])
+
+
+class Networks(nn.Module, Generic[H]):
+    """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
+
+    def __init__(self, space: Space, action_space: Space, head: H, design: Architecture) -> None:
+        super().__init__()
+        self.critic_keys = list(design.critic_keys)
+        own_space, secret_space = _split(space, self.critic_keys)
+        normalizer = ObservationNormalizer(own_space, design.normalize_observations)
+        self.policy = Policy(own_space, action_space, normalizer, *self.make_actor(own_space, head, design), head)
+        self.critic_normalizer = ObservationNormalizer(secret_space, design.normalize_observations)
+
+    def make_actor(self, space: Space, head: H, design: Architecture) -> tuple[nn.Module, nn.Module]:
+        """The policy's encoder and the layers after it."""
+        encoder, self.n_features, actor = design.make_actor(space, head.n_inputs)
+        return encoder, actor
+
+    def normalize(self, observation: Tree) -> Tree:
+        normalized = self.policy.normalizer(observation)
+        return normalized | self.critic_normalizer(observation) if self.critic_keys else normalized
+
+    def update_normalizers(self, observation: Tree) -> None:
+        self.policy.normalizer.update(observation)
+        self.critic_normalizer.update(observation)
+
+    def visible(self, observation: Tree) -> Tree:
+        """What the policy sees of a normalised observation."""
+        if not self.critic_keys:
+            return observation
+        return {key: part for key, part in observation.items() if key not in self.critic_keys}
+
+
+def _split(space: Space, critic_keys: Sequence[str]) -> tuple[Space, spaces.Dict]:
+    """What the actor sees, and what only the critic does."""
+    if not critic_keys:
+        return space, spaces.Dict()
+    if not isinstance(space, spaces.Dict) or not set(critic_keys) < set(space.keys()):
+        raise InputError(f"`critic_keys` must be some, but not all, keys of a Dict: {critic_keys} of {space}.")
+    own = spaces.Dict([(key, part) for key, part in space.items() if key not in critic_keys])
+    return own, spaces.Dict([(key, space[key]) for key in critic_keys])

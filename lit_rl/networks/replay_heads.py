@@ -1,0 +1,98 @@
+"""The heads of the off-policy algorithms. A Box's samples run from -1 to 1, which is how critics read them."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl.networks.heads import LOG_SQRT_2PI, BoxHead, Categorical, full_precision, log_slope
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.spaces import Space
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+def _unfit(algorithm: str, needs: str, space: Space) -> InputError:
+    fitting = "PPO"
+    if isinstance(space, spaces.Discrete):
+        fitting = "DQN or PPO"
+    elif isinstance(space, spaces.Box):
+        fitting = "SAC, TD3, DDPG or PPO" if Bounded.is_bounded(space) else "PPO, or give the Box finite bounds"
+    return InputError(f"{algorithm} needs {needs}, but the action space is {space}. Use {fitting}.")
+
+
+class Bounded(BoxHead):
+    """A head for a Box with finite bounds."""
+
+    def __init__(self, space: Space, algorithm: str) -> None:
+        if not (isinstance(space, spaces.Box) and self.is_bounded(space)):
+            raise _unfit(algorithm, "a Box of actions with finite bounds", space)
+        super().__init__(space)
+        self.n_actions = self.n_inputs
+
+    def uniform(self, rows: int, mask: Tensor | None, generator: torch.Generator) -> Tensor:
+        """Samples for the warm-up."""
+        return (2 * torch.rand(rows, self.n_actions, generator=generator) - 1).to(self.low)
+
+
+class Deterministic(Bounded):
+    """The tanh of the outputs. Noise is added after it, and `noise` is Gaussian with the deviation `sigma`."""
+
+    def __init__(self, space: Space, algorithm: str, sigma: float) -> None:
+        super().__init__(space, algorithm)
+        self.sigma = sigma
+
+    def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
+        return self.sigma * super().noise(batch, generator)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        action = full_precision(outputs).tanh()
+        return action if noise is None else (action + noise).clamp(-1.0, 1.0)
+
+
+class TanhGaussian(Bounded):
+    """The tanh of a Gaussian. The outputs are its means, then its log-deviations."""
+
+    def __init__(self, space: Space, algorithm: str) -> None:
+        super().__init__(space, algorithm)
+        self.n_inputs = 2 * self.n_actions
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return (outputs[:, : self.n_actions] if noise is None else self._draw(outputs, noise)[0]).tanh()
+
+    def sample_with_log_prob(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Samples through which gradients flow, and their [B] log-densities (Haarnoja et al. 2018, equation 26)."""
+        raw, log_std = self._draw(outputs, noise)
+        return raw.tanh(), -(0.5 * noise.square() + log_std + LOG_SQRT_2PI).sum(-1) - log_slope(raw)
+
+    def _draw(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = full_precision(outputs)
+        log_std = outputs[:, self.n_actions :].clamp(*LOG_STD_RANGE)
+        return torch.addcmul(outputs[:, : self.n_actions], log_std.exp(), noise), log_std
+
+
+class EpsilonGreedy(Categorical):
+    """The legal action of the highest value, or at times any legal action.
+
+    A row of noise is uniform numbers, with the exploration rate taken from the first. If that leaves it below 0,
+    the others stand in for the values. `noise` uses the rate `epsilon`.
+    """
+
+    def __init__(self, space: Space, algorithm: str, epsilon: float) -> None:
+        if not isinstance(space, spaces.Discrete):
+            raise _unfit(algorithm, "Discrete actions", space)
+        super().__init__(space)
+        self.epsilon, self.noise_shape = epsilon, (self.n_inputs + 1,)
+
+    def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
+        noise = torch.rand(*batch, *self.noise_shape, generator=generator)
+        noise[..., 0] -= self.epsilon
+        return noise
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        if noise is not None:
+            outputs = torch.where(noise[:, :1].lt(0), noise[:, 1:], outputs)
+        return (outputs if mask is None else torch.where(mask, outputs, -torch.inf)).argmax(-1)
+
+    def uniform(self, rows: int, mask: Tensor | None, generator: torch.Generator) -> Tensor:
+        """Samples for the warm-up."""
+        return self.sample(torch.rand(rows, self.n_inputs, generator=generator).to(self.start.device), mask, None)
