@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -32,30 +33,35 @@ def run(workload: str, arguments: list[str], cache: str) -> Result:
     return result
 
 
-def compare(workload: str, repeats: int) -> None:
-    runs: dict[str, list[Result]] = {name: [] for name in CONTENDERS}
+def compare(workload: str, repeats: int, device: str) -> None:
+    # JAX on a GPU is an installation of its own.
+    contenders = {name: variants for name, variants in CONTENDERS.items() if device == "cpu" or name != "SBX"}
+    runs: dict[str, list[Result]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(repeats):  # in turns, so that the machine's drift reaches all alike
-            for name, variants in CONTENDERS.items():
-                runs[name] += [run(workload, arguments, cache) for arguments in variants]
-        long_run = run(workload, ["eager", "--scale", "10"], cache)
+            for name, variants in contenders.items():
+                runs[name] += [run(workload, [*arguments, "--device", device], cache) for arguments in variants]
+        on_policy = device == "cpu" and WORKLOADS[workload].algorithm == "PPO"  # replay grows by design
+        long_run = run(workload, ["eager", "--scale", "10"], cache) if on_policy else None
     rates = {name: max(result["steps_per_second"] for result in results) for name, results in runs.items()}
     print(f"\n| {workload} | Steps/s | vs SB3 | vs SBX | Start-up, cold / warm (s) | Peak (MB) | `predict` (µs) |")
     print("|---|---|---|---|---|---|---|")
     for name, results in runs.items():
         rate, first, last = rates[name], results[0], results[-1]
         print(
-            f"| {name} | {rate:,.0f} | {rate / rates['Stable-Baselines3']:.2f} | {rate / rates['SBX']:.2f} "
+            f"| {name} | {rate:,.0f} | {rate / rates['Stable-Baselines3']:.2f} | {rate / rates.get('SBX', math.nan):.2f} "
             f"| {first['start_up_seconds']:.1f} / {last['start_up_seconds']:.1f} | {last['peak_megabytes']:.0f} "
             f"| {min(result['predict_microseconds'] for result in results):.0f} |"
         )
-    print(f"\nWith `compile=False` and ten times the steps, the peak is {long_run['peak_megabytes']:.0f} MB.")
+    if long_run:
+        print(f"\nWith `compile=False` and ten times the steps, the peak is {long_run['peak_megabytes']:.0f} MB.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="the best of this many runs counts")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     for chosen in args.workloads:
-        compare(chosen, args.repeats)
+        compare(chosen, args.repeats, args.device)

@@ -6,6 +6,7 @@ from lit_rl.algorithms.dqn import DQN
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
 from lit_rl.algorithms.td3 import TD3
+from lit_rl.run_dir import RunDir
 from lit_rl_datamodules import Cycle, EnvDataModule, Episode, InputError, Rollout, Transitions
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Episode",
     "InputError",
     "Rollout",
+    "RunDir",
     "Transitions",
     "load",
 ]

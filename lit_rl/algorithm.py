@@ -11,17 +11,19 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lit_rl import checkpoints
+from lit_rl import checkpoints, internals
 from lit_rl.arguments import CODE, outermost_arguments
 from lit_rl.callbacks.run import Run
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Update
 from lit_rl.metrics import Report, absent_shares, summarise
+from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
+from lit_rl.resume import Progress
 from lit_rl.schedules import ScheduleLike, schedule
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import Source, check_format, read_checkpoint
+from lit_rl_datamodules.files import KEY, RUN_KEY, Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
 from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
@@ -39,8 +41,10 @@ class Algorithm(LightningModule, ABC):
     """Arguments without which a loaded model can still act."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments that the weights depend on."""
-    run_state: ClassVar[tuple[str, ...]] = ()
+    run_state: ClassVar[tuple[str, ...]] = ("reward_normalizer",)
     """Submodules that `init_from` does not take over."""
+    transient: ClassVar[tuple[str, ...]] = ("_compiler", "report")
+    """Attributes that belong to one call of `fit`, and that a copy of the model goes without."""
 
     def __init__(self, *, total_timesteps: Count, compile: CompileChoice, num_threads: Count | None) -> None:
         super().__init__()
@@ -64,6 +68,10 @@ class Algorithm(LightningModule, ABC):
         self.compiled = False
         """Whether the latest cycle's updates ran compiled."""
         self.schedules: dict[str, Callable[[float], float]] = {}
+        self.threads: int | None = None
+        """PyTorch's threads in the latest run."""
+        self.reward_normalizer: RewardNormalizer | None = None
+        self.progress = Progress()
         self._run = Run()
 
     # What an algorithm defines
@@ -135,6 +143,10 @@ class Algorithm(LightningModule, ABC):
             raise InputError("Give the Trainer the task, as in `trainer.fit(model, EnvDataModule('CartPole-v1'))`.")
         return datamodule
 
+    @property
+    def is_dev_run(self) -> bool:
+        return bool(self.trainer.fast_dev_run)  # type: ignore[attr-defined]
+
     # Set-up
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -142,6 +154,9 @@ class Algorithm(LightningModule, ABC):
         # The Trainer decides on its limit of 1,000 epochs before it calls any hook.
         if name == "trainer" and isinstance(value, Trainer):
             self._run.lift_epoch_limit(value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in self.transient}
 
     def configure_callbacks(self) -> Sequence[Callback]:
         return self._run.attach(self.trainer)
@@ -168,27 +183,36 @@ class Algorithm(LightningModule, ABC):
     # Training
 
     def draw_seed(self) -> int:
-        """Seed `self.generator`, and return a seed for this rank's environments."""
+        """Seed `self.generator` and NumPy's `self.rng`, and return a seed for this rank's environments."""
         # One draw from the global generator decides the run. Ranks and resumed runs get streams of their own.
         entropy = [int(torch.randint(2**62, ())), self.global_rank, self.env_steps]
         env_seed, own_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
         self.generator = torch.Generator().manual_seed(own_seed)
+        self.rng = np.random.default_rng([*entropy, 1])
+        if self.reward_normalizer is not None:
+            self.reward_normalizer.running = None
         return int(env_seed)
 
     def start_training(self) -> None:
         """Called once the Trainer has restored all it will."""
         assert self.task.train_envs is not None
+        self.progress.start(self)
         self.policy.needs_mask |= self.task.train_envs.mask_source is not None
         self.report = Report()
         self._values: dict[str, float] = {}
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
         self.apply_schedules(self.env_steps)
-        self._compiler = Compiler(self.compile_choice, self.planned_updates(), self.device)
+        planned = 0 if self.is_dev_run else self.planned_updates()
+        self._compiler = Compiler(self.compile_choice, planned, self.device)
         self.updates = self.configure_updates(self._compiler)
         self._last_log = self.global_step, self.env_steps, time.perf_counter()
         if self.env_steps >= self.total_timesteps:
             rank_zero_info(f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on.")
-            self.trainer.should_stop = True
+            self._run.finish(self.trainer)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        internals.set_log_step(self.trainer, self.env_steps)  # the last hook before callbacks see a batch start
+        return batch
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
         if self.training:
@@ -203,7 +227,8 @@ class Algorithm(LightningModule, ABC):
         if not self._is_finite():
             raise self.diverged()
         if self.env_steps >= self.total_timesteps or 0 <= self.trainer.max_steps <= self.global_step:
-            self.trainer.should_stop = True  # which also brings a last validation
+            self._run.finish(self.trainer)
+        internals.set_log_step(self.trainer, self.env_steps)
         self._log_cycle()
         self.apply_schedules(self.env_steps)
 
@@ -234,7 +259,7 @@ class Algorithm(LightningModule, ABC):
     def _log_cycle(self) -> None:
         trainer, (updates, steps, then) = self.trainer, self._last_log
         ends_epoch = trainer.is_last_batch or trainer.should_stop
-        if not ends_epoch and self.global_step - updates < trainer.log_every_n_steps:  # type: ignore[attr-defined]
+        if not ends_epoch and self.global_step - updates < self._run.log_every:
             return
         now = time.perf_counter()
         rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
@@ -288,8 +313,8 @@ class Algorithm(LightningModule, ABC):
         is_new = self.spaces is None
         with torch.random.fork_rng(devices=[]):
             self._use_spaces(restore(state["spaces"][0]), restore(state["spaces"][1]), "the checkpoint")
-        if is_new and state["double"]:
-            self.double()
+        if state["double"] and (is_new or self.policy.anchor.dtype == torch.float64):
+            self.double()  # now, or the parts that the constructor made would round what they load
         self.env_steps, self.policy.needs_mask = state["env_steps"], state["needs_mask"]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
@@ -299,12 +324,36 @@ class Algorithm(LightningModule, ABC):
             raise InputError(f"The saved weights do not fit the model's networks. {error}") from error
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self._is_finite():
+            raise self.diverged()
         checkpoint.update(checkpoints.entries(self, checkpoint))
+        if checkpoint.get("optimizer_states"):
+            checkpoint[RUN_KEY] = self.progress.states(self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_arguments(self, check_format(checkpoint))
         if self._run.fitting:
             checkpoints.prepare_resume(self, checkpoint)
+            self.progress.saved = checkpoint.get(RUN_KEY, ())
+            if len(self.progress.saved) == self.trainer.world_size:
+                self._run.saved_threads = checkpoint[KEY]["threads"]
+
+    def run_state_dict(self) -> dict[str, Any]:
+        """Plain data that this rank needs to go on exactly, other than the state dict, optimisers and generators."""
+        return {"running_return": self.reward_normalizer and self.reward_normalizer.running}
+
+    def load_run_state(self, state: Mapping[str, Any], continues: bool) -> None:
+        """The inverse of `run_state_dict`. Unless the run `continues`, new episodes have begun."""
+        if continues and self.reward_normalizer and state["running_return"] is not None:
+            self.reward_normalizer.running = state["running_return"].to(self.policy.anchor, copy=True)
+
+    def generators(self) -> dict[str, Any]:
+        """The states of `generator` and `rng`."""
+        return {"torch": self.generator.get_state(), "numpy": self.rng.bit_generator.state}
+
+    def load_generators(self, states: Mapping[str, Any]) -> None:
+        self.generator.set_state(states["torch"].clone())
+        self.rng.bit_generator.state = states["numpy"]
 
 
 def load(checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any) -> Algorithm:

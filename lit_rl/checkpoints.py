@@ -1,18 +1,19 @@
 """Our part of a checkpoint: what goes in, and how it is checked on the way out."""
 
+import copy
 import os
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rl.arguments import CODE, keywords
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY
 from lit_rl_datamodules.names import find_imported, load_plugins, name_of
+from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
 
 if TYPE_CHECKING:
@@ -28,7 +29,20 @@ def entries(model: "Algorithm", checkpoint: Mapping[str, Any]) -> dict[str, Any]
         key: to_plain(checkpoint.get(key, {}), ()) | arguments
         for key, arguments in ((MODEL_KEY, model.arguments), (DATA_KEY, model.task.arguments))
     }
+    if "callbacks" in checkpoint:
+        plain["callbacks"] = _packed_callbacks(checkpoint["callbacks"])
     return plain | {KEY: _header(model)}
+
+
+def _packed_callbacks(states: Mapping[str, Any]) -> dict[str, Any]:
+    """One NumPy number in a callback's state would otherwise keep the whole file from loading."""
+    packed = {}
+    for name, state in states.items():
+        try:
+            packed[name] = pack(state)
+        except TypeError as error:
+            rank_zero_warn(f"The state of {name} is left out of checkpoints, because {error}.")
+    return packed
 
 
 def _class_name(cls: type) -> str:
@@ -44,10 +58,12 @@ def _header(model: "Algorithm") -> dict[str, Any]:
         "task": model.task.factory.identity,
         "seed": None if seed is None else int(seed),
         "precision": str(trainer.precision),
+        "accelerator": model.trainer.strategy.root_device.type,
         "devices": trainer.num_devices,
         "num_nodes": trainer.num_nodes,
-        "threads": torch.get_num_threads(),
+        "threads": model.threads,
         "compiled": model.compiled,
+        "metrics": {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1},
     }
 
 
@@ -102,17 +118,19 @@ def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, 
 
 def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
     """Refuse arguments under which the saved weights would mean something else."""
-    saved = checkpoint[MODEL_KEY]
+    saved, name = checkpoint[MODEL_KEY], checkpoint[KEY]["algorithm"]
+    if (built_in := vars(sys.modules["lit_rl"]).get(name)) and not isinstance(model, built_in):
+        raise InputError(f"The checkpoint holds a {name}, not a {type(model).__name__}. Use `lit_rl.load`.")
     for name in model.fixed_arguments:
         old, new = saved.get(name), model.arguments.get(name)
         if _differ(name, old, new):
             raise InputError(f"`{name}` is {new!r}, but the checkpoint's weights fit only {old!r}.")
 
 
-def prepare_resume(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
+def prepare_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     """Refuse to continue a run from weights alone, on another environment or with another optimiser."""
     advice = "Start a new run from its weights with --init_from, or `init_from` in Python."
-    if "optimizer_states" not in checkpoint:
+    if not checkpoint.get("optimizer_states"):
         raise InputError(f"The checkpoint holds only weights, so its run cannot continue. {advice}")
     saved = checkpoint[MODEL_KEY]
     old, new = checkpoint[KEY]["task"], model.task.factory.identity
@@ -126,6 +144,8 @@ def prepare_resume(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
             f"The run now ends at {model.total_timesteps:,} steps, not {int(saved['total_timesteps']):,}. "
             "Its schedules are read against the new total."
         )
+    checkpoint["callbacks"] = unpack(checkpoint["callbacks"])
+    checkpoint["optimizer_states"] = copy.deepcopy(checkpoint["optimizer_states"])  # or they stay mapped to the file
 
 
 def _differ(name: str, old: Any, new: Any) -> bool:

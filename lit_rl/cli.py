@@ -1,6 +1,7 @@
 """The command `lit-rl`."""
 
 import argparse
+import errno
 import os
 import re
 import sys
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -20,9 +22,10 @@ from lit_rl import checkpoints
 from lit_rl.algorithm import Algorithm
 from lit_rl.callbacks.files import Best, Last, SaveResolvedConfig
 from lit_rl.internals import PlainCLI
+from lit_rl.run_dir import RunDir
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.factory import different_tasks
-from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
 COMMANDS = {
@@ -39,6 +42,18 @@ def _as_message() -> Iterator[None]:
     try:
         yield
     except (InputError, MisconfigurationException) as error:
+        sys.exit(f"lit-rl: error: {error}")
+    except OSError as error:
+        if error.errno not in (
+            errno.EACCES,
+            errno.EDQUOT,
+            errno.EEXIST,
+            errno.EFBIG,
+            errno.ENOSPC,
+            errno.ENOTDIR,
+            errno.EROFS,
+        ):
+            raise
         sys.exit(f"lit-rl: error: {error}")
 
 
@@ -79,6 +94,7 @@ class CLI(PlainCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
         add("--init_from", type=str | None, help="For fit: start a new run from this checkpoint's weights.")
+        add("--run_dir", type=str | None, help="For fit: the run's folder. If it holds a run, that continues.")
         add("--best.monitor", type=str | None, help="The logged value that picks best.ckpt (val/return).")
         add("--best.mode", choices=("max", "min"), default="max", help="Whether more or less of it is better.")
 
@@ -87,6 +103,10 @@ class CLI(PlainCLI):
         given = sys.argv[1:] if args is None else args
         command, flags = given[:1], given[1:]
         found = _peek(flags)
+        self.run_dir = RunDir(str(found["run_dir"])) if found.get("run_dir") and command == ["fit"] else None
+        if self.run_dir and (last := self.run_dir.last):
+            found.update(ckpt_path=last, init_from=None)
+            flags = [*flags, "--init_from=null"]
         if found.get("ckpt_path") and found.get("init_from"):
             raise InputError("Give --ckpt_path to continue a run or --init_from to start one, not both.")
         self.source = str(found.get("ckpt_path") or found.get("init_from") or "")
@@ -96,9 +116,10 @@ class CLI(PlainCLI):
             flags = ["--trainer.logger=false", *flags]
         if self.source:
             self.checkpoint, self.flags = read_checkpoint(self.source), flags
+            self.checkpoint.pop(RUN_KEY, None)
             # The source comes last, where a config's null cannot cancel it.
             source = f"--{'ckpt_path' if found.get('ckpt_path') else 'init_from'}={self.source}"
-            flags = [*_saved_flags(self.checkpoint, found), *flags, source]
+            flags = [*_saved_flags(self.checkpoint, found, command == ["fit"]), *flags, source]
             self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
         self.config = parser.parse_args(command + flags)
         self.options = self.config[self.config.subcommand]
@@ -113,14 +134,14 @@ class CLI(PlainCLI):
         if not self.source:
             return cls(**kwargs)
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
-        return load(self.source, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
+        return load(self.checkpoint, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
 
     def _load_task(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
         saved = self.checkpoint[DATA_KEY]
         chosen = self._chosen("data", kwargs, saved)
         if "env" in chosen and self.options.init_from:
             return cls(**chosen)
-        task = cls.load_from_checkpoint(self.source, **chosen)
+        task = cls.load_from_checkpoint(self.checkpoint, **chosen)
         changed = "env_kwargs" in chosen or different_tasks(self.checkpoint[KEY]["task"], task.factory.identity)
         for name in ("eval_env", "eval_env_kwargs"):
             if changed and self.subcommand != "fit" and saved[name] and name not in chosen:
@@ -142,22 +163,33 @@ class CLI(PlainCLI):
         settings = self.config_init[self.subcommand].trainer
         callbacks = settings.callbacks or []
         callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
+        folder = self.run_dir.checkpoints if self.run_dir else None
+        if self.run_dir:
+            if settings.enable_checkpointing is False or settings.barebones:
+                raise InputError("--run_dir needs checkpoints, but the Trainer's settings turn them off.")
+            kwargs["default_root_dir"] = self.run_dir.path
+            if settings.logger in (None, True):
+                kwargs["logger"] = self.run_dir.logger()
         if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
             best = self.options.best
             if (best.monitor or "").startswith("val/") and not self.datamodule.validates:
                 raise InputError(f"--best.monitor is {best.monitor}, but validation is off.")
             if best.monitor or self.datamodule.validates:
-                self.best = Best(best.monitor or "val/return", best.mode)
-            self.last = Last()
+                self.best = Best(best.monitor or "val/return", best.mode, folder)
+            self.last = Last(folder)
             callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
-        trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
-        if self.last and not trainer.loggers:  # or each run would overwrite the one before
-            folder = Path(CSVLogger(trainer.default_root_dir).log_dir) / "checkpoints"
+        try:
+            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The Trainer refuses its settings: {error}") from error
+        if self.last and not (folder or trainer.loggers):  # or each run would overwrite the one before
+            fresh = Path(CSVLogger(trainer.default_root_dir).log_dir) / "checkpoints"
             for callback in filter(None, (self.last, self.best)):
-                callback.dirpath = str(folder.resolve())
+                callback.dirpath = str(fresh.resolve())
         return trainer
 
     def fit(self, **kwargs: Any) -> None:
+        self.checkpoint = {}  # which would keep the old file open
         self.trainer.fit(weights_only=True, **kwargs)
 
     def validate(self, ckpt_path: str, **kwargs: Any) -> None:
@@ -195,13 +227,13 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
             found.update({key: item for key, item in config.items() if item} if isinstance(config, dict) else {})
 
     parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
-    for names in (("--config", "-c"), ("--ckpt_path",), ("--init_from",), ("--model",)):
+    for names in (("--config", "-c"), ("--ckpt_path",), ("--init_from",), ("--run_dir",), ("--model",)):
         parser.add_argument(*names, action=Note)
     parser.parse_known_args(flags)
     return found
 
 
-def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any]) -> list[str]:
+def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) -> list[str]:
     """Flags for the few saved settings that the parser needs. The user's own come later, and win."""
     header = checkpoint[KEY]
     flags = [f"--data.env={UNSAVED}"]
@@ -211,6 +243,8 @@ def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any]) -> list[str]
         flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
     if found.get("ckpt_path"):
         flags.append(f"--trainer.precision={checks.choice('precision', header['precision'], *PRECISIONS)}")
+        if fits:
+            flags += _device_flags(header)
         if header["seed"] is not None:
             flags.append(f"--seed_everything={int(header['seed'])}")
         for state in checkpoint.get("callbacks", {}).values():
@@ -218,3 +252,12 @@ def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any]) -> list[str]
             if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
                 flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
     return flags
+
+
+def _device_flags(header: dict[str, Any]) -> list[str]:
+    """The saved run's devices, if this machine has them. Several machines need their launcher's flags."""
+    kind, devices = header.get("accelerator", "cpu"), int(header["devices"])
+    available = {"cpu": os.cpu_count() or 1, "cuda": torch.cuda.device_count()}.get(kind, 0)
+    if header["num_nodes"] > 1 or devices > available:
+        return []
+    return [f"--trainer.accelerator={kind}", f"--trainer.devices={devices}"]

@@ -6,10 +6,12 @@ import sys
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
+from lightning_utilities import apply_to_collection
 
 from lit_rl import internals
 from lit_rl_datamodules import InputError
@@ -27,6 +29,7 @@ CPU_OPTIONS: dict[str, Any] = {
     "realize_opcount_threshold": 4,  # or Adam's two powers of the step count are computed for every weight
     "size_asserts": False,  # the guards have checked the sizes
 }
+OPTIONS = {"cpu": CPU_OPTIONS, "cuda": {"triton.cudagraphs": True}}
 
 
 class Compiler:
@@ -82,11 +85,18 @@ class Compiler:
     def _compile(self, method: Any) -> Callable[..., Any]:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
-        options = CPU_OPTIONS if self.backend == "inductor" and self._device.type == "cpu" else None
+        options = OPTIONS.get(self._device.type) if self.backend == "inductor" else None
         compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
-        return types.MethodType(compiled, method.__self__)
+        bound = types.MethodType(compiled, method.__self__)
+        return partial(_replay_graph, bound) if self._device.type == "cuda" else bound
 
     def _fail(self, reason: str, cause: Exception | None = None) -> None:
         if self._insists:
             raise InputError(f"`compile` is True, but {reason}. Use 'auto' or False.") from cause
         self.give_up(reason)
+
+
+def _replay_graph(compiled: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a CUDA graph. Its next run overwrites its outputs, so they are copied."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return apply_to_collection(compiled(*inputs), torch.Tensor, torch.clone)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
+from lit_rl import internals
+
 
 class FlatAdam:
     """Steps parameters that have the same options and age as if they were one.
@@ -21,6 +23,8 @@ class FlatAdam:
         self.places, self._group = places, group
         self.means, self.squares, self.steps = (_join(states, key) for key in ("exp_avg", "exp_avg_sq", "step"))
         self.rate = self.means.new_zeros(())  # as a float, each new value would recompile
+        if self.means.is_cuda:
+            internals.mark_static(self.means, self.squares, self.steps, self.rate)
         self.read_options()
 
     def read_options(self) -> None:

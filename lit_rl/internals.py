@@ -1,11 +1,13 @@
 """Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.optim import Optimizer, optimizer
@@ -23,6 +25,48 @@ def count_optimizer_step(trainer: Trainer) -> None:
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     progress.increment_ready()
     progress.increment_completed()
+
+
+def set_log_step(trainer: Trainer, step: int) -> None:
+    """Set the x-axis of what `self.log` and Lightning's own callbacks log."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def cluster_environment(trainer: Trainer) -> object:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def save_steps(saver: ModelCheckpoint) -> int:
+    """Its `every_n_train_steps`, or 0."""
+    return saver._every_n_train_steps
+
+
+def save_seconds(saver: ModelCheckpoint) -> float:
+    """Its `train_time_interval`, or infinity."""
+    return math.inf if saver._train_time_interval is None else saver._train_time_interval.total_seconds()
+
+
+def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """Do what it does when one of its triggers fires."""
+    values = saver._monitor_candidates(trainer)
+    if saver.monitor is None or saver.monitor in values:
+        saver._save_topk_checkpoint(trainer, values)
+    saver._save_last_checkpoint(trainer, values)
+
+
+def save_last_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
+
+def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
+    """Tell it whether it has saved the present state already."""
+    saver._last_global_step_saved = trainer.global_step if saved else -1
+
+
+def mark_static(*tensors: torch.Tensor) -> None:
+    """Promise that these stay where they are, so that a CUDA graph may change them in place."""
+    for tensor in tensors:
+        torch._dynamo.mark_static_address(tensor)
 
 
 def has_step_hooks(stepped: Optimizer) -> bool:

@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -74,7 +73,7 @@ class OffPolicy(Algorithm, Generic[N]):
 
     architecture: Architecture
     networks: N
-    run_state = ("reward_normalizer",)
+    transient = (*Algorithm.transient, "replay", "_explorer", "_followers")
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "priority_beta", "ent_coef", "action_noise"),
         *("optimizer", "optimizer_kwargs"),
@@ -182,7 +181,7 @@ class OffPolicy(Algorithm, Generic[N]):
                 if max_steps >= 0 and self.global_step >= max_steps:
                     break
         self.report.means(history)
-        average_batch_norm(self.networks)
+        average_batch_norm(self)
 
     def _normalized(self, loss: Loss, batch: Transitions, *inputs: Any) -> tuple[Tensor, Stats]:
         """Replay holds raw values, so that they meet today's statistics."""
@@ -207,7 +206,11 @@ class OffPolicy(Algorithm, Generic[N]):
             self.replay.beta = partial(self.scheduled_now, "priority_beta")
         self.replay.begin(collector.arrays)
         self.done = Counters(steps=self.env_steps, steps_at_target=self.env_steps, first_step=self.env_steps)
-        self.rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self.generator)))
+        if self.is_dev_run:  # its one cycle should reach an update
+            self.done.first_step, self.done.waited = (
+                -self.pace.learning_starts - 1,
+                self.pace.every * trainer.world_size,
+            )
         self.steps_per_tick = envs.num_envs * trainer.world_size
         self._explorer = ReplayExplorer(self, collector, self.replay)
         return ReplayDataset(
@@ -216,6 +219,22 @@ class OffPolicy(Algorithm, Generic[N]):
             epoch_ticks=self.task.cycles_per_epoch(self.total_timesteps, self.steps_per_tick),
             world_size=trainer.world_size,
         )
+
+    def run_state_dict(self) -> dict[str, Any]:
+        own = {
+            "replay": self.replay.state_dict(),
+            "explorer": self._explorer.state_dict(),
+            "done": dict(vars(self.done)),
+        }
+        return super().run_state_dict() | own
+
+    def load_run_state(self, state: Mapping[str, Any], continues: bool) -> None:
+        super().load_run_state(state, continues)
+        # After an error inside a cycle, the counters are ahead of `env_steps`.
+        steps_at_target = min(state["done"]["steps_at_target"], self.env_steps)
+        vars(self.done).update(state["done"], steps=self.env_steps, steps_at_target=steps_at_target)
+        self.replay.load_state_dict(state["replay"])
+        self._explorer.load_state_dict(state["explorer"], continues)
 
     def planned_updates(self) -> float:
         ticks = (self.total_timesteps - self.pace.learning_starts) / self.steps_per_tick

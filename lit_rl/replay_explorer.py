@@ -68,6 +68,9 @@ class ReplayExplorer:
     def state_dict(self) -> dict[str, Any]:
         return {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], continues: bool) -> None:
+        if not continues:
+            self._replay.begin(self._collector.arrays)
+            return
         self._noise[:], self._unseen = state["noise"].numpy(), len(state["block"])
         self._block[: self._unseen] = state["block"].numpy()

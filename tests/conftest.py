@@ -3,6 +3,7 @@ import logging
 import pytest
 from lightning import seed_everything
 
+from helpers import ALGORITHMS
 from lit_rl.compiler import Compiler
 
 
@@ -11,6 +12,11 @@ def scratch(tmp_path, monkeypatch):
     """Each test runs seeded, in a folder of its own."""
     monkeypatch.chdir(tmp_path)
     seed_everything(0, verbose=False)
+
+
+@pytest.fixture(params=ALGORITHMS, ids=lambda cls: cls.__name__)
+def algorithm(request):
+    return request.param
 
 
 @pytest.fixture

@@ -4,9 +4,19 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lit_rl import DQN, PPO, EnvDataModule
+from lit_rl import DDPG, DQN, PPO, SAC, TD3, EnvDataModule
 from lit_rl_datamodules import Collector
 from lit_rl_datamodules.factory import EnvFactory
+from toys import Encoder
+
+ALGORITHMS = {
+    PPO: {"learning_rate": {"kind": "linear", "start": 1e-2}},
+    DQN: {"train_freq": 3, "gradient_steps": 2, "target_update_interval": 10, "prioritized_replay": True, "n_steps": 3},
+    DDPG: {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40},
+    TD3: {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
+    SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True},
+}
+"""Every test of the Trainer's promises runs for each of these, with settings that give it much state to lose."""
 
 QUIET = {
     "accelerator": "cpu",
@@ -28,12 +38,21 @@ def small(cls=PPO, **kwargs):
     return cls(**{"total_timesteps": 64, "batch_size": 16} | own | kwargs)
 
 
+def rich(cls, **kwargs):
+    """A small model with its settings from `ALGORITHMS`."""
+    own = next(ALGORITHMS[base] for base in cls.__mro__ if base in ALGORITHMS)
+    both = {"total_timesteps": 128, "normalize_observations": True, "normalize_rewards": True}
+    return small(cls, **both | own | kwargs)
+
+
 def task(env="CartPole-v1", **kwargs):
     return EnvDataModule(env, **{"num_envs": 2, "eval_episodes": 0} | kwargs)
 
 
 def task_for(cls, **kwargs):
-    return task("CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1", **kwargs)
+    """Its episodes are short, and their length divides no cycle."""
+    env = "CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1"
+    return task(env, **{"env_kwargs": {"max_episode_steps": 13}} | kwargs)
 
 
 def fit(model=None, data=None, ckpt_path=None, **kwargs):
@@ -51,6 +70,12 @@ def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
+def same(first, second):
+    """Whether all weights and statistics are bit-identical."""
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b for a, b in pairs)
+
+
 def collector(env, num_envs=2, num_workers=0):
     result = Collector(EnvFactory(env, None, []).open(num_envs, num_workers), torch.device("cpu"), torch.float32)
     result.reset(0)
@@ -59,6 +84,17 @@ def collector(env, num_envs=2, num_workers=0):
 
 def always(action, rows=2):
     return lambda: (torch.full((rows,), action),) * 2
+
+
+class SaveEach(Callback):
+    """Saves `<steps>.ckpt` after every cycle."""
+
+    def __init__(self):
+        self.paths = []
+
+    def on_train_batch_end(self, trainer, module, *args):
+        self.paths.append(f"{module.env_steps}.ckpt")
+        trainer.save_checkpoint(self.paths[-1], weights_only=False)
 
 
 class Batches(Callback):

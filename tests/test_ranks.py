@@ -1,11 +1,23 @@
 """Two ranks under stock DDP."""
 
-import torch
-from lightning import Callback
+import os
+import socket
+from functools import partial
+from pathlib import Path
 
-from helpers import small, task, trainer, weights
-from lit_rl import PPO
+import pytest
+import torch
+from lightning import Callback, seed_everything
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from helpers import ALGORITHMS, SaveEach, fit, rich, same, small, task, task_for, trainer, weights
+from lit_rl import DQN, PPO
+from lit_rl.compiler import Compiler
+from lit_rl.engine import Update
 from lit_rl.networks.normalizers import Moments
+from lit_rl_datamodules.ranks import gather
+from lit_rl_datamodules.spaces import tree_map
+from toys import Counter, vector
 
 
 class Record(Callback):
@@ -40,3 +52,98 @@ def test_ranks_collect_apart_and_learn_together():
     assert torch.equal(weights(model), first["weights"])
     shared = parent.callback_metrics["val/return"]
     assert trainer().validate(model, data, verbose=False)[0]["val/return"] == shared
+
+
+class Started(LightningEnvironment):
+    creates_processes_externally = True
+
+
+def on_two_ranks(**options):
+    return {"strategy": "ddp", "devices": 2, "plugins": [Started()], **options}
+
+
+def stop_and_go(cls, compile):
+    seed_everything(0)
+    data = partial(task_for, cls, eval_episodes=3, eval_every=64)
+    whole = fit(rich(cls, compile=compile), data(), **on_two_ranks(callbacks=[saves := SaveEach()]))
+    path = next(path for path in saves.paths if int(Path(path).stem) >= 64)
+    resumed = fit(rich(cls, compile=compile), data(), path, **on_two_ranks())
+    if whole.global_rank == 0:
+        Path(path).rename(f"{cls.__name__}.ckpt")
+    first, second = (entry["task"]["collector"]["seen"][0] for entry in whole.progress.states(whole))
+    return {
+        "exact": same(whole, resumed),
+        "equal": torch.equal(*gather([weights(whole)])),
+        "apart": not torch.equal(first, second),
+        "compiled": whole.compiled == compile,
+    }
+
+
+def joined_batch_error(cls):
+    """How far each step's gradient is from that of one rank which has both ranks' minibatches."""
+    errors, call, expected = [], Update.__call__, []
+
+    def watched(update, *inputs, **options):
+        own = (tree_map(lambda rows: rows[inputs[1]], inputs[0]),) if cls is PPO else inputs
+        joined = tree_map(lambda *parts: torch.cat(parts), *gather([own]))
+        loss = (update.module.loss if cls is PPO else update.loss)(*joined)[0]
+        trained = [p for group in update.optimizer.param_groups for p in group["params"]]
+        expected[:] = zip(trained, torch.autograd.grad(loss, trained), strict=True)
+        return call(update, *inputs, **options)
+
+    class Compare(Callback):
+        def on_before_optimizer_step(self, *args):
+            errors.extend((parameter.grad - gradient).abs().max().item() for parameter, gradient in expected)
+
+    settings = {"max_grad_norm": None} | ({"normalize_advantage": False} if cls is PPO else {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Update, "__call__", watched)
+        fit(small(cls, **settings), task_for(cls), **on_two_ranks(callbacks=[Compare()]))
+    return max(errors)
+
+
+def rank_main(rank, port, folder):
+    os.chdir(folder)
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    Compiler.backend, results = "aot_eager", {}
+    for cls in ALGORITHMS:
+        results[cls.__name__] = [stop_and_go(cls, False), stop_and_go(cls, True), joined_batch_error(cls)]
+    uneven = small(DQN, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=0)
+    fit(uneven, task(vector(partial(Counter, 3 + 2 * rank))), **on_two_ranks())
+    results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
+    torch.save(results, f"results{rank}.pt")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """One pair of processes serves all algorithms, because starting them takes most of the time."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torch.multiprocessing.spawn(rank_main, (port, folder), nprocs=2)
+    return folder, [torch.load(folder / f"results{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("compiled", [0, 1])
+def test_ranks_hold_equal_weights_and_resume_exactly(algorithm, two_ranks, compiled):
+    for results in two_ranks[1]:
+        assert results[algorithm.__name__][compiled] == dict.fromkeys(("exact", "equal", "apart", "compiled"), True)
+
+
+def test_two_ranks_update_as_one_does_on_the_joined_batch(algorithm, two_ranks):
+    assert two_ranks[1][0][algorithm.__name__][2] < 1e-4
+
+
+def test_a_run_of_two_ranks_goes_on_with_one(algorithm, two_ranks, messages):
+    model = fit(rich(algorithm), task_for(algorithm), two_ranks[0] / f"{algorithm.__name__}.ckpt")
+    assert 128 <= model.env_steps < 140
+    assert "the number of ranks has changed" in messages.text
+
+
+def test_ranks_whose_episodes_differ_agree_on_steps_and_updates(two_ranks):
+    first, second = two_ranks[1][0]["uneven"]
+    assert first[:2] == second[:2]
+    assert first[2] != second[2]
+    assert first[0] == first[2] + second[2] >= 64

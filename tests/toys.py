@@ -78,6 +78,25 @@ class Sampler(gym.Env):
         return self.observation_space.sample(), self.np_random.normal(), False, self.steps == 5, {}
 
 
+class Reach(Sampler):
+    """The best action at one step is told by the observation before it, and is paid one step late."""
+
+    def __init__(self, discrete):
+        super().__init__(spaces.Box(-1, 1, (2,)), spaces.Discrete(2) if discrete else spaces.Box(0, 4, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.float32([self.np_random.choice([-1, 1]), 0])
+        return self.state, {}
+
+    def step(self, action):
+        if self.state[0] == 0:
+            return self.state, float(self.state[1]), True, False, {}
+        wanted = self.state[0] > 0 if self.action_space.shape == () else 2 + self.state[0]
+        self.state = np.float32([0, 1 - abs(float(np.sum(action)) - wanted)])
+        return self.state, 0.0, False, False, {}
+
+
 class Masked(gym.Env):
     """Allows one action a step, which the observation does not reveal, and refuses any other."""
 

@@ -1,7 +1,7 @@
 """The loop between a policy and a batch of environments."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NoReturn, TypeAlias
 
@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, writable
+from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.packing import pack
 from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step
 from lit_rl_datamodules.spaces import Tree, nest
 from lit_rl_datamodules.values import value_checks
@@ -112,6 +114,32 @@ class Collector:
                 self._free_idle()
                 self._check_seen()
         return [episodes.get(row) or self._finish(row, {})._replace(capped=True) for row in rows]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes in progress, as plain data."""
+        own = {"seen": self.envs.seen, "returns": self._returns.tolist(), "idle": self._idle}
+        return {"envs": self.envs.state(), "ages": [self._steps - start for start in self._starts], **pack(own)}
+
+    def load_state_dict(self, state: Mapping[str, Any], obstacle: str | None = None) -> None:
+        """After a reset, go on with saved episodes. Given an `obstacle`, load only what environments save themselves.
+
+        Raises:
+            NotRestored: The environments need another reset.
+        """
+        envs, saved = self.envs, state["envs"]
+        if len(state["ages"]) != envs.num_envs:
+            obstacle = obstacle or "the number of environments has changed"
+        with self.plain_modes():
+            returns = envs.restore([saved[row % len(saved)] for row in range(envs.num_envs)], episodes=not obstacle)
+        if obstacle:
+            raise NotRestored(obstacle)
+        rows = list(returns)
+        for now, then in zip(envs.seen, state["seen"], strict=True):
+            if not torch.equal(now[rows].cpu(), then[rows]) or any(returns[r] != state["returns"][r] for r in rows):
+                raise NotRestored("playing them again gave other results")
+            now.copy_(then)
+        self._returns[:], self._idle = state["returns"], list(state["idle"])
+        self._starts = [self._steps - age for age in state["ages"]]
 
     def _step(self, act: Actor) -> tuple[Array, NDArray[np.float64], list[Ending]]:
         for copy, tensor in self._moves:

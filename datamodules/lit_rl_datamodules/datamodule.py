@@ -1,15 +1,19 @@
 """The task: which environments to train on and how to evaluate."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, Self, cast
 
 import torch
 from lightning import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import Envs
+from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collector import Actor, Collector
 from lit_rl_datamodules.datasets import EvaluationDataset
@@ -22,6 +26,7 @@ from lit_rl_datamodules.factory import (
     known_wrappers,
 )
 from lit_rl_datamodules.files import DATA_KEY, read_checkpoint
+from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
 from lit_rl_datamodules.spaces import Tree
 
@@ -111,6 +116,9 @@ class EnvDataModule(LightningDataModule):
             self.eval_factory.keep_rewards_raw()
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
+        self._collector: Collector | None = None
+        self._attributes: dict[str, Any] = {}
+        """The latest value that `set_attr` gave each name, packed."""
 
     @property
     def validates(self) -> bool:
@@ -120,6 +128,7 @@ class EnvDataModule(LightningDataModule):
         """Make the environments that `stage` needs."""
         self.teardown(stage)
         if stage == "fit":
+            self._attributes = {}
             algorithm = self.trainer.lightning_module if self.trainer else None
             wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
             self.train_envs = self.factory.open(wanted, self.num_workers)
@@ -135,13 +144,15 @@ class EnvDataModule(LightningDataModule):
         if stage != "fit" or self.validates:
             factory = self.eval_factory or self.factory
             workers = 0 if factory.ready else self.num_workers
-            self.eval_envs = factory.open(min(self.eval_episodes, EVAL_WIDTH), workers)
+            with isolate_rng():  # a constructor that draws numbers must not change training
+                self.eval_envs = factory.open(min(self.eval_episodes, EVAL_WIDTH), workers)
         if self.train_envs and self.eval_envs:
             check_separate(self.train_envs, self.eval_envs)
 
     def teardown(self, stage: str) -> None:
         """Close the environments that were made here."""
         opened, self.train_envs, self.eval_envs = (self.train_envs, self.eval_envs), None, None
+        self._collector = None
         for envs in filter(None, opened):
             envs.close()
 
@@ -154,9 +165,31 @@ class EnvDataModule(LightningDataModule):
         return math.ceil(min(period, total_steps) / steps_per_cycle)
 
     def train_dataloader(self) -> Iterable[Any]:
-        agent, collector = self._connect(self.train_envs)
-        collector.reset(TRAINING_SEEDS[agent.draw_seed() % len(TRAINING_SEEDS)])
-        return agent.dataset(collector)
+        agent, self._collector = self._connect(self.train_envs)
+        self._seed = TRAINING_SEEDS[agent.draw_seed() % len(TRAINING_SEEDS)]
+        self._collector.reset(self._seed)
+        return agent.dataset(self._collector)
+
+    def snapshot(self, whole: bool) -> dict[str, Any]:
+        """This rank's training environments as plain data. They are left alone unless they are `whole`."""
+        assert self._collector is not None
+        return {"attributes": dict(self._attributes), "collector": self._collector.state_dict() if whole else None}
+
+    def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:
+        """Go on from a `snapshot`. If new episodes have to begin, return why."""
+        assert self._collector is not None
+        for name, packed in snapshot["attributes"].items():
+            with suppress(AttributeError):  # the environment's code may have changed
+                self.set_attr(name, unpack(packed))
+        try:
+            if snapshot["collector"] is None:
+                raise NotRestored("the checkpoint was saved after an error")
+            obstacle = None if same_ranks else "the number of ranks has changed"
+            self._collector.load_state_dict(snapshot["collector"], obstacle)
+        except NotRestored as problem:
+            self._collector.reset(self._seed)
+            return f"those of {self.factory.name} cannot go on, because {problem}"
+        return None
 
     def val_dataloader(self) -> EvaluationDataset:
         return self._evaluation(self.eval_seed)
@@ -188,8 +221,13 @@ class EnvDataModule(LightningDataModule):
         return self._running().get_attr(name)
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Set an existing attribute of each training environment on this rank to `value`."""
+        """Set an existing attribute of each training environment on this rank to `value`. Checkpoints keep it."""
         self._running().set_attr(name, value)
+        try:
+            self._attributes[name] = pack(value)
+        except TypeError as error:
+            self._attributes.pop(name, None)
+            rank_zero_warn(f"A resumed run will not have this value of `{name}`, because {error}.")
 
     def _running(self) -> Envs:
         if self.train_envs is None:

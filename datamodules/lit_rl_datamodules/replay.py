@@ -219,6 +219,8 @@ class Replay:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved buffer, or its newest part if this one is smaller."""
         columns, priorities, head = state["columns"], state["priorities"], state["head"]
+        if [column.shape[1:] for column in columns] != [column.shape[1:] for column in self._columns]:
+            raise InputError("The saved replay buffer does not fit the environment, whose masks have come or gone.")
         if state["capacity"] != self.capacity:  # lay it out afresh, oldest first
             order = torch.arange(len(columns[0])).roll(-head)[-self.capacity :]
             moved = torch.empty_like(columns[-2]).index_put_((order,), torch.arange(len(order), dtype=torch.int32))

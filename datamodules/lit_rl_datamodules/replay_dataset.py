@@ -47,6 +47,9 @@ class ReplayCycle(Cycle):
         finally:
             vars(self).update(vars(Cycle.of(steps, self._dataset.collector.envs)))
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # the Trainer copies a batch to change its precision, and must not copy the run
+
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         return self  # the minibatches are made on the device
 

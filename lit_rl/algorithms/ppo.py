@@ -103,7 +103,6 @@ class PPO(Algorithm):
     """
 
     default_num_envs = 8
-    run_state = ("reward_normalizer",)
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
         *("optimizer", "optimizer_kwargs"),
@@ -297,8 +296,6 @@ class PPO(Algorithm):
 
     def dataset(self, collector: Collector) -> RolloutDataset:
         self._rollout_size = collector.envs.num_envs * self.n_steps
-        if self.reward_normalizer is not None:
-            self.reward_normalizer.running = None
         length = self.task.cycles_per_epoch(self.total_timesteps, self._rollout_size * self.trainer.world_size)
         explore = partial(self.policy.explorer, self.n_steps, self.generator)
         return RolloutDataset(collector, explore, self.n_steps, length)

@@ -1,23 +1,26 @@
-"""The files that a run from the command line leaves in its folder."""
+"""The files that a run leaves in its folder."""
 
 import copy
 from typing import Any
 
 import fsspec
+import torch
 import yaml
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl_datamodules.files import KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
 
 class Best(ModelCheckpoint):
     """Keeps `best.ckpt`, which holds only weights."""
 
-    def __init__(self, monitor: str, mode: str) -> None:
+    def __init__(self, monitor: str, mode: str, folder: str | None = None) -> None:
         super().__init__(
+            folder,
             filename="best",
             monitor=monitor,
             mode=mode,
@@ -26,10 +29,22 @@ class Best(ModelCheckpoint):
             enable_version_counter=False,
         )
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The score to beat is in the file itself, which may be newer than `last.ckpt` or have been moved."""
+        super().on_train_start(trainer, pl_module)
+        self.best_k_models, self.best_model_path, self.best_model_score = {}, "", None
+        path = self.format_checkpoint_name({})
+        if self.file_exists(path, trainer):
+            scores = read_checkpoint(path)[KEY].get("metrics", {}) if trainer.is_global_zero else {}
+            if (score := trainer.strategy.broadcast(scores.get(self.monitor))) is not None:
+                self.best_model_score = self.kth_value = self.best_k_models[path] = torch.tensor(score)
+                self.best_model_path = self.kth_best_model_path = path
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.monitor in trainer.callback_metrics:
             super().on_train_epoch_end(trainer, pl_module)
-        else:  # not an error yet: a value in `info` may appear only once the agent gets that far
+        elif trainer.enable_validation or self.monitor != "val/return":
+            # Not an error yet: a value in `info` may appear only once the agent gets that far.
             rank_zero_warn(
                 f"best.ckpt waits for {self.monitor}. So far there are: {', '.join(trainer.callback_metrics)}"
             )
@@ -41,8 +56,8 @@ class Best(ModelCheckpoint):
 class Last(ModelCheckpoint):
     """Keeps `last.ckpt`."""
 
-    def __init__(self) -> None:
-        super().__init__(filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
+    def __init__(self, folder: str | None = None) -> None:
+        super().__init__(folder, filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
 
 
 class SaveResolvedConfig(SaveConfigCallback):

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lit_rl.callbacks.atomic import AtomicCheckpointIO
+from lit_rl import internals
 from lit_rl.callbacks.progress import StepBar, is_stock_bar
+from lit_rl.callbacks.safe_io import SafeCheckpointIO
+from lit_rl.callbacks.saving import Saving
 from lit_rl_datamodules import InputError
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
@@ -24,21 +27,32 @@ _HARMLESS_WARNINGS = (
     "Your `IterableDataset` has `__len__` defined",  # no loader workers share it
     r"Found \d+ module\(s\) in eval mode",  # the networks that act must be the networks that learn
     "You're resuming from a checkpoint that ended before the epoch ended",  # no data is seen twice
+    "Checkpoint directory .* exists and is not empty",  # as when a run continues
     "The dirpath has changed",  # a resumed run keeps its own best checkpoint, in its own folder
     re.escape("`isinstance(treespec, LeafSpec)` is deprecated"),  # raised by Lightning's own code
     re.escape("`torch.jit.script_method` is deprecated"),  # raised by the compiler's own imports
 )
+
+_REFUSED = {
+    "gradient_clip_val": "The algorithm clips its own gradients. Use `max_grad_norm`",
+    "accumulate_grad_batches": "A batch is a whole cycle of updates. Raise the algorithm's `batch_size`",
+    "reload_dataloaders_every_n_epochs": "Reloading would drop episodes and replay. Use the datamodule's `set_attr`",
+    "overfit_batches": "A batch is never seen twice. Use `fast_dev_run` or a small `total_timesteps`",
+}
 
 
 class Run(Callback):
     """Fits the stock Trainer to reinforcement learning for one call, and undoes that afterwards.
 
     It replaces only defaults: the epoch limit, the sanity check, the progress bar, the way checkpoints are
-    written and the number of threads.
+    written and read, the signal handlers, the x-axis of logs and the number of threads.
     """
 
     def __init__(self) -> None:
         self.fitting = False
+        self.log_every = 0
+        """The Trainer's `log_every_n_steps`, which counts optimiser steps here."""
+        self.saved_threads: int | None = None
         self._undo = ExitStack()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -48,11 +62,18 @@ class Run(Callback):
         if trainer.state.fn == "fit" and trainer.state.status == "running" and trainer.max_epochs is None:
             self._replace(trainer.fit_loop, "max_epochs", -1)
 
+    def finish(self, trainer: Trainer) -> None:
+        """End the run, with a last validation, even if the Trainer's `min_epochs` or `min_steps` are not met."""
+        trainer.should_stop = True
+        self._replace(trainer.fit_loop, "min_epochs", None)
+        self._replace(trainer.fit_loop.epoch_loop, "min_steps", None)
+
     def attach(self, trainer: Any) -> list[Callback]:
         """The callbacks that `configure_callbacks` should return."""
-        if trainer.gradient_clip_val:
-            self._undo.close()
-            raise InputError("The algorithm clips its own gradients. Use `max_grad_norm`, not `gradient_clip_val`.")
+        for name, advice in _REFUSED.items():
+            if (getattr(trainer, name) or 0) != int(name == "accumulate_grad_batches"):
+                self._undo.close()
+                raise InputError(f"{advice}, not `{name}`.")
         self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
         trainer.callbacks = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
         return [self]
@@ -71,12 +92,17 @@ class Run(Callback):
             self._replace(trainer, "limit_val_batches", 0)
         if self.fitting:
             self._replace(trainer, "num_sanity_val_steps", 0)
+            # Lightning counts batches for this, and would log a callback's values once in fifty cycles.
+            self.log_every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+            self._replace(trainer, "log_every_n_steps", min(self.log_every, 1))
+            self._saving = Saving(trainer, pl_module)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             # This stays, for `trainer.save_checkpoint` after the run. It writes the same files.
-            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+            trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._choose_threads(pl_module)
+        pl_module.threads = torch.get_num_threads()
         self._options = [
             [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
             for optimizer in trainer.optimizers
@@ -87,7 +113,27 @@ class Run(Callback):
         for optimizer, options in zip(trainer.optimizers, self._options, strict=True):
             for group, wanted in zip(optimizer.param_groups, options, strict=True):
                 group.update(wanted)
+        self._saving.start()
+        internals.set_log_step(trainer, pl_module.env_steps)
         pl_module.start_training()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saving.leave_if_asked()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        self._saving.end_cycle()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.progress.end(pl_module, whole=True)
+        self._saving.end_run()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # If the process is killed, the logs then reach as far as the checkpoint.
+        for logger in trainer.loggers if self.fitting else ():
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.flush()
+            elif isinstance(logger, CSVLogger):
+                logger.save()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.fitting:
@@ -96,11 +142,12 @@ class Run(Callback):
     on_test_start = on_validation_start
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        self.fitting = False
-        pl_module.updates = ()
+        self.fitting, self.saved_threads = False, None
+        pl_module.updates = pl_module.progress.saved = ()
         self._undo.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        pl_module.progress.end(pl_module, whole=False)
         self.teardown(trainer, pl_module, "exception")
 
     def _choose_threads(self, model: Any) -> None:
@@ -108,7 +155,8 @@ class Run(Callback):
         user_chose = current != _THREADS_AT_IMPORT or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ)
         largest = max(parameter.numel() for parameter in model.parameters())
         small = largest * getattr(model, "batch_size", 256) < _PARALLEL_PRODUCTS
-        wanted = model.num_threads or (1 if small and not user_chose else current)
+        ours = min(self.saved_threads, os.cpu_count() or 1) if self.saved_threads else 1 if small else current
+        wanted = model.num_threads or (current if user_chose else ours)
         if wanted != current:
             torch.set_num_threads(wanted)
             self._undo.callback(torch.set_num_threads, current)

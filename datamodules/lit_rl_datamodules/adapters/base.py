@@ -83,6 +83,21 @@ class Envs(ABC):
         """Set an existing attribute of each environment."""
 
     @abstractmethod
+    def state(self) -> list[Any]:
+        """Plain data for each environment, or for the whole if it cannot be taken apart."""
+
+    @abstractmethod
+    def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        """After a reset, load what the environments saved of themselves and, with `episodes`, go on with these.
+
+        Returns:
+            The return so far of each row whose episode was played again. `seen` is current only in these.
+
+        Raises:
+            NotRestored: The environments are in no defined state, and need a reset.
+        """
+
+    @abstractmethod
     def close(self) -> None:
         """Release what this object created."""
 

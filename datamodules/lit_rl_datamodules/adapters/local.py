@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
+from lit_rl_datamodules.adapters.journal import MAX_STEPS, Journal
+from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_replayable, not_saved, own_state
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 
@@ -35,12 +37,17 @@ class LocalEnvs(Envs):
         self._arrays: list[Array] = []
         self._running: list[int] = []
         self._restarts = True
+        self._journal: Journal | None = None
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         self._restarts = only is None
         self._running = list(range(self.num_envs) if only is None else only)
+        replays = only is None and not_saved(self.envs[0]) and not any(map(not_replayable, self.envs))
+        self._journal = Journal(self.envs) if replays else None
         for row in self._running:
             env = self.envs[row]
+            if self._journal:
+                self._journal.note_reset(row, seed + row)
             takes = inspect.signature(env.unwrapped.reset).parameters
             result = env.reset(seed=seed + row) if takes else None
             self._check_reset(result)
@@ -63,6 +70,8 @@ class LocalEnvs(Envs):
         rewards, endings, envs = np.zeros(self.num_envs), [], self.envs
         # The commonest case, one array and no mask, is worth a short cut: it runs for every single step.
         direct = self._arrays[0] if len(self._arrays) == 1 and not self.leaves[0].path else None
+        if journal := self._journal:
+            journal.note_step(batch)
         try:
             for row in self._running:
                 result = envs[row].step(batch[row])
@@ -77,6 +86,8 @@ class LocalEnvs(Envs):
                     self._write(row, observation, info, last=True)
                     final = [array[row, ...].copy() for array in self._arrays]
                     endings.append(Ending(row, bool(terminated), final, numeric(info)))
+                    if journal:
+                        journal.note_reset(row)
                     if self._restarts:
                         self._write(row, *self.envs[row].reset())
                 elif direct is None or MASK_KEY in info:
@@ -111,10 +122,37 @@ class LocalEnvs(Envs):
         return [env.get_wrapper_attr(name) for env in self.envs]
 
     def set_attr(self, name: str, value: Any) -> None:
+        if not all(env.has_wrapper_attr(name) for env in self.envs):
+            raise AttributeError(f"{self.name} has no attribute {name!r}.")
+        if self._journal:
+            self._journal.note_change(name)
         for env in self.envs:
-            if not env.has_wrapper_attr(name):
-                raise AttributeError(f"{self.name} has no attribute {name!r}.")
             env.set_wrapper_attr(name, value)
+
+    def state(self) -> list[Any]:
+        episodes = self._journal.episodes() if self._journal else [None] * self.num_envs
+        return [{"own": own_state(env), "episode": episode} for env, episode in zip(self.envs, episodes, strict=True)]
+
+    def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        def load() -> None:
+            for env, state in zip(self.envs, states, strict=True):
+                load_own_state(env, state["own"])
+
+        load()
+        if not episodes or not any(map(not_saved, self.envs)):
+            return {}
+        if self._journal is None:
+            unsafe, unsaved = (next(filter(None, map(test, self.envs)), None) for test in (not_replayable, not_saved))
+            raise NotRestored(f"{unsaved} has no `state_dict`, and {unsafe} is not known to be safe to replay")
+        if not all(state["episode"] for state in states):
+            raise NotRestored(f"one is longer than {MAX_STEPS:,} steps, or was not recorded")
+        try:
+            ends = self._journal.replay([state["episode"] for state in states])
+        finally:
+            load()  # the replay has moved on what some layers saved
+        for row, (observation, info, _) in enumerate(ends):
+            self._write(row, observation, info)
+        return {row: total for row, (_, _, total) in enumerate(ends)}
 
     def close(self) -> None:
         if self._owned:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
+from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_saved, own_state
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 
@@ -152,6 +153,15 @@ class VectorEnvs(Envs):
         else:
             getattr(self.env.unwrapped, name)  # a misspelt name must not pass
             setattr(self.env.unwrapped, name, value)
+
+    def state(self) -> list[Any]:
+        return [{"own": own_state(self.env), "episode": None}]
+
+    def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        load_own_state(self.env, states[0]["own"])
+        if episodes and (unsaved := not_saved(self.env)):
+            raise NotRestored(f"the vector environment {unsaved} has no `state_dict`")
+        return {}
 
     def close(self) -> None:
         if self._owned:

@@ -1,11 +1,13 @@
 """Environments in worker processes. Each worker owns several and writes into shared memory."""
 
 import contextlib
+import pickle
 import signal
 import traceback
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,9 @@ from torch import multiprocessing
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, on_host, seed_globals
 from lit_rl_datamodules.adapters.local import LocalEnvs
+from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.packing import global_generators, set_global_generators
 
 _POLL_SECONDS = 1.0
 _CLOSE_SECONDS = 5.0
@@ -36,6 +40,8 @@ class WorkerEnvs(Envs):
         self.name = name
         self._rows = list(pairwise(index * num_envs // num_workers for index in range(num_workers + 1)))
         self._workers: list[tuple[Connection, multiprocessing.Process]] = []
+        # At the latest before the interpreter's exit, which would wait for workers that ignore its SIGTERM.
+        self._close = Finalize(self, _close, (self._workers,), exitpriority=0)
         try:
             for start, end in self._rows:
                 ours, theirs = multiprocessing.Pipe()
@@ -85,16 +91,19 @@ class WorkerEnvs(Envs):
     def set_attr(self, name: str, value: Any) -> None:
         self._each(LocalEnvs.set_attr, lambda *_: (name, value))
 
+    def state(self) -> list[Any]:
+        return [state for part in self._each(_state, lambda *_: ()) for state in pickle.loads(part)]
+
+    def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        parts = self._each(_restore, lambda start, end: (pickle.dumps(states[start:end]), episodes))
+        return {
+            start + row: total
+            for (start, _), part in zip(self._rows, parts, strict=True)
+            for row, total in part.items()
+        }
+
     def close(self) -> None:
-        for pipe, _ in self._workers:
-            with contextlib.suppress(OSError):
-                pipe.send(None)
-            pipe.close()
-        for _, process in self._workers:
-            process.join(_CLOSE_SECONDS)
-            process.kill()
-            process.join()
-        self._workers = []
+        self._close()
 
     def _each(self, function: Callable[..., Any], arguments: Callable[[int, int], tuple[Any, ...]]) -> list[Any]:
         """Run `function(envs, *arguments(start, end))` in every worker at once."""
@@ -121,18 +130,31 @@ class WorkerEnvs(Envs):
         return replies
 
 
+def _close(workers: list[tuple[Connection, multiprocessing.Process]]) -> None:
+    for pipe, _ in workers:
+        with contextlib.suppress(OSError):
+            pipe.send(None)
+        pipe.close()
+    for _, process in workers:
+        process.join(_CLOSE_SECONDS)
+        process.kill()
+        process.join()
+    workers.clear()
+
+
 class _Failure:
     """An exception in a form that always pickles."""
 
     def __init__(self, error: Exception) -> None:
         text = "A worker failed:\n" + "".join(traceback.format_exception(error))
-        self.error = InputError(str(error)) if isinstance(error, InputError) else RuntimeError(text)
+        self.error = type(error)(str(error)) if type(error) in (InputError, NotRestored) else RuntimeError(text)
 
 
 def _serve(pipe: Connection, parents_end: Connection, make: Any, num_envs: int) -> None:
     parents_end.close()  # so that the parent's death ends `recv`
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A signal to the whole job must leave the parent time to finish its cycle. An ignored one would be inherited.
+    for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & set(signal.Signals.__members__):
+        signal.signal(signal.Signals[name], lambda *_: None)
     multiprocessing.current_process().daemon = False  # the parent still ends us, and we may have children
     torch.set_num_threads(1)
     try:
@@ -163,3 +185,17 @@ def _reset(envs: LocalEnvs, seed: int, only: Sequence[int] | None) -> None:
 
 def _call(envs: LocalEnvs, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return envs.call(name, *args, **kwargs)
+
+
+def _state(envs: LocalEnvs) -> bytes:
+    """Pickled here, because a pipe would hand over each tensor as an open file."""
+    first, *others = envs.state()
+    return pickle.dumps([first | {"globals": global_generators()}, *others])
+
+
+def _restore(envs: LocalEnvs, pickled: bytes, episodes: bool) -> dict[int, float]:
+    states = pickle.loads(pickled)
+    returns = envs.restore(states, episodes)
+    if episodes and "globals" in states[0]:
+        set_global_generators(states[0]["globals"])
+    return returns

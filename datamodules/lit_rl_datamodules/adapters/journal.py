@@ -1,0 +1,108 @@
+"""A record of the episodes in progress, from which they can be played again."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.packing import pack, unpack
+
+MAX_STEPS = 100_000
+"""A longer episode is not replayed."""
+_TRIM_EVERY = 256
+
+
+class Journal:
+    """For each environment, how its episode began, and the actions and changes of attributes since."""
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        space = envs[0].action_space
+        self._envs, self._shape, self._dtype = envs, (len(envs), *(space.shape or ())), space.dtype
+        self._tick = 0
+        self._actions: list[bytes] = []
+        """All environments' actions at each of the latest ticks."""
+        self._starts: list[tuple[int, Any]] = [(0, None)] * len(envs)
+        """The tick of each episode's reset, and its seed or the state of `np_random` before it."""
+        self._changes: list[tuple[int, str, list[Any]]] = []
+        """A tick, an attribute, and its packed value in each environment until then."""
+
+    def note_reset(self, row: int, seed: int | None = None) -> None:
+        """Call this before the reset."""
+        origin = self._envs[row].unwrapped.np_random.bit_generator.state if seed is None else seed
+        self._starts[row] = self._tick, origin
+
+    def note_step(self, actions: NDArray[Any]) -> None:
+        self._actions.append(actions.tobytes())
+        self._tick += 1
+        if self._tick % _TRIM_EVERY == 0:
+            oldest = min(start for start, _ in [*self._starts, (self._tick, None)] if self._tick - start <= MAX_STEPS)
+            del self._actions[: max(0, len(self._actions) - (self._tick - oldest))]
+            self._changes = [change for change in self._changes if change[0] >= oldest]
+
+    def note_change(self, name: str) -> None:
+        """Call this before the attribute is set."""
+        with contextlib.suppress(TypeError):  # the replay will then differ, which is noticed
+            self._changes.append((self._tick, name, [pack(env.get_wrapper_attr(name)) for env in self._envs]))
+
+    def episodes(self) -> list[dict[str, Any] | None]:
+        """For each environment, what `replay` needs, or None if its episode is too long."""
+        count = len(self._actions)
+        actions = np.frombuffer(b"".join(self._actions), self._dtype).reshape(count, *self._shape)
+        return [
+            {
+                "origin": pack(origin),
+                "actions": pack(actions[count - (self._tick - start) :, row]),
+                "changes": [(tick - start, name, values[row]) for tick, name, values in self._changes if tick >= start],
+            }
+            if self._tick - start <= min(count, MAX_STEPS)
+            else None
+            for row, (start, origin) in enumerate(self._starts)
+        ]
+
+    def replay(self, episodes: Sequence[dict[str, Any]]) -> list[tuple[Any, dict[str, Any], float]]:
+        """Play each episode again, and go on recording it. Return the last observations and infos, and the returns."""
+        played = [unpack(episode["actions"]) for episode in episodes]
+        self._tick = max(map(len, played))
+        table = np.zeros((self._tick, *self._shape), self._dtype)
+        changes: dict[tuple[int, str], list[Any]] = {}
+        for row, (episode, actions) in enumerate(zip(episodes, played, strict=True)):
+            start = self._tick - len(actions)
+            table[start:, row], self._starts[row] = actions, (start, unpack(episode["origin"]))
+            for step, name, value in reversed(episode["changes"]):
+                changes.setdefault((start + step, name), [None] * len(played))[row] = value
+        self._actions = [actions.tobytes() for actions in table]
+        self._changes = [(*key, changes[key]) for key in sorted(changes)]
+        return [
+            _play(env, origin, actions, episode["changes"])
+            for env, (_, origin), actions, episode in zip(self._envs, self._starts, played, episodes, strict=True)
+        ]
+
+
+def _play(
+    env: gym.Env[Any, Any], origin: Any, actions: NDArray[Any], changes: Sequence[tuple[int, str, Any]]
+) -> tuple[Any, dict[str, Any], float]:
+    # Undo the changes, newest first, noting the value that each one set.
+    redo: dict[int, dict[str, Any]] = {}
+    latest = {name: env.get_wrapper_attr(name) for _, name, _ in changes}
+    for step, name, before in reversed(changes):
+        redo.setdefault(step, {}).setdefault(name, env.get_wrapper_attr(name))
+        env.set_wrapper_attr(name, unpack(before))
+    try:
+        if not isinstance(origin, int):
+            env.unwrapped.np_random.bit_generator.state = origin
+        (observation, info), total = env.reset(seed=origin if isinstance(origin, int) else None), 0.0
+        for step, action in enumerate(actions):
+            for name, value in redo.get(step, {}).items():
+                env.set_wrapper_attr(name, value)
+            observation, reward, terminated, truncated, info = env.step(action)
+            total += float(np.asarray(reward).item())
+            if terminated or truncated:
+                raise NotRestored("playing them again gave other results")
+    finally:
+        for name, value in latest.items():
+            env.set_wrapper_attr(name, value)
+    return observation, info, total

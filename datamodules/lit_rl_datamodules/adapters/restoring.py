@@ -1,0 +1,91 @@
+"""Which environments can be brought back to the middle of an episode, and those that save themselves."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium import wrappers
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from lit_rl_datamodules.packing import pack, unpack
+
+AnyEnv: TypeAlias = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+
+OPT_IN = "replayable"
+"""The key in `metadata` by which a class says that stepping it again has no side effects."""
+
+_REPLAYABLE_MODULES = tuple(
+    f"gymnasium.envs.{name}" for name in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
+)
+_STATELESS = (
+    *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
+    *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),
+    *(wrappers.DtypeObservation, wrappers.FilterObservation, wrappers.FlattenObservation),
+    *(wrappers.RescaleObservation, wrappers.ReshapeObservation),
+)
+_RESET_CLEARS = (wrappers.TimeLimit, wrappers.FrameStackObservation, wrappers.TimeAwareObservation)
+_CLOCK = "_elapsed_steps"
+
+
+class NotRestored(Exception):
+    """Episodes in progress cannot go on. The message completes "because ..."."""
+
+
+def layers(env: AnyEnv) -> Iterator[Any]:
+    """The wrappers from the outside in, then the environment."""
+    while isinstance(env, gym.Wrapper | VectorWrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def saves_itself(layer: object) -> bool:
+    return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
+
+
+def not_replayable(env: gym.Env[Any, Any]) -> str | None:
+    """The name of a layer into which actions must not be replayed, if there is one."""
+    for layer in layers(env):
+        listed = type(layer) in _STATELESS + _RESET_CLEARS or type(layer).__module__.startswith(_REPLAYABLE_MODULES)
+        # A wrapper shows the metadata of what it wraps, which says nothing of the wrapper.
+        inherited = isinstance(layer, gym.Wrapper) and layer.metadata is layer.env.metadata
+        if not listed and (inherited or not layer.metadata.get(OPT_IN)):
+            return type(layer).__name__
+    return None
+
+
+def not_saved(env: AnyEnv) -> str | None:
+    """The name of a layer whose state `own_state` misses, if there is one."""
+    for layer in layers(env):
+        if not (saves_itself(layer) or type(layer) in (*_STATELESS, wrappers.TimeLimit)):
+            return type(layer).__name__
+    return None
+
+
+def own_state(env: AnyEnv) -> dict[str, Any]:
+    """What the layers save of themselves, the time limit's clock and `np_random`."""
+    saving = [layer for layer in layers(env) if saves_itself(layer)]
+    state: dict[str, Any] = {"layers": [], "clocks": [getattr(clock, _CLOCK) for clock in _clocks(env)]}
+    try:
+        state["layers"] = [pack(layer.state_dict()) for layer in saving]
+        state["np_random"] = pack(env.unwrapped.np_random) if saving else None
+    except TypeError as error:
+        state["problem"] = f"its `state_dict` cannot be saved: {error}"
+    return state
+
+
+def load_own_state(env: AnyEnv, state: dict[str, Any]) -> None:
+    """The inverse of `own_state`, for an environment that has been reset."""
+    saving = [layer for layer in layers(env) if saves_itself(layer)]
+    if "problem" in state or len(saving) != len(state["layers"]):
+        raise NotRestored(state.get("problem", "its wrappers have changed"))
+    if state["np_random"] is not None:
+        env.unwrapped.np_random = unpack(state["np_random"])
+    for clock, steps in zip(_clocks(env), state["clocks"], strict=False):
+        setattr(clock, _CLOCK, steps)
+    for layer, saved in zip(saving, state["layers"], strict=True):
+        layer.load_state_dict(unpack(saved))
+
+
+def _clocks(env: AnyEnv) -> list[Any]:
+    return [layer for layer in layers(env) if type(layer) is wrappers.TimeLimit]
