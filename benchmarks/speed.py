@@ -49,7 +49,8 @@ def compare(workload: str, repeats: int, device: str) -> None:
     for name, results in runs.items():
         rate, first, last = rates[name], results[0], results[-1]
         print(
-            f"| {name} | {rate:,.0f} | {rate / rates['Stable-Baselines3']:.2f} | {rate / rates.get('SBX', math.nan):.2f} "
+            f"| {name} | {rate:,.0f} | {rate / rates['Stable-Baselines3']:.2f} "
+            f"| {rate / rates.get('SBX', math.nan):.2f} "
             f"| {first['start_up_seconds']:.1f} / {last['start_up_seconds']:.1f} | {last['peak_megabytes']:.0f} "
             f"| {min(result['predict_microseconds'] for result in results):.0f} |"
         )

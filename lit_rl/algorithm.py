@@ -250,11 +250,10 @@ class Algorithm(LightningModule, ABC):
             if (value := function(remaining)) != self._values.get(name):
                 self._values[name] = value = checks.number(name, value)
                 self.scheduled[name].fill_(value)
-                groups = [g for o in self.trainer.optimizers for g in o.param_groups if g.get("schedule") == name]
-                for group in groups:
-                    group["lr"] = value
-                for update in self.updates if groups else ():
-                    update.read_options()
+                for optimizer in self.trainer.optimizers:
+                    for group in optimizer.param_groups:
+                        if group.get("schedule") == name:
+                            group["lr"] = value
 
     def _log_cycle(self) -> None:
         trainer, (updates, steps, then) = self.trainer, self._last_log

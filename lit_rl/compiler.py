@@ -11,10 +11,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from lightning_utilities import apply_to_collection
 
 from lit_rl import internals
+from lit_rl.shortcut import Shortcut
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.spaces import tree_map
 
 T = TypeVar("T")
 
@@ -26,7 +27,6 @@ BREAK_EVEN_UPDATES = 20_000
 CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
     "cpp.use_decompose_tanh": True,  # a tanh made of exp is three times as fast, and within 2e-7
-    "realize_opcount_threshold": 4,  # or Adam's two powers of the step count are computed for every weight
     "size_asserts": False,  # the guards have checked the sizes
 }
 OPTIONS = {"cpu": CPU_OPTIONS, "cuda": {"triton.cudagraphs": True}}
@@ -48,6 +48,8 @@ class Compiler:
     def __init__(self, choice: CompileChoice, planned_updates: float, device: torch.device) -> None:
         self._insists, self._device = choice is True, device
         self.active = self._insists or (choice == "auto" and planned_updates >= BREAK_EVEN_UPDATES)
+        self._shortcuts: list[Shortcut] = []
+        self._trusted = False
         needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
             self._fail(f"the C++ compiler {needed} was not found")
@@ -57,6 +59,12 @@ class Compiler:
         if self.active:
             rank_zero_info(f"Updates run without compilation, because {reason}.")
         self.active = False
+
+    def recheck(self, trusted: bool | None = None) -> None:
+        """Check the next call of each function in full. If `trusted`, nothing it reads changes until the next time."""
+        self._trusted = self._trusted if trusted is None else trusted
+        for shortcut in self._shortcuts:
+            shortcut.forget(self._trusted)
 
     def cycle(self) -> AbstractContextManager[Any]:
         """The context in which wrapped functions must be called. It is too slow to enter for each call."""
@@ -70,7 +78,8 @@ class Compiler:
             nonlocal compiled
             if self.active:
                 if compiled is None:
-                    rank_zero_info("Compiling the update. This takes about 20 s, and later runs reuse it.")
+                    if not self._shortcuts:
+                        rank_zero_info("Compiling the updates. This takes about 20 s, and later runs reuse them.")
                     compiled = self._compile(method)
                 try:
                     return compiled(*inputs)
@@ -86,9 +95,17 @@ class Compiler:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = OPTIONS.get(self._device.type) if self.backend == "inductor" else None
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend, options=options)
-        bound = types.MethodType(compiled, method.__self__)
-        return partial(_replay_graph, bound) if self._device.type == "cuda" else bound
+
+        def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
+            def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
+                return watch(internals.compile_graph(self.backend, graph, examples, options))
+
+            compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+            return types.MethodType(compiled, method.__self__)
+
+        self._shortcuts.append(shortcut := Shortcut(compile))
+        shortcut.forget(self._trusted)
+        return partial(_replay_graph, shortcut) if self._device.type == "cuda" else shortcut
 
     def _fail(self, reason: str, cause: Exception | None = None) -> None:
         if self._insists:
@@ -99,4 +116,4 @@ class Compiler:
 def _replay_graph(compiled: Callable[..., Any], *inputs: Any) -> Any:
     """Call a CUDA graph. Its next run overwrites its outputs, so they are copied."""
     torch.compiler.cudagraph_mark_step_begin()
-    return apply_to_collection(compiled(*inputs), torch.Tensor, torch.clone)
+    return tree_map(torch.clone, compiled(*inputs))

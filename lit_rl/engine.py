@@ -4,11 +4,12 @@ An update takes the fastest of three routes that nobody can tell from the others
 
     eager      loss and gradients, average over ranks, clip, `LightningOptimizer.step()`
     compiled   the same, with loss, gradients and (on one rank) clipping in one graph
-    fused      Adam in that graph too: one rank, stock Adam, no scaler and no step hook
+    fused      Adam in that graph too, or in a second one after the average: stock Adam, no scaler and no step hook
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 
 from lit_rl import internals
 from lit_rl.compiler import Compiler
-from lit_rl.flat_adam import FlatAdam
+from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.normalizers import frozen
+from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
 
 Stats: TypeAlias = dict[str, Tensor]
@@ -38,6 +40,7 @@ _MODELESS = (
     nn.Flatten,
     nn.Sequential,
     nn.ModuleList,
+    nn.ParameterList,
 )
 
 
@@ -71,17 +74,17 @@ class Update:
         trains: Sequence[nn.Module] = (),
     ) -> None:
         self.module, self.loss, self.optimizer, self.compiler = module, loss, optimizer, compiler
-        self._all_clips, self._trains = clips, trains
+        self._all_clips, self._trains, self._trainer = clips, trains, module.trainer
         self._world_size = module.trainer.world_size
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
-        self._compiled_gradients = compiler.wrap(self._gradients)
-        self._compiled_step = compiler.wrap(self._fused_step)
-        self._adam: list[FlatAdam] = []
+        self._compiled_gradients = compiler.wrap(self._flat_gradient)
+        self._compiled_step = compiler.wrap(self._fused_step if self._world_size == 1 else self._step_on_sum)
+        self._adam: list[TracedAdam] = []
         self._bound: list[Tensor | None] = []
         self.prepare()
 
     def prepare(self) -> None:
-        """Take in what may have changed since the last cycle: rates, frozen parameters and hooks."""
+        """Take in what may have changed since the last cycle: frozen parameters, layers and hooks."""
         inner = self.optimizer.optimizer
         self._clips = [
             clip._replace(parameters=parameters)
@@ -89,7 +92,8 @@ class Update:
             if (parameters := [parameter for parameter in clip.parameters if parameter.requires_grad])
         ]
         self._parameters = [parameter for clip in self._clips for parameter in clip.parameters]
-        self._sizes = [[parameter.numel() for parameter in clip.parameters] for clip in self._clips]
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._spans = [sum(parameter.numel() for parameter in clip.parameters) for clip in self._clips]
         self._watches_backward = (
             self._hooked("on_before_backward", "on_after_backward")
             or is_overridden("backward", self.module)
@@ -97,23 +101,19 @@ class Update:
         )
         if self._watches_backward:
             self.compiler.give_up("a hook watches the backward pass")
+        watches_step = self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner)
         self._fuses = (
             type(inner) is torch.optim.Adam
-            and self._world_size == 1
             and self._scaler is None
-            and not (self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner))
+            and not watches_step
             and not any(group["amsgrad"] for group in inner.param_groups)
         )
         # Freezing a parameter, or loading or clearing the optimiser's state, ends a binding.
         if not self._fuses or [*map(id, self._bound)] != [*map(id, self._moments())]:
             self._adam = []
         self._moody = [layer for network in self._trains for layer in network.modules() if _minds_mode(layer)]
-        self.read_options()
-
-    def read_options(self) -> None:
-        """Take in a change of the optimiser's options."""
-        for part in self._adam:
-            part.read_options()
+        # Where none of a user's code runs between two updates, nothing that a graph was traced from can change.
+        self.compiler.recheck(trusted=self.compiler.active and not watches_step and is_built_in(self.module))
 
     def _moments(self) -> list[Tensor | None]:
         state = self.optimizer.optimizer.state
@@ -133,69 +133,98 @@ class Update:
                 layer.training = False
 
     def _step(self, inputs: Sequence[Any], unless: Callable[[Stats], Tensor] | None) -> Stats:
-        stats: Stats
-        if self._fuses and unless is None and self.compiler.active:
-            if not self._adam:
-                self._adam = FlatAdam.bind(self.optimizer.optimizer, self._parameters)
-                self._bound = self._moments()
-            stats = self._compiled_step(*inputs)
-            internals.count_optimizer_step(self.module.trainer)
-            return stats
+        fused, alone = self._fuses and self.compiler.active, self._world_size == 1
+        if fused and alone and unless is None:
+            return self._with_adam(*inputs)
         scale = None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
-        gradients, stats = self._compiled_gradients(scale, *inputs)
+        flat, stats = self._compiled_gradients(scale, *inputs)
         if unless is not None and sum_over_ranks(unless(stats).int()):
             return {}
-        if self._world_size > 1:
-            gradients = self._clip([sum_over_ranks(flat) / self._world_size for flat in gradients], scale, stats)
-        for parameter, gradient in zip(self._parameters, self._unflatten(gradients), strict=True):
+        if not alone:
+            if fused:
+                return stats | self._with_adam(sum_over_ranks(flat))
+            flat = self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats)
+        self._adam = []  # which counts steps for itself
+        for parameter, gradient in zip(self._parameters, self._unflatten(flat), strict=True):
             parameter.grad = gradient
         self.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
         return stats
 
-    def _gradients(self, scale: Tensor | None, *inputs: Any) -> tuple[list[Tensor], Stats]:
-        """One flat gradient for each clip group, times `scale`. With one rank it is clipped already."""
+    def _with_adam(self, *inputs: Any) -> Stats:
+        if not self._adam:
+            self._adam = TracedAdam.bind(self.optimizer.optimizer, self._parameters)
+            self._bound = self._moments()
+            self.compiler.recheck()
+        for part in self._adam:
+            part.advance()
+        stats: Stats = self._compiled_step(*inputs)
+        for part in self._adam:
+            part.commit()
+        internals.count_optimizer_step(self._trainer)
+        return stats
+
+    # What may be compiled
+
+    def _fused_step(self, *inputs: Any) -> Stats:
+        gradients, stats = self._gradients(None, inputs)
+        return self._clip_and_step(gradients, stats)
+
+    def _step_on_sum(self, flat: Tensor) -> Stats:
+        return self._clip_and_step(self._unflatten(flat / self._world_size), {})
+
+    def _flat_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
+        """The gradient times `scale`. With one rank it is clipped already."""
+        gradients, stats = self._gradients(scale, inputs)
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        return self._clip_flat(flat, scale, stats) if self._world_size == 1 else flat, stats
+
+    def _gradients(self, scale: Tensor | None, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Stats]:
         loss, stats = self.loss(*inputs)
         stats = {name: value.detach() for name, value in stats.items()}
         if self._watches_backward:
-            parts = iter(self._backward(loss))
-        else:
-            scaled = loss if scale is None else loss * scale
-            parts = iter(torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True))
-        gradients = [torch.cat([next(parts).reshape(-1) for _ in sizes]) for sizes in self._sizes]
-        return self._clip(gradients, scale, stats) if self._world_size == 1 else gradients, stats
+            return self._backward(loss), stats
+        scaled = loss if scale is None else loss * scale
+        return torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True), stats
 
     def _backward(self, loss: Tensor) -> list[Tensor]:
         """Gradients by way of Lightning, which calls the hooks. Stock DDP's own averaging is kept out."""
-        strategy = self.module.trainer.strategy
+        strategy = self._trainer.strategy
         self.optimizer.zero_grad()
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             self.module.manual_backward(loss, inputs=self._parameters)
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
 
-    def _clip(self, gradients: list[Tensor], scale: Tensor | None, stats: Stats) -> list[Tensor]:
-        clipped = []
-        for clip, flat in zip(self._clips, gradients, strict=True):
-            norm = torch.linalg.vector_norm(flat if scale is None else flat / scale)
-            stats[clip.name] = norm
-            clipped.append(flat if clip.max_norm is None else flat * (clip.max_norm / (norm + 1e-6)).clamp(max=1))
-        return clipped
-
-    def _unflatten(self, gradients: list[Tensor]) -> list[Tensor]:
-        parts = [part for flat, sizes in zip(gradients, self._sizes, strict=True) for part in flat.split(sizes)]
-        return [part.view_as(parameter) for part, parameter in zip(parts, self._parameters, strict=True)]
-
-    def _fused_step(self, *inputs: Any) -> Stats:
-        flat, stats = self._gradients(None, *inputs)
-        gradients = self._unflatten(flat)
+    def _clip_and_step(self, gradients: Sequence[Tensor], stats: Stats) -> Stats:
+        remaining = iter(gradients)
+        groups = [_clip(clip, list(islice(remaining, len(clip.parameters))), None, stats) for clip in self._clips]
         for part in self._adam:
-            part.step(self._parameters, gradients)
+            part.step(self._parameters, list(chain.from_iterable(groups)))
         return stats
 
+    def _clip_flat(self, flat: Tensor, scale: Tensor | None, stats: Stats) -> Tensor:
+        if len(self._clips) == 1:
+            return _clip(self._clips[0], [flat], scale, stats)[0]
+        parts = zip(self._clips, flat.split(self._spans), strict=True)
+        return torch.cat([_clip(clip, [part], scale, stats)[0] for clip, part in parts])
+
+    def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        return [part.view_as(p) for part, p in zip(flat.split(self._sizes), self._parameters, strict=True)]
+
     def _hooked(self, *hooks: str) -> bool:
-        owners = [self.module, *self.module.trainer.callbacks]  # type: ignore[attr-defined]
+        owners = [self.module, *self._trainer.callbacks]  # type: ignore[attr-defined]
         return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+
+
+def _clip(clip: Clip, parts: list[Tensor], scale: Tensor | None, stats: Stats) -> list[Tensor]:
+    """Limit the joint norm that `parts` have once they are divided by `scale`, and note it in `stats`."""
+    norms = [torch.linalg.vector_norm(part if scale is None else part / scale) for part in parts]
+    stats[clip.name] = norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    if clip.max_norm is None:
+        return parts
+    factor = (clip.max_norm / (norm + 1e-6)).clamp(max=1)
+    return [part * factor for part in parts]
 
 
 def _minds_mode(layer: nn.Module) -> bool:

@@ -63,6 +63,11 @@ def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
     saver._last_global_step_saved = trainer.global_step if saved else -1
 
 
+def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], share: float) -> None:
+    """`lerp_` on each tensor, in one call."""
+    torch._foreach_lerp_(tensors, ends, share)
+
+
 def mark_static(*tensors: torch.Tensor) -> None:
     """Promise that these stay where they are, so that a CUDA graph may change them in place."""
     for tensor in tensors:
@@ -106,6 +111,12 @@ def tracing_gradients() -> AbstractContextManager[Any]:
     """Let `torch.compile` trace `autograd.grad`. DDP's graph splitting cannot cope with that."""
     patch: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)
     return patch
+
+
+def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any) -> Any:
+    """What `torch.compile` does with a traced graph. Only Inductor takes `options`."""
+    compile: Any = torch._dynamo.lookup_backend(backend)
+    return compile(graph, examples, **{"config_patches": options} if options else {})
 
 
 def compile_error() -> type[Exception]:

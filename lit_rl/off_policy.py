@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -159,7 +160,8 @@ class OffPolicy(Algorithm, Generic[N]):
 
     def normal_noise(self, like: Tensor) -> Tensor:
         """Standard Gaussian noise for a loss, which cannot draw its own once it is compiled."""
-        return torch.randn(like.shape, generator=self.generator, dtype=like.dtype).to(like.device, non_blocking=True)
+        noise = torch.from_numpy(self.rng.standard_normal(like.shape, np.float32))
+        return noise if like.is_cpu and like.dtype is noise.dtype else noise.to(like, non_blocking=True)
 
     def scheduled_now(self, name: str) -> float:
         """A schedule's value for the next step."""

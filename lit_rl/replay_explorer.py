@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from lit_rl.networks.heads import BoxHead
 from lit_rl_datamodules import Collector, Replay
 from lit_rl_datamodules.adapters.base import Array
 from lit_rl_datamodules.rollout import Step
@@ -26,6 +27,7 @@ class ReplayExplorer:
         self._head, rows = model.policy.head, collector.envs.num_envs
         self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
         """The latest step's. It starts from 0 in each episode."""
+        self._floats = isinstance(self._head, BoxHead)
         self._normalizes = model.architecture.normalize_observations or model.reward_normalizer is not None
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
@@ -41,12 +43,12 @@ class ReplayExplorer:
             sample = self._head.uniform(len(self._noise), self._collector.inputs[1], model.generator)
             return sample, self._head.to_env(sample)
         result = self._sample(model.exploration_noise(self._noise))
-        if not is_finite(result[0]):  # before an environment acts on it
+        if self._floats and not is_finite(result[0]):  # before an environment acts on it
             raise model.diverged()
         return result
 
     def observe(self, step: Step) -> None:
-        ended = [ending.row for ending in step.endings]
+        ended = [ending.row for ending in step.endings] if step.endings else []
         if ended or step.idle:
             self._noise[ended + step.idle] = 0
         if self._normalizes:

@@ -93,7 +93,7 @@ class Collector:
         idle = self._idle
         for row in idle:
             self._finish(row, {})
-        episodes = [self._finish(ending.row, ending.info) for ending in endings]
+        episodes = [self._finish(ending.row, ending.info) for ending in endings] if endings else []
         if self.envs.pauses_after_end:
             self._idle = [ending.row for ending in endings]
             self._free_idle()

@@ -1,12 +1,20 @@
 """Exchanges between the processes of a distributed run. Every rank must make each call together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain
+from multiprocessing.connection import Client, Connection, Listener
 from typing import TypeVar
 
+import torch
 from torch import Tensor, distributed
 
 T = TypeVar("T")
+
+MAX_PIPE_BYTES = 2**23
+"""Over all ranks. Above this, it pays that Gloo shares the work among them."""
+
+_pipes: list[Connection] = []
 
 
 def _connected() -> bool:
@@ -15,9 +23,48 @@ def _connected() -> bool:
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks."""
-    if _connected():
+    if _pipes and tensor.is_cpu and 0 < tensor.nbytes * distributed.get_world_size() <= MAX_PIPE_BYTES:
+        _sum_through_pipes(tensor)
+    elif _connected():
         distributed.all_reduce(tensor)
     return tensor
+
+
+@contextmanager
+def on_one_machine() -> Iterator[None]:
+    """Add up small CPU tensors through pipes to rank 0. Gloo takes 2 ms for that if the ranks fill all cores."""
+    with ExitStack() as stack:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        listener = stack.enter_context(Listener(backlog=size)) if rank == 0 else None
+        (address,) = gather([listener.address] if listener else [])
+        stack.callback(_pipes.clear)
+        for other in range(1, size):  # in turn, so that every run adds in the same order
+            if rank in (0, other):
+                _pipes.append(stack.enter_context(listener.accept() if listener else Client(address)))
+            distributed.barrier()
+        if listener:
+            listener.close()
+        yield
+
+
+def _sum_through_pipes(tensor: Tensor) -> None:
+    def receive(pipe: Connection) -> Tensor:
+        return torch.frombuffer(bytearray(pipe.recv_bytes()), dtype=tensor.dtype).view(tensor.shape)
+
+    def send() -> None:
+        for pipe in _pipes:
+            pipe.send_bytes(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+
+    try:
+        if distributed.get_rank() == 0:
+            for pipe in _pipes:
+                tensor += receive(pipe)
+            send()
+        else:
+            send()
+            tensor.copy_(receive(_pipes[0]))
+    except (EOFError, ConnectionError):
+        raise RuntimeError("Another rank has stopped. Its own error gives the cause.") from None
 
 
 def gather(items: Sequence[T]) -> list[T]:

@@ -1,8 +1,8 @@
 """The replay buffer: a ring of observations, each of which links to its successor.
 
-A slot holds an observation, the action taken on it, the reward, and the slot of what came next. An episode's last
-observation and each environment's newest one link to themselves, so a walk along the links can cross neither an
-episode's end nor the write head. A successor is newer than its predecessor, and so outlives it.
+A slot holds an observation, the action taken on it, the reward, and the distance to the slot of what came next. An
+episode's last observation and each environment's newest one link to themselves, so a walk along the links can cross
+neither an episode's end nor the write head. A successor is newer than its predecessor, and so outlives it.
 
 On the CPU the arrays are NumPy's, whose small operations cost a third of PyTorch's. Elsewhere they are tensors. The
 code keeps to what both have, and never waits for the device.
@@ -79,17 +79,18 @@ class Replay:
         extra = 1 if alpha is None else 6
         self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + extra)
         self._target, self.device = action.device, place_buffer(self.nbytes, action.device, ranks_here)
+        self._moves = self._target != self.device
         if self.capacity > MAX_SLOTS:
             raise InputError(f"`buffer_size` must be below {MAX_SLOTS - envs.num_envs:,}.")
         # Memory that was never written costs nothing.
         self._columns = [writable(torch.empty(self.capacity, *s, dtype=t, device=self.device)) for s, t in layout]
-        *self._seen, self._action, self._reward, self._after, self._kind = self._columns
+        *self._seen, self._action, self._reward, self._distance, self._kind = self._columns
+        self._leaves = self._seen[: len(envs.leaves)]
         self._linked = np.zeros(self.capacity, bool)
         """On the host, which slots start a transition."""
         self._discounts = writable(torch.tensor([1.0, gamma, 0.0], dtype=envs.dtype, device=self.device))
         self._priorities = None if alpha is None else Priorities(self.capacity, self.device)
         self._highest = like(np.ones(1, np.float32), self._reward)
-        self._rows = like(np.arange(envs.num_envs, dtype=np.int32), self._reward)
         self._head = self._filled = 0
         self._newest = slice(0, 0)
 
@@ -105,20 +106,17 @@ class Replay:
 
     def add(self, step: Step, seen: Sequence[Array]) -> None:
         """Store a step from the newest observations, after which the environments show `seen`."""
-        slots, endings = self._newest, step.endings
+        slots, endings, own = self._newest, step.endings, self._reward
         # A next-step vector environment shows an episode's last observation itself.
-        lasts = [] if self.envs.pauses_after_end else [self._append_last(ending.final) for ending in endings]
+        lasts = [self._append_last(end.final) for end in endings] if endings and not self.envs.pauses_after_end else ()
         self._newest = self._append(seen)
-        self._action[slots] = like(step.sample, self._reward)
-        self._reward[slots] = like(step.reward, self._reward)
-        self._after[slots] = self._rows + self._newest.start
-        self._kind[slots], self._linked[slots] = _GOES_ON, True
-        if self._priorities is not None:
-            self._priorities.set(self._rows + slots.start, self._highest)
-        for ending, last in zip(endings, lasts, strict=False):
-            self._after[slots.start + ending.row] = last
-        for ending in endings:
-            self._kind[slots.start + ending.row] = _TERMINATES if ending.terminated else _GOES_ON
+        self._action[slots], self._reward[slots] = like(step.sample, own), like(step.reward, own)
+        self._mark(slots, self._newest.start - slots.start, _GOES_ON)
+        for index, ending in enumerate(endings):
+            slot = slots.start + ending.row
+            self._kind[slot] = _TERMINATES if ending.terminated else _GOES_ON
+            if lasts:
+                self._distance[slot] = lasts[index] - slot
         for row in step.idle:
             self._unlink(slots.start + row, 1)
 
@@ -134,19 +132,23 @@ class Replay:
             self._unlink(self._head, self._filled - self._head)  # their successors are next to go
             self._head = 0
         slots = self._unlink(self._head, count)
-        for column, field in zip(self._seen, fields, strict=True):
-            column[slots] = like(field, column)
+        for index, column in enumerate(self._seen):
+            column[slots] = like(fields[index], column)
         self._head = slots.stop
         self._filled = max(self._filled, slots.stop)
         return slots
 
     def _unlink(self, start: int, count: int) -> slice:
         slots = slice(start, start + count)
-        own = like(np.arange(start, start + count, dtype=np.int32), self._reward)
-        self._after[slots], self._reward[slots], self._kind[slots], self._linked[slots] = own, 0, _UNLINKED, False
-        if self._priorities is not None:
-            self._priorities.set(own, 0.0)
+        self._reward[slots] = 0
+        self._mark(slots, 0, _UNLINKED)
         return slots
+
+    def _mark(self, slots: slice, distance: int, kind: int) -> None:
+        self._distance[slots], self._kind[slots], self._linked[slots] = distance, kind, kind != _UNLINKED
+        if self._priorities is not None:
+            leaves = like(np.arange(slots.start, slots.stop), self._reward)
+            self._priorities.set(leaves, 0.0 if kind == _UNLINKED else self._highest)
 
     # Reading
 
@@ -159,18 +161,19 @@ class Replay:
             slots = self._drawn = self._priorities.draw(count, generator)
             priority = self._priorities.leaves[slots]
             weight = self._out((priority.min() / priority) ** self.beta())
-        reward, discount, after = self._reward[slots], self._discounts[self._kind[slots]], self._after[slots]
+        reward, discount = self._reward[slots], _rows(self._discounts, self._kind[slots])
+        after = slots + self._distance[slots]
         for _ in range(self.n_steps - 1):  # an unlinked slot adds no reward, discounts by 1 and leads to itself
             reward += discount * self._reward[after]
-            discount *= self._discounts[self._kind[after]]
-            after = self._after[after]
+            discount *= _rows(self._discounts, self._kind[after])
+            after += self._distance[after]
         return Transitions(
             self._observations(slots),
-            self._out(self._action[slots]),
+            self._out(_rows(self._action, slots)),
             self._out(reward),
             self._out(discount),
             self._observations(after),
-            self._out(self._seen[-1][after]) if self.envs.mask_source else None,
+            self._out(_rows(self._seen[-1], after)) if self.envs.mask_source else None,
             weight,
         )
 
@@ -194,11 +197,10 @@ class Replay:
         return slots
 
     def _observations(self, slots: Array) -> Tree:
-        return nest(self.envs.observation_space, (self._out(column[slots]) for column in self._seen))
+        return nest(self.envs.observation_space, [self._out(_rows(column, slots)) for column in self._leaves])
 
     def _out(self, array: Array) -> Tensor:
-        tensor = as_tensor(array)
-        return tensor if self._target.type == "cpu" else tensor.to(self._target, non_blocking=True)
+        return as_tensor(array).to(self._target, non_blocking=True) if self._moves else as_tensor(array)
 
     # Saving
 
@@ -223,9 +225,11 @@ class Replay:
             raise InputError("The saved replay buffer does not fit the environment, whose masks have come or gone.")
         if state["capacity"] != self.capacity:  # lay it out afresh, oldest first
             order = torch.arange(len(columns[0])).roll(-head)[-self.capacity :]
-            moved = torch.empty_like(columns[-2]).index_put_((order,), torch.arange(len(order), dtype=torch.int32))
+            places = torch.arange(len(order))
+            moved = torch.empty(len(columns[0]), dtype=torch.int64).index_put_((order,), places)
             columns, head = [column[order] for column in columns], len(order)
-            columns[-2], priorities = moved[columns[-2]], None if priorities is None else priorities[order]
+            columns[-2] = moved[order + columns[-2]] - places
+            priorities = None if priorities is None else priorities[order]
         self._head, self._filled = head, len(columns[0])
         self._newest = slice(head - self.envs.num_envs, head)
         for column, saved in zip(self._columns, columns, strict=True):
@@ -235,3 +239,7 @@ class Replay:
         if self._priorities is not None:
             self._highest[0] = state["highest"]
             self._priorities.set_all(linked.float() if priorities is None else priorities)
+
+
+def _rows(array: Array, indices: Array) -> Array:
+    return array.take(indices, 0) if type(array) is np.ndarray else array[indices]  # `take` is twice as fast

@@ -125,7 +125,7 @@ class DQN(OffPolicy[QNetworks]):
 
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
         self.rng.random(dtype=last.dtype, out=last)
-        last[:, 0] -= self.scheduled_now("exploration_rate")
+        last -= self.scheduled_now("exploration_rate")
         return last
 
     def build(self, observation_space: Space, action_space: Space) -> None:

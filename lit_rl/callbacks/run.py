@@ -17,6 +17,7 @@ from lit_rl.callbacks.progress import StepBar, is_stock_bar
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
 from lit_rl.callbacks.saving import Saving
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.ranks import on_one_machine
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
 _PARALLEL_PRODUCTS = 2**23
@@ -114,6 +115,8 @@ class Run(Callback):
             for group, wanted in zip(optimizer.param_groups, options, strict=True):
                 group.update(wanted)
         self._saving.start()
+        if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
+            self._undo.enter_context(on_one_machine())
         internals.set_log_step(trainer, pl_module.env_steps)
         pl_module.start_training()
 

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from torch import nn
 
+from lit_rl import internals
+
 Activation: TypeAlias = Callable[[], nn.Module]
 
 HIDDEN_GAIN = math.sqrt(2)
@@ -42,3 +44,11 @@ def initialise(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
     return layer
+
+
+def is_built_in(network: nn.Module) -> bool:
+    """Whether a network does nothing but its PyTorch calls. Of a user's own layers, that cannot be known."""
+    return all(
+        type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl.")) and not internals.has_forward_hooks(layer)
+        for layer in network.modules()
+    )

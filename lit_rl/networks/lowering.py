@@ -15,11 +15,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lit_rl import internals
+from lit_rl.networks.layers import is_built_in
 
 T = TypeVar("T")
 
 MAX_PRODUCTS = 2**18
 """Above this many multiplications in one layer, PyTorch's threads and kernels win."""
+_ZERO = np.zeros((), np.float32)  # a Python number would be converted at each call
 
 
 def _linear(rows: Any, weight: Any, bias: Any) -> Any:
@@ -29,7 +31,7 @@ def _linear(rows: Any, weight: Any, bias: Any) -> Any:
 
 _ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
     F.linear: _linear,
-    F.relu: lambda values, inplace: np.maximum(values, 0),
+    F.relu: lambda values, inplace: np.maximum(values, _ZERO),
     torch.tanh: np.tanh,
     torch.where: np.where,
     torch.addcmul: lambda base, first, second: base + first * second,
@@ -67,7 +69,7 @@ def lower(
     are made in place. It does not see new layers, hooks or devices.
     """
     plain = all(item is None or (isinstance(item, Tensor) and item.is_cpu) for item in inputs)
-    if not plain or not all(map(_is_stateless, network.modules())):
+    if not plain or not is_built_in(network):
         return None
     with torch.no_grad(), _Recorder() as recorder:
         outputs = function(*inputs)
@@ -85,16 +87,18 @@ def lower(
         if not isinstance(value, np.ndarray) or torch.from_numpy(value).dtype != result.dtype:
             return None
         places[id(result)] = len(values)
-        program.append((_ON_NUMPY[func], sources, len(values)))
+        # `itemgetter` gives a bare value for one index, and a list for a slice.
+        fetch = operator.itemgetter(*sources if len(sources) > 1 else [slice(sources[0], sources[0] + 1)])
+        program.append((_ON_NUMPY[func], fetch, len(values)))
         values.append(value)
     results = [places[id(output)] for output in outputs]
 
     def run(last_input: Any) -> Sequence[Any]:
         own = values.copy()  # so that threads can share the function
-        own[0], fetch = last_input, own.__getitem__
-        for operation, sources, target in program:
-            own[target] = operation(*map(fetch, sources))
-        return [*map(fetch, results)]
+        own[0] = last_input
+        for operation, fetch, target in program:
+            own[target] = operation(*fetch(own))
+        return [*map(own.__getitem__, results)]
 
     return run
 
@@ -131,9 +135,3 @@ class Wiring:
     def _now(self, inputs: Sequence[Any]) -> list[int]:
         members = [id(member) for table in filter(None, self._registries) for member in table.values()]
         return [*members, *map(id, inputs), *map(Tensor.data_ptr, self._tensors)]
-
-
-def _is_stateless(layer: nn.Module) -> bool:
-    """Whether a layer does nothing but its PyTorch calls. Of a user's own, that cannot be known."""
-    is_ours = type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl."))
-    return is_ours and not internals.has_forward_hooks(layer)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from lit_rl import internals
 from lit_rl.networks.architecture import Architecture, Networks
 from lit_rl.networks.critics import Critics
 from lit_rl.networks.heads import full_precision
@@ -27,7 +27,7 @@ def follower(target: nn.Module, live: nn.Module) -> Callable[[float], None]:
     buffers = list(zip(target.buffers(), live.buffers(), strict=True))
 
     def follow(tau: float) -> None:
-        get_ema_multi_avg_fn(1 - tau)(weights, wanted, 0)
+        internals.lerp_all(weights, wanted, tau)
         for own, other in buffers:
             own.copy_(other)
 

@@ -73,7 +73,7 @@ class TanhGaussian(Bounded):
 class EpsilonGreedy(Categorical):
     """The legal action of the highest value, or at times any legal action.
 
-    A row of noise is uniform numbers, with the exploration rate taken from the first. If that leaves it below 0,
+    A row of noise is uniform numbers less the exploration rate. If the first is below 0,
     the others stand in for the values. `noise` uses the rate `epsilon`.
     """
 
@@ -84,9 +84,7 @@ class EpsilonGreedy(Categorical):
         self.epsilon, self.noise_shape = epsilon, (self.n_inputs + 1,)
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.rand(*batch, *self.noise_shape, generator=generator)
-        noise[..., 0] -= self.epsilon
-        return noise
+        return torch.rand(*batch, *self.noise_shape, generator=generator) - self.epsilon
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         if noise is not None:

@@ -148,7 +148,8 @@ def writable(tensor: Tensor) -> Array:
 
 def as_tensor(array: Array) -> Tensor:
     """The inverse of `writable`."""
-    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+    tensor: Tensor = torch.from_numpy(array) if type(array) is np.ndarray else array
+    return tensor
 
 
 def like(array: Array, other: Array) -> Array:

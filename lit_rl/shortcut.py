@@ -1,0 +1,79 @@
+"""Calls a compiled graph again without the checks and the gathering of inputs that `torch.compile` does each time.
+
+After an update has emptied the processor's caches, these take as long as a small network does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lit_rl_datamodules.spaces import Tree, tree_map
+
+
+class Shortcut:
+    """A function of nested tensors, which remembers the graph that each set of shapes led to.
+
+    Args:
+        compile: Given a wrapper for the graphs that its backend makes, returns the compiled function.
+    """
+
+    def __init__(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._checked = compile(self._watch)
+        self._known: dict[tuple[Any, ...], Callable[[list[Tensor]], Any]] | None = None
+        self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
+
+    def forget(self, allowed: bool) -> None:
+        """Check the next call in full. Unless later ones may be trusted to read the same objects, check them all."""
+        self._known = {} if allowed else None
+
+    def __call__(self, *inputs: Tree) -> Any:
+        if self._known is None:
+            return self._checked(*inputs)
+        tensors: list[Tensor] = []
+        _gather(inputs, tensors)
+        shapes = tuple([tensor.shape for tensor in tensors])
+        if direct := self._known.get(shapes):
+            return direct(tensors)
+        result = self._checked(*inputs)
+        if self._latest and (direct := _direct(*self._latest, tensors, result)):
+            self._known[shapes] = direct
+        self._latest = None
+        return result
+
+    def _watch(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*arguments: Any) -> Any:
+            outputs = graph(*arguments)
+            self._latest = None if self._known is None else (graph, arguments, outputs)
+            return outputs
+
+        return watched
+
+
+def _gather(tree: Tree, found: list[Tensor]) -> None:
+    for part in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(part, Tensor):
+            found.append(part)
+        elif isinstance(part, tuple | dict):
+            _gather(part, found)
+
+
+def _direct(
+    graph: Callable[..., Any], arguments: Sequence[Any], outputs: Sequence[Any], tensors: list[Tensor], result: Tree
+) -> Callable[[list[Tensor]], Any] | None:
+    """The call that gave `result` as a function of new `tensors`, if objects' identities show how it goes."""
+    given, made = ({id(item): index for index, item in enumerate(items)} for items in (tensors, outputs))
+    returned: list[Tensor] = []
+    _gather((result,), returned)
+    if len(given) < len(tensors) or not all(id(tensor) in made for tensor in returned):
+        return None
+    fixed, moves = list(arguments), [(place, given[id(a)]) for place, a in enumerate(arguments) if id(a) in given]
+    template = tree_map(lambda tensor: tensor, result)  # the caller may change its own containers
+
+    def call(new: list[Tensor]) -> Any:
+        for place, index in moves:
+            fixed[place] = new[index]
+        fresh = graph(*fixed)
+        return tree_map(lambda tensor: fresh[made[id(tensor)]], template)
+
+    return call
