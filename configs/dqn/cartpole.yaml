@@ -1,0 +1,14 @@
+model:
+  class_path: DQN
+  init_args:
+    total_timesteps: 50_000
+    learning_rate: {kind: linear, start: 1e-3}
+    n_steps: 5
+    train_freq: 2
+    batch_size: 128
+    target_update_interval: 250
+    exploration_fraction: 0.2
+    dueling: true
+    net_arch: [128, 128]
+data:
+  env: CartPole-v1
