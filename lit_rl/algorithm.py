@@ -11,7 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lit_rl import checkpoints, internals
+from lit_rl import checkpoints
 from lit_rl.arguments import CODE, outermost_arguments
 from lit_rl.callbacks.run import Run
 from lit_rl.compiler import CompileChoice, Compiler
@@ -210,10 +210,6 @@ class Algorithm(LightningModule, ABC):
             rank_zero_info(f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on.")
             self._run.finish(self.trainer)
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        internals.set_log_step(self.trainer, self.env_steps)  # the last hook before callbacks see a batch start
-        return batch
-
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
         if self.training:
             self.eval()
@@ -228,7 +224,6 @@ class Algorithm(LightningModule, ABC):
             raise self.diverged()
         if self.env_steps >= self.total_timesteps or 0 <= self.trainer.max_steps <= self.global_step:
             self._run.finish(self.trainer)
-        internals.set_log_step(self.trainer, self.env_steps)
         self._log_cycle()
         self.apply_schedules(self.env_steps)
 

@@ -1,4 +1,4 @@
-"""A progress bar for the whole run."""
+"""Progress in environment steps: the bar, and the x-axis of logs."""
 
 import sys
 from typing import Any
@@ -7,12 +7,23 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm.auto import tqdm
 
+from lit_rl import internals
+
 
 def is_stock_bar(callback: Callback) -> bool:
     """Whether this is a bar as the Trainer adds it by default."""
     if type(callback) not in (TQDMProgressBar, RichProgressBar):
         return False
     return all(getattr(callback, name) == getattr(type(callback)(), name) for name in ("refresh_rate", "is_enabled"))
+
+
+class StepAxis(Callback):
+    """Puts what `self.log` and Lightning's own callbacks log at `env_steps`. It must be the first callback."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        internals.set_log_step(trainer, pl_module.env_steps)
+
+    on_train_batch_start = on_train_batch_end = on_train_epoch_start
 
 
 class StepBar(ProgressBar):

@@ -12,8 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lit_rl import internals
-from lit_rl.callbacks.progress import StepBar, is_stock_bar
+from lit_rl.callbacks.progress import StepAxis, StepBar, is_stock_bar
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
 from lit_rl.callbacks.saving import Saving
 from lit_rl_datamodules import InputError
@@ -76,7 +75,8 @@ class Run(Callback):
                 self._undo.close()
                 raise InputError(f"{advice}, not `{name}`.")
         self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
-        trainer.callbacks = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
+        theirs = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
+        trainer.callbacks = [StepAxis(), *theirs]
         return [self]
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -117,7 +117,6 @@ class Run(Callback):
         self._saving.start()
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(on_one_machine())
-        internals.set_log_step(trainer, pl_module.env_steps)
         pl_module.start_training()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
