@@ -198,3 +198,24 @@ def test_shipped_configs_run(run, config):
     if config.stem in ("half_cheetah", "hopper", "lunar_lander"):  # these need an extra
         short += " --data.env " + ("CartPole-v1" if config.parent.name == "dqn" else "Pendulum-v1")
     assert "val/return" in run(f"fit --config {config} --model.total_timesteps 1 {short}", "--data.eval_episodes=1")
+
+
+def test_off_policy_arguments_from_flags(run):
+    flags = "--model TD3 --model.total_timesteps 30 --model.learning_starts 1e1 --model.buffer_size 1e3"
+    noise = "--model.action_noise={kind: ornstein-uhlenbeck, sigma: 3e-1}"
+    run(f"fit {flags} --data.env Pendulum-v1 --data.eval_episodes 0", noise, "--model.train_freq=[5, step]")
+    run(f"fit --ckpt_path {file('last')} --model.total_timesteps 40")
+    model = lit_rl.load(file("last", 1))
+    assert (model.env_steps, model.pace.every, model.action_noise.sigma, model.buffer_size) == (40, 5, 0.3, 1000)
+    for given, learns in (("auto_0.5", True), ("1e-1", False)):
+        run(f"fit {flags} --model SAC --data.env Pendulum-v1 --model.ent_coef {given} --run_dir {given}")
+        assert lit_rl.load(f"{given}/checkpoints/last.ckpt").learns_temperature == learns
+
+
+def test_a_run_dir_takes_its_first_weights_from_init_from_and_then_continues(run):
+    _, path = saved()
+    line = f"fit --init_from {path} --run_dir tuned --model.total_timesteps 128 --data.eval_every 64"
+    assert "Finished at 64 steps" in run(line, "--trainer.max_epochs=1")
+    assert "Finished at 128 steps" in run(line)
+    assert torch.load("tuned/checkpoints/last.ckpt")["global_step"] == 16
+    assert "Finished at 128 steps" in run(line)

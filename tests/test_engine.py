@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
 from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 
 from helpers import Memory, fit, small, task, trainer, weights
-from lit_rl import PPO, InputError
+from lit_rl import PPO, InputError, shortcut
 from lit_rl.compiler import Compiler
 from toys import Encoder, Masked
 
@@ -191,3 +191,32 @@ def test_a_trainer_can_be_reused():
 def test_half_precision_weights_are_refused():
     with pytest.raises(InputError, match="bf16-mixed"):
         fit(precision="bf16-true")
+
+
+def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle(traced, monkeypatch):
+    class Alternates(PPO):
+        sign = 1
+
+        def minibatches(self, size):
+            for rows in super().minibatches(size):
+                self.sign = -self.sign
+                yield rows
+
+        def actor_loss(self, ratio, batch):
+            return self.sign * super().actor_loss(ratio, batch)
+
+    made, direct = [], shortcut._direct  # noqa: SLF001
+    monkeypatch.setattr(shortcut, "_direct", lambda *args: made.append(direct(*args)) or made[-1])
+    for cls, shortcuts in ((Alternates, 0), (PPO, 4)):  # two cycles, with minibatches of two sizes
+        results = []
+        for compile in (False, True):
+            seed_everything(0)
+            results.append(weights(fit(small(cls, compile=compile, batch_size=12))))
+        assert torch.allclose(*results, atol=1e-5)
+        assert len(list(filter(None, made))) == shortcuts
+
+
+def test_a_rate_of_zero_moves_nothing(traced):
+    model = fit(small(compile=True, learning_rate={"kind": "linear", "start": 1e-3, "end_fraction": 0.5}))
+    seed_everything(0)
+    assert torch.equal(weights(model), weights(fit(small(compile=True, total_timesteps=32))))

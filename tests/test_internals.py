@@ -1,8 +1,14 @@
 """The private names of other libraries still mean what `lit_rl.internals` takes them to mean."""
 
+import math
+from datetime import timedelta
+from pathlib import Path
+
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from torch import nn
 
 from helpers import fit
@@ -65,3 +71,21 @@ def test_gradients_trace_and_a_failure_to_trace_is_recognised():
 
 def test_the_cli_step_that_is_skipped_still_exists():
     assert set(vars(internals.PlainCLI)) & set(vars(LightningCLI)) >= {"_parse_ckpt_path"}
+
+
+def test_model_checkpoint_is_read_and_driven():
+    saver = ModelCheckpoint(".", "top", save_last=True, every_n_train_steps=1000)
+    timed = ModelCheckpoint(train_time_interval=timedelta(seconds=3))
+    assert [(internals.save_steps(s), internals.save_seconds(s)) for s in (saver, timed)] == [(1000, math.inf), (0, 3)]
+    trainer = fit(callbacks=[saver], enable_checkpointing=True).trainer
+    internals.save_now(saver, trainer)
+    assert {path.name for path in Path().glob("*.ckpt")} == {"top.ckpt", "last.ckpt"}
+    before = set(vars(saver))
+    internals.set_saved(saver, trainer, False)
+    assert set(vars(saver)) == before
+    assert isinstance(internals.cluster_environment(trainer), ClusterEnvironment)
+
+
+def test_tensors_can_be_marked_static():
+    internals.mark_static(tensor := torch.zeros(1))
+    assert any("static" in name for name in vars(tensor))

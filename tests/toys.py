@@ -185,6 +185,17 @@ class Encoder(nn.Sequential):
             self.extend([nn.BatchNorm1d(width), nn.Dropout(0.5)])
 
 
+class Table(nn.Module):
+    """Gives the same values for every observation."""
+
+    def __init__(self, space, n_outputs, values=(0.0, 0.0)):
+        super().__init__()
+        self.values = nn.Parameter(torch.tensor(values))
+
+    def forward(self, observation):
+        return self.values.expand(len(observation), -1)
+
+
 class Linear(nn.Linear):
     """A whole actor or critic."""
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import default_encoder, example, is_image
-from lit_rl.networks.layers import MLP, Activation
+from lit_rl.networks.layers import MLP, Activation, PreciseLinear
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.policy import H, Policy
 from lit_rl_datamodules import InputError, checks
@@ -77,8 +77,8 @@ class Architecture:
 
     def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int, gain: float = 1.0) -> MLP:
         gain_if_orthogonal = gain if self.ortho_init else None
-        layer_norm = self.layer_norm and part != "pi"
-        return MLP(n_features, self.hidden(part, space), self.activation, n_outputs, gain_if_orthogonal, layer_norm)
+        values: dict[str, Any] = {"layer_norm": self.layer_norm, "output_layer": PreciseLinear} if part == "qf" else {}
+        return MLP(n_features, self.hidden(part, space), self.activation, n_outputs, gain_if_orthogonal, **values)
 
     def make_actor(self, space: Space, n_outputs: int) -> tuple[nn.Module, int, nn.Module]:
         """An encoder, the number of its features and the layers after it. A user's whole actor has no encoder."""

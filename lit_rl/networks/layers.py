@@ -4,13 +4,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lit_rl import internals
 
 Activation: TypeAlias = Callable[[], nn.Module]
 
 HIDDEN_GAIN = math.sqrt(2)
+
+
+class PreciseLinear(nn.Linear):
+    """Stays out of mixed precision, whose three digits cannot tell the values of two actions apart."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype == self.weight.dtype:
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.to(self.weight.dtype))
 
 
 class MLP(nn.Sequential):
@@ -27,6 +38,7 @@ class MLP(nn.Sequential):
         n_outputs: int | None = None,
         output_gain: float | None = None,
         layer_norm: bool = False,
+        output_layer: type[nn.Linear] = nn.Linear,
     ) -> None:
         super().__init__()
         for width in hidden:
@@ -34,7 +46,7 @@ class MLP(nn.Sequential):
             self.extend([nn.LayerNorm(width), activation()] if layer_norm else [activation()])
             n_inputs = width
         if n_outputs is not None:
-            self.append(initialise(nn.Linear(n_inputs, n_outputs), output_gain))
+            self.append(initialise(output_layer(n_inputs, n_outputs), output_gain))
 
 
 def initialise(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:
