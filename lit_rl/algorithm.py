@@ -196,11 +196,11 @@ class Algorithm(LightningModule, ABC):
     def start_training(self) -> None:
         """Called once the Trainer has restored all it will."""
         assert self.task.train_envs is not None
-        self.progress.start(self)
         self.policy.needs_mask |= self.task.train_envs.mask_source is not None
         self.report = Report()
         self._values: dict[str, float] = {}
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
+        self.progress.start(self)
         self.apply_schedules(self.env_steps)
         planned = 0 if self.is_dev_run else self.planned_updates()
         self._compiler = Compiler(self.compile_choice, planned, self.device)
@@ -329,7 +329,8 @@ class Algorithm(LightningModule, ABC):
         if self._run.fitting:
             checkpoints.prepare_resume(self, checkpoint)
             self.progress.saved = checkpoint.get(RUN_KEY, ())
-            if len(self.progress.saved) == self.trainer.world_size:
+            self.progress.new_options = checkpoints.options_differ(self, checkpoint)
+            if len(self.progress.saved or ()) == self.trainer.world_size:
                 self._run.saved_threads = checkpoint[KEY]["threads"]
 
     def run_state_dict(self) -> dict[str, Any]:
@@ -340,6 +341,15 @@ class Algorithm(LightningModule, ABC):
         """The inverse of `run_state_dict`. Unless the run `continues`, new episodes have begun."""
         if continues and self.reward_normalizer and state["running_return"] is not None:
             self.reward_normalizer.running = state["running_return"].to(self.policy.anchor, copy=True)
+
+    def schedule_state(self) -> dict[str, tuple[float, float]]:
+        """For each schedule, its latest value and the value in use."""
+        return {name: (value, float(self.scheduled[name])) for name, value in self._values.items()}
+
+    def load_schedule_state(self, state: Mapping[str, tuple[float, float]]) -> None:
+        for name in state.keys() & self.scheduled.keys():
+            self._values[name] = state[name][0]
+            self.scheduled[name].fill_(state[name][1])
 
     def generators(self) -> dict[str, Any]:
         """The states of `generator` and `rng`."""

@@ -79,7 +79,7 @@ def algorithm_class(checkpoint: Mapping[str, Any], wanted: type[A], base: type) 
         )
     if saved is None or issubclass(wanted, saved):
         return wanted
-    if not issubclass(saved, wanted):
+    if not issubclass(saved, wanted) or _family(wanted) not in (base.__name__, _family(saved)):
         raise InputError(f"The checkpoint holds a {name}, not a {wanted.__name__}. Use `lit_rl.load`.")
     return saved
 
@@ -119,7 +119,7 @@ def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, 
 def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
     """Refuse arguments under which the saved weights would mean something else."""
     saved, name = checkpoint[MODEL_KEY], checkpoint[KEY]["algorithm"]
-    if (built_in := vars(sys.modules["lit_rl"]).get(name)) and not isinstance(model, built_in):
+    if name in vars(sys.modules["lit_rl"]) and name != _family(type(model)):
         raise InputError(f"The checkpoint holds a {name}, not a {type(model).__name__}. Use `lit_rl.load`.")
     for name in model.fixed_arguments:
         old, new = saved.get(name), model.arguments.get(name)
@@ -146,6 +146,17 @@ def prepare_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         )
     checkpoint["callbacks"] = unpack(checkpoint["callbacks"])
     checkpoint["optimizer_states"] = copy.deepcopy(checkpoint["optimizer_states"])  # or they stay mapped to the file
+
+
+def options_differ(model: "Algorithm", checkpoint: Mapping[str, Any]) -> bool:
+    """Whether the arguments that set the optimisers' options have changed."""
+    names = [name for name in model.arguments if name.endswith(("learning_rate", "optimizer_kwargs"))]
+    return any(checkpoint[MODEL_KEY].get(name) != model.arguments[name] for name in names)
+
+
+def _family(cls: type) -> str:
+    """The name of the nearest class that lit_rl exports. DDPG is built on TD3, but is another algorithm."""
+    return next(base.__name__ for base in cls.__mro__ if _class_name(base) == base.__name__)
 
 
 def _differ(name: str, old: Any, new: Any) -> bool:

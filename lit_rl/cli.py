@@ -16,11 +16,12 @@ from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from lit_rl import checkpoints
 from lit_rl.algorithm import Algorithm
-from lit_rl.callbacks.files import Best, Last, SaveResolvedConfig
+from lit_rl.callbacks.config import SaveResolvedConfig
+from lit_rl.callbacks.files import Best, Last
 from lit_rl.internals import PlainCLI
 from lit_rl.run_dir import RunDir
 from lit_rl_datamodules import EnvDataModule, InputError, checks
@@ -105,6 +106,8 @@ class CLI(PlainCLI):
         found = _peek(flags)
         self.run_dir = RunDir(str(found["run_dir"])) if found.get("run_dir") and command == ["fit"] else None
         if self.run_dir and (last := self.run_dir.last):
+            if given_source := found.get("ckpt_path") or found.get("init_from"):
+                rank_zero_info(f"{self.run_dir.path} already holds a run, which continues in place of {given_source}.")
             found.update(ckpt_path=last, init_from=None)
             flags = [*flags, "--init_from=null"]
         if found.get("ckpt_path") and found.get("init_from"):

@@ -133,6 +133,8 @@ class Update:
                 layer.training = False
 
     def _step(self, inputs: Sequence[Any], unless: Callable[[Stats], Tensor] | None) -> Stats:
+        if not self._parameters:  # all are frozen
+            return {name: value.detach() for name, value in self.loss(*inputs)[1].items()}
         fused, alone = self._fuses and self.compiler.active, self._world_size == 1
         if fused and alone and unless is None:
             return self._with_adam(*inputs)

@@ -24,7 +24,7 @@ from lit_rl.optimizers import make_optimizer
 from lit_rl.replay_explorer import ReplayExplorer
 from lit_rl.returns import VALUE_ERRORS
 from lit_rl.schedules import ScheduleLike
-from lit_rl_datamodules import Collector, Replay, ReplayCycle, ReplayDataset, Transitions, checks
+from lit_rl_datamodules import Collector, InputError, Replay, ReplayCycle, ReplayDataset, Transitions, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.pace import Counters, Pace, TrainFreq
 
@@ -171,6 +171,7 @@ class OffPolicy(Algorithm, Generic[N]):
 
     def learn(self, cycle: ReplayCycle) -> None:
         self._explorer.prepare()
+        self._followers = [follower(*pair) for pair in self.targets()]  # a callback may have moved the weights
         history = []
         steps, max_steps, replay = -1, self.trainer.max_steps, self.replay
         with closing(cycle.__iter__()) as minibatches:
@@ -178,7 +179,10 @@ class OffPolicy(Algorithm, Generic[N]):
                 if steps != (steps := self.done.steps):
                     self.apply_schedules(steps)
                 stats = self.update(batch)
-                replay.reprioritise(stats.pop("td_error"))
+                if (errors := stats.pop("td_error", None)) is not None:
+                    replay.reprioritise(errors)
+                elif self.priority_alpha is not None:
+                    raise InputError("`prioritized_replay` needs a [B] `td_error` in the loss's statistics.")
                 history.append(stats)
                 if max_steps >= 0 and self.global_step >= max_steps:
                     break
@@ -253,7 +257,6 @@ class OffPolicy(Algorithm, Generic[N]):
         ]
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
-        self._followers = [follower(*pair) for pair in self.targets()]
         optimizers: Any = self.optimizers()
         return [
             Update(

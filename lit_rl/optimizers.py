@@ -1,5 +1,6 @@
 """Optimisers whose rates follow schedules."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -25,4 +26,7 @@ def make_optimizer(
         optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
     except (TypeError, ValueError) as error:
         raise InputError(f"`optimizer` cannot be made with these `optimizer_kwargs`: {error}") from error
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise InputError(f"`optimizer` {type(optimizer).__name__} evaluates the loss several times a step. Use Adam.")
     return optimizer

@@ -71,8 +71,11 @@ class ReplayExplorer:
         return {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}
 
     def load_state_dict(self, state: Mapping[str, Any], continues: bool) -> None:
-        if not continues:
+        if continues:
+            self._noise[:] = state["noise"].numpy()
+        else:
             self._replay.begin(self._collector.arrays)
-            return
-        self._noise[:], self._unseen = state["noise"].numpy(), len(state["block"])
-        self._block[: self._unseen] = state["block"].numpy()
+        # Whether or not this rank's episodes go on, its normalisers must stay in step with the other ranks'.
+        if state["block"].shape[1:] == self._block.shape[1:]:
+            self._unseen = len(state["block"])
+            self._block[: self._unseen] = state["block"].numpy()

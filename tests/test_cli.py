@@ -219,3 +219,10 @@ def test_a_run_dir_takes_its_first_weights_from_init_from_and_then_continues(run
     assert "Finished at 128 steps" in run(line)
     assert torch.load("tuned/checkpoints/last.ckpt")["global_step"] == 16
     assert "Finished at 128 steps" in run(line)
+    config = yaml.safe_load(Path("tuned/config.yaml").read_bytes())
+    assert (config["init_from"], {"run_dir", "ckpt_path"} & set(config)) == (path, set())
+
+
+def test_an_optimiser_that_needs_a_closure_gets_a_message(run):
+    with pytest.raises(SystemExit, match="LBFGS evaluates"):
+        run("fit --model DQN --data.env CartPole-v1 --model.optimizer LBFGS")

@@ -183,6 +183,45 @@ def test_max_steps_stops_inside_a_cycle():
     assert fit(small(DQN, total_timesteps=10**4), max_steps=7).global_step == 7
 
 
+def test_a_run_ends_although_the_episode_of_its_last_round_does_not():
+    assert fit(small(DQN, train_freq=(1, "episode")), task(partial(Counter, 10**6), num_envs=1)).env_steps < 10_100
+
+
+def test_targets_follow_weights_that_a_callback_has_replaced():
+    class Replaces(Callback):
+        def on_train_batch_end(self, trainer, model, *args):
+            nn.utils.vector_to_parameters(weights(model.policy), model.policy.parameters())
+
+    model = fit(small(DQN), callbacks=[Replaces()])
+    model.move_targets()
+    assert torch.equal(weights(model.networks.target), weights(model.policy))
+
+
+def test_the_critics_learn_while_the_actor_is_frozen():
+    model = fit(small(TD3), task_for(TD3))
+    actor, critics = weights(model.policy.requires_grad_(False)), weights(model.networks.critics)
+    model.total_timesteps = 128
+    fit(model, task_for(TD3))
+    assert torch.equal(actor, weights(model.policy))
+    assert not torch.equal(critics, weights(model.networks.critics))
+
+
+def test_a_loss_needs_its_errors_only_for_priorities():
+    class Own(DQN):
+        def loss(self, batch):
+            return self.networks(batch.observation).square().mean(), {}
+
+    assert fit(small(Own)).global_step == 24
+    with pytest.raises(InputError, match="td_error"):
+        fit(small(Own, prioritized_replay=True))
+
+
+def test_ddpg_and_td3_do_not_pass_for_each_other():
+    for first, second in ((DDPG, TD3), (TD3, DDPG)):
+        with pytest.raises(InputError, match=f"holds a {first.__name__}, not a {second.__name__}"):
+            second.load_from_checkpoint(saved(small(first), task_for(first))[1])
+
+
 # Networks and spaces
 
 
@@ -286,7 +325,8 @@ def test_inductor_compiles_an_off_policy_update():
 
 def test_sacs_temperature_is_learned_and_saved_or_fixed():
     model, path = saved(small(SAC), task_for(SAC))
-    assert lit_rl.load(path).temperature == model.temperature != 1
+    assert lit_rl.load(path).temperature == SAC.init_from(path).temperature == model.temperature != 1
+    assert SAC.init_from(path, ent_coef="auto_0.01").temperature.item() == pytest.approx(0.01)
     assert fit(small(SAC, ent_coef=0.2), task_for(SAC)).temperature.item() == pytest.approx(0.2)
 
 

@@ -60,6 +60,7 @@ def test_the_scaler_resumes_exactly(algorithm):
         ({"gradient_clip_val": 1}, "max_grad_norm"),
         ({"accumulate_grad_batches": 2}, "batch_size"),
         ({"reload_dataloaders_every_n_epochs": 1}, "set_attr"),
+        ({"val_check_interval": 500}, "eval_every"),
         ({"overfit_batches": 1}, "fast_dev_run"),
         ({"precision": "bf16-true"}, "bf16-mixed"),
     ],

@@ -17,7 +17,7 @@ from lit_rl.engine import Update
 from lit_rl.networks.normalizers import Moments
 from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import tree_map
-from toys import Counter, vector
+from toys import Counter, Honest, vector
 
 
 class Record(Callback):
@@ -70,7 +70,7 @@ def stop_and_go(cls, compile):
     resumed = fit(rich(cls, compile=compile), data(), path, **on_two_ranks())
     if whole.global_rank == 0:
         Path(path).rename(f"{cls.__name__}.ckpt")
-    first, second = (entry["task"]["collector"]["seen"][0] for entry in whole.progress.states(whole))
+    first, second = gather([entry["task"]["collector"]["seen"][0] for entry in whole.progress.states(whole)])
     return {
         "exact": same(whole, resumed),
         "equal": torch.equal(*gather([weights(whole)])),
@@ -112,6 +112,10 @@ def rank_main(rank, port, folder):
     uneven = small(DQN, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=0)
     fit(uneven, task(vector(partial(Counter, 3 + 2 * rank))), **on_two_ranks())
     results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
+    make, data = partial(rich, DQN, total_timesteps=400), partial(task, partial(Honest, 7))
+    fit(make(), data(), **on_two_ranks(max_steps=14)).trainer.save_checkpoint("half.ckpt")
+    one_restarts = task(partial(Honest, 7) if rank else partial(Counter, 7))
+    results["one restarts"] = fit(make(), one_restarts, "half.ckpt", **on_two_ranks()).env_steps
     torch.save(results, f"results{rank}.pt")
 
 
@@ -147,3 +151,7 @@ def test_ranks_whose_episodes_differ_agree_on_steps_and_updates(two_ranks):
     assert first[:2] == second[:2]
     assert first[2] != second[2]
     assert first[0] == first[2] + second[2] >= 64
+
+
+def test_a_run_goes_on_where_only_one_ranks_episodes_do(two_ranks):
+    assert two_ranks[1][0]["one restarts"] >= 400

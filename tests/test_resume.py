@@ -20,7 +20,7 @@ from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_
 from lit_rl import DQN, PPO, SAC, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.packing import pack, unpack
-from toys import Counter, TensorCounter, vector
+from toys import Counter, Honest, TensorCounter, vector
 
 NEW_EPISODES = "New episodes begin"
 
@@ -113,6 +113,36 @@ def test_validation_changes_nothing_even_where_the_environment_draws_global_numb
         seed_everything(0)
         models.append(fit(rich(PPO), task(Greedy, eval_episodes=episodes, eval_every=32)))
     assert same(*models)
+
+
+class Cools(Callback):
+    def on_train_epoch_end(self, trainer, model):
+        trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        model.scheduled["clip_range"] /= 2
+
+
+def test_what_a_callback_does_at_an_epochs_end_survives_a_save_in_any_cycle():
+    make, data = partial(small, total_timesteps=192), partial(task, eval_episodes=1, eval_every=64)
+    saver = ModelCheckpoint("all", every_n_train_steps=1, save_top_k=-1)
+    whole = fit(make(), data(), callbacks=[Cools(), saver], enable_checkpointing=True)
+    assert len(paths := list(Path("all").iterdir())) == 6
+    assert all(same(whole, fit(make(), data(), path, callbacks=[Cools()])) for path in paths)
+
+
+def test_a_save_after_a_resume_that_ran_nothing_keeps_the_replay():
+    _, path = saved(rich(DQN), task(eval_every=64), max_epochs=1)
+    fit(rich(DQN), task(eval_every=64), path, max_epochs=1).trainer.save_checkpoint("again.ckpt")
+    assert same(*(fit(rich(DQN), task(eval_every=64), source) for source in (path, "again.ckpt")))
+
+
+def test_a_curriculum_by_call_that_cannot_be_restored_is_named():
+    class Calls(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            trainer.datamodule.call("scaled", 2)
+
+    _, path = saved(data=task(Honest), callbacks=[Calls()])
+    with pytest.warns(UserWarning, match="through scaled is not restored"):
+        fit(small(total_timesteps=96), task(Honest), path)
 
 
 # Environments
@@ -220,10 +250,6 @@ class Robot(Drifting):
 
 
 class Claims(Drifting):
-    metadata = {"replayable": True}
-
-
-class Honest(Counter):
     metadata = {"replayable": True}
 
 

@@ -34,6 +34,10 @@ class Counter(gym.Env):
         return self.length * factor
 
 
+class Honest(Counter):
+    metadata = {"replayable": True}
+
+
 class ShortOrLong(Counter):
     """An even seed gives an episode of one step, and an odd seed one of ten."""
 

@@ -119,6 +119,7 @@ class EnvDataModule(LightningDataModule):
         self._collector: Collector | None = None
         self._attributes: dict[str, Any] = {}
         """The latest value that `set_attr` gave each name, packed."""
+        self._called: set[str] = set()
 
     @property
     def validates(self) -> bool:
@@ -128,7 +129,7 @@ class EnvDataModule(LightningDataModule):
         """Make the environments that `stage` needs."""
         self.teardown(stage)
         if stage == "fit":
-            self._attributes = {}
+            self._attributes, self._called = {}, set()
             algorithm = self.trainer.lightning_module if self.trainer else None
             wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
             self.train_envs = self.factory.open(wanted, self.num_workers)
@@ -173,7 +174,8 @@ class EnvDataModule(LightningDataModule):
     def snapshot(self, whole: bool) -> dict[str, Any]:
         """This rank's training environments as plain data. They are left alone unless they are `whole`."""
         assert self._collector is not None
-        return {"attributes": dict(self._attributes), "collector": self._collector.state_dict() if whole else None}
+        collector = self._collector.state_dict() if whole else None
+        return {"attributes": dict(self._attributes), "called": sorted(self._called), "collector": collector}
 
     def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:
         """Go on from a `snapshot`. If new episodes have to begin, return why."""
@@ -184,6 +186,11 @@ class EnvDataModule(LightningDataModule):
         try:
             if snapshot["collector"] is None:
                 raise NotRestored("the checkpoint was saved after an error")
+            if snapshot["called"] and not snapshot["collector"]["envs"][0]["own"]["layers"]:
+                rank_zero_warn(
+                    f"What `call` changed in {self.factory.name} through {', '.join(snapshot['called'])} is not "
+                    "restored. Give the environment `state_dict` and `load_state_dict`, or use `set_attr`."
+                )
             obstacle = None if same_ranks else "the number of ranks has changed"
             self._collector.load_state_dict(snapshot["collector"], obstacle)
         except NotRestored as problem:
@@ -214,6 +221,7 @@ class EnvDataModule(LightningDataModule):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each training environment on this rank, and return the results."""
+        self._called.add(name)
         return self._running().call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> list[Any]:

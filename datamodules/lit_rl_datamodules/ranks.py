@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from multiprocessing.connection import Client, Connection, Listener
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -74,3 +74,20 @@ def gather(items: Sequence[T]) -> list[T]:
     parts: list[Sequence[T]] = [()] * distributed.get_world_size()
     distributed.all_gather_object(parts, items)
     return list(chain.from_iterable(parts))
+
+
+def send_to_first(item: T) -> list[T]:
+    """On rank 0 the items of all ranks, and elsewhere none. They travel in turn and never by a GPU, so may be large."""
+    if not _connected():
+        return [item]
+    on_host = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
+    items: list[Any] = [item]
+    if distributed.get_rank():
+        distributed.send_object_list([items.pop()], 0, on_host)
+    for source in range(1, distributed.get_world_size()) if items else ():
+        distributed.recv_object_list(box := [None], source, on_host)
+        items += box
+    if on_host:
+        distributed.barrier(on_host)
+        distributed.destroy_process_group(on_host)
+    return items

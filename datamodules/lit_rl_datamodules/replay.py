@@ -186,7 +186,7 @@ class Replay:
 
     def latest(self, count: int) -> Tree:
         """The observations on which the latest `count` steps were taken."""
-        span = min(self._filled, 2 * count + 3 * self.envs.num_envs)
+        span = min(self._filled, 2 * count + 5 * self.envs.num_envs)
         slots = np.arange(self._head - span, self._head) % self._filled
         return self._observations(like(slots[self._linked[slots]][::-1][:count].copy(), self._reward))
 

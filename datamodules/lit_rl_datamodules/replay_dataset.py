@@ -18,6 +18,8 @@ from lit_rl_datamodules.rollout import Cycle, Step
 
 MIN_CYCLES = 20
 """Even a short run has this many, for the sake of logs and callbacks."""
+MAX_OVERTIME = 10_000
+"""For how many steps past its total a run waits for the episodes that complete its last round."""
 
 
 class Explorer(Protocol):
@@ -97,7 +99,9 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
         end = math.ceil((done.ticks + 1) * cycles / self.epoch_ticks) * self.epoch_ticks // cycles
 
         def goes_on() -> bool:
-            return done.ticks < end if done.steps < self.total_steps else done.collected > 0
+            if done.steps < self.total_steps:
+                return done.ticks < end
+            return done.collected > 0 and not (self.pace.by_episode and done.ticks >= end + MAX_OVERTIME)
 
         while True:
             while done.owed:

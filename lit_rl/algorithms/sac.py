@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from lit_rl.off_policy import Objective
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.files import Source
 from lit_rl_datamodules.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space, Tree
 
@@ -121,6 +122,14 @@ class SAC(Continuous[TanhGaussian]):
         head = TanhGaussian(action_space, type(self).__name__)
         self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
         self.target_entropy = float(-head.n_actions if self._entropy is None else self._entropy)
+
+    @classmethod
+    def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
+        """The learned temperature stays with the weights, unless `ent_coef` is given."""
+        model = super().init_from(checkpoint_path, **kwargs)
+        if "ent_coef" in kwargs:
+            model.log_temperature[0].data.fill_(math.log(_first_temperature(kwargs["ent_coef"])))
+        return model
 
     def objectives(self) -> Sequence[Objective]:
         critics, actor = super().objectives()

@@ -1,18 +1,13 @@
-"""The files that a run leaves in its folder."""
+"""The two checkpoints that a run keeps."""
 
-import copy
 from typing import Any
 
-import fsspec
 import torch
-import yaml
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl_datamodules.files import KEY, read_checkpoint
-from lit_rl_datamodules.plain import UNSAVED
 
 
 class Best(ModelCheckpoint):
@@ -58,18 +53,3 @@ class Last(ModelCheckpoint):
 
     def __init__(self, folder: str | None = None) -> None:
         super().__init__(folder, filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
-
-
-class SaveResolvedConfig(SaveConfigCallback):
-    """Writes `config.yaml`, from which `--config` repeats the run."""
-
-    def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        # Not `trainer.log_dir`, which waits for the other ranks. Only the first one gets here.
-        folder = trainer.logger and (trainer.logger.log_dir or trainer.logger.save_dir)
-        if stage != "fit" or not folder:
-            return
-        config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
-        for section, owner in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
-            section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
-        with fsspec.open(f"{folder}/{self.config_filename}", "w", encoding="utf-8") as file:
-            yaml.safe_dump({key: value for key, value in config.items() if value is not None}, file, sort_keys=False)

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_rl.callbacks.progress import StepAxis, StepBar, is_stock_bar
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
-from lit_rl.callbacks.saving import Saving
+from lit_rl.callbacks.saving import AfterEpoch, Saving
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.ranks import on_one_machine
 
@@ -85,6 +85,8 @@ class Run(Callback):
         if trainer.precision in ("16-true", "bf16-true"):
             mixed = trainer.precision.replace("true", "mixed")
             raise InputError(f"Statistics and log-probabilities need float32. Use `precision='{mixed}'`.")
+        if isinstance(trainer.val_check_interval, int) and trainer.val_check_interval > 1:
+            raise InputError("A batch is a whole cycle. Use the datamodule's `eval_every`, not `val_check_interval`.")
         self._undo.enter_context(warnings.catch_warnings())
         for message in _HARMLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
@@ -96,6 +98,7 @@ class Run(Callback):
             # Lightning counts batches for this, and would log a callback's values once in fifty cycles.
             self.log_every = trainer.log_every_n_steps  # type: ignore[attr-defined]
             self._replace(trainer, "log_every_n_steps", min(self.log_every, 1))
+            pl_module.progress.saved, pl_module.progress.new_options = None, False
             self._saving = Saving(trainer, pl_module)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             # This stays, for `trainer.save_checkpoint` after the run. It writes the same files.
@@ -110,17 +113,15 @@ class Run(Callback):
         ]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        # Restoring an optimiser brings back its old options, but this run's arguments win.
-        for optimizer, options in zip(trainer.optimizers, self._options, strict=True):
-            for group, wanted in zip(optimizer.param_groups, options, strict=True):
-                group.update(wanted)
+        if pl_module.progress.new_options:  # restoring an optimiser has brought back its old ones
+            for optimizer, options in zip(trainer.optimizers, self._options, strict=True):
+                for group, wanted in zip(optimizer.param_groups, options, strict=True):
+                    group.update(wanted)
         self._saving.start()
+        trainer.callbacks = [*trainer.callbacks, AfterEpoch(self._saving.act)]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(on_one_machine())
         pl_module.start_training()
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saving.leave_if_asked()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         self._saving.end_cycle()
@@ -145,7 +146,7 @@ class Run(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.fitting, self.saved_threads = False, None
-        pl_module.updates = pl_module.progress.saved = ()
+        pl_module.updates = ()
         self._undo.close()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:

@@ -3,12 +3,14 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 from typing import Any
 
 import torch
-from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import internals
@@ -29,6 +31,7 @@ class Saving:
         self._signals = [*_STOPS, *([requeue] if requeue else [])]
         self._users_handlers = {number: signal.getsignal(number) for number in self._signals}
         self._received: set[int] = set()
+        self._agreed: list[int] = []
         self._leaving: int | None = None
         self._requeue: Any = None
 
@@ -40,6 +43,7 @@ class Saving:
         self._updates, self._now = trainer.global_step, time.monotonic()
         self._saved_at = [self._now] * (len(self._savers) + 1)
         """When each callback's own interval last passed, and then ours."""
+        self._late = [False] * len(self._saved_at)
         if threading.current_thread() is not threading.main_thread():
             return
         signal.signal(signal.SIGTERM, self._note)
@@ -64,34 +68,38 @@ class Saving:
         periods = [*map(internals.save_seconds, self._savers), 0.9 * SAVE_SECONDS - (self._now - then)]
         late = [self._now - at >= period for at, period in zip(self._saved_at, periods, strict=True)]
         trainer.should_stop, *flags = self._on_any_rank([trainer.should_stop, *late, *self._pending()])
-        late, numbers = (
-            flags[: len(late)],
-            [n for n, flag in zip(self._signals, flags[len(late) :], strict=True) if flag],
-        )
+        self._late, self._agreed = flags[: len(late)], list(compress(self._signals, flags[len(late) :]))
+        self._leaving = self._leaving or next((number for number in self._agreed if number in _STOPS), None)
+        if not (trainer.is_last_batch or trainer.should_stop):
+            self.act()
+        elif self._leaving:  # in case the job is killed during the validation
+            self._save_to_continue()
+        for saver in self._savers:  # it takes a `global_step` that stands still for a run that does
+            internals.set_saved(saver, trainer, bool(internals.save_steps(saver)))
+
+    def act(self) -> None:
+        """Do what the last cycle called for. In an epoch's last, that waits: a resumed run would skip its end."""
+        trainer, late, self._late = self._trainer, self._late, [False] * len(self._saved_at)
         self._saved_at = [self._now if due else at for due, at in zip(late, self._saved_at, strict=True)]
         for saver, due in zip(self._savers, late, strict=False):
             every = internals.save_steps(saver)
             if due or (every and trainer.global_step // every > self._updates // every):
                 internals.save_now(saver, trainer)
         self._updates = trainer.global_step
-        stops = [number for number in numbers if number in _STOPS]
-        if late[-1] or stops:
-            self._save_to_continue(announce=bool(stops))
-        for saver in self._savers:  # it takes a `global_step` that stands still for a run that does
-            internals.set_saved(saver, trainer, bool(internals.save_steps(saver)))
-        for number in set(numbers) - set(stops) if self._requeue else ():
+        if (late[-1] or self._leaving) and (path := self._save_to_continue()) and self._leaving:
+            rank_zero_info(f"\nStopping on a signal. The run can continue from {path}")
+        for number in set(self._agreed) - set(_STOPS) if self._requeue else ():
             self._received.discard(number)
             self._requeue(number, None)
-        self._leaving = self._leaving or next(iter(stops), None)
-        if not (trainer.is_last_batch or trainer.should_stop):  # an epoch's validation would never be made up for
-            self.leave_if_asked()
+        self._agreed = []
+        self._leave_if_asked()
 
     def end_run(self) -> None:
         flags = self._on_any_rank(self._pending())
-        self._leaving = self._leaving or next((n for n, flag in zip(_STOPS, flags, strict=False) if flag), None)
-        self.leave_if_asked()
+        self._leaving = self._leaving or next(compress(_STOPS, flags), None)
+        self._leave_if_asked()
 
-    def leave_if_asked(self) -> None:
+    def _leave_if_asked(self) -> None:
         if self._leaving:
             self._model.progress.end(self._model, whole=True)
             raise SystemExit(128 + self._leaving)
@@ -105,11 +113,11 @@ class Saving:
         counts = sum_over_ranks(torch.tensor(flags, dtype=torch.int32, device=self._trainer.strategy.root_device))
         return [count > 0 for count in counts.tolist()]
 
-    def _save_to_continue(self, announce: bool) -> None:
+    def _save_to_continue(self) -> str | None:
         """Refresh the file that holds the latest state, or make one beside the other checkpoints."""
         trainer = self._trainer
         if not self._savers:
-            return
+            return None
         whole = [saver for saver in self._savers if not saver.save_weights_only]
         if saver := next((saver for saver in whole if saver.save_last is True), None):
             internals.save_last_now(saver, trainer)
@@ -119,5 +127,14 @@ class Saving:
             path = saver.best_model_path
         else:
             trainer.save_checkpoint(path := f"{self._savers[0].dirpath}/resume.ckpt", weights_only=False)
-        if announce:
-            rank_zero_info(f"\nStopping on a signal. The run can continue from {path}")
+        return path
+
+
+class AfterEpoch(Checkpoint):
+    """Calls `action` when all else that ends an epoch is done. Lightning runs the callbacks of this class last."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._action()
