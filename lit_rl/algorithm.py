@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,15 @@ from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
 
 
+class Budget(NamedTuple):
+    """How far a run is, in the unit that ends it. Schedules, `eval_every` and the bar go by this."""
+
+    argument: str
+    unit: str
+    spent: int
+    total: int
+
+
 class Algorithm(LightningModule, ABC):
     """A Lightning batch is one cycle of collecting and updating, and an epoch is the period of validation.
 
@@ -36,7 +45,7 @@ class Algorithm(LightningModule, ABC):
     The arguments of its constructor are saved for it.
     """
 
-    default_num_envs: ClassVar[int] = 1
+    default_num_envs: int = 1
     training_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments without which a loaded model can still act."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
@@ -46,15 +55,20 @@ class Algorithm(LightningModule, ABC):
     transient: ClassVar[tuple[str, ...]] = ("_compiler", "report")
     """Attributes that belong to one call of `fit`, and that a copy of the model goes without."""
 
-    def __init__(self, *, total_timesteps: Count, compile: CompileChoice, num_threads: Count | None) -> None:
+    def __init__(
+        self, *, total_timesteps: Count | None = None, compile: CompileChoice, num_threads: Count | None
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
+        if type(self).budget is Algorithm.budget:
+            self.total_timesteps = checks.count("total_timesteps", total_timesteps)
+        else:
+            del self.hparams["total_timesteps"]
         self.arguments = to_plain(self.hparams, CODE)
         """The constructors' arguments as a checkpoint holds them."""
         self.own_arguments = outermost_arguments(self)
         self.save_hyperparameters(self.arguments)
         self.automatic_optimization = False
-        self.total_timesteps = checks.count("total_timesteps", total_timesteps)
         self.compile_choice = checks.choice("compile", compile, "auto", True, False)
         self.num_threads = None if num_threads is None else checks.count("num_threads", num_threads, high=1024)
         self.env_steps = 0
@@ -101,6 +115,19 @@ class Algorithm(LightningModule, ABC):
     def learn(self, batch: Any) -> None:
         """Make all the updates for one batch, and tell `self.report` about them."""
 
+    @property
+    def budget(self) -> Budget:
+        """An algorithm that counts something other than steps overrides this."""
+        return Budget("total_timesteps", "steps", self.env_steps, self.total_timesteps)
+
+    def rewind(self) -> None:
+        """Go back to step 0, with the weights as they are."""
+        self.env_steps, self.policy.needs_mask = 0, False
+
+    def compiled_method(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """During `fit`, a bound method of tensors that is compiled if the updates are."""
+        return self._compiler.wrap(method)
+
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
         """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
         self.schedules[name] = schedule(name, given)
@@ -133,7 +160,7 @@ class Algorithm(LightningModule, ABC):
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
         """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
         model = checkpoints.rebuild(cls, Algorithm, read_checkpoint(checkpoint_path), kwargs, fresh=True)
-        model.env_steps, model.policy.needs_mask = 0, False
+        model.rewind()
         return model
 
     @property
@@ -174,7 +201,9 @@ class Algorithm(LightningModule, ABC):
             self.build(observation_space, action_space)
             self.spaces = observation_space, action_space
             self.eval()
-        elif not same_layout(self.spaces[0], observation_space) or self.spaces[1] != action_space:
+        elif not self.policy.serves(observation_space, action_space) and (
+            not same_layout(self.spaces[0], observation_space) or self.spaces[1] != action_space
+        ):
             raise InputError(
                 f"The spaces do not match. The model observes {self.spaces[0]} and acts in {self.spaces[1]}; "
                 f"{owner} observes {observation_space} and acts in {action_space}."
@@ -201,13 +230,14 @@ class Algorithm(LightningModule, ABC):
         self._values: dict[str, float] = {}
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
         self.progress.start(self)
-        self.apply_schedules(self.env_steps)
+        self.apply_schedules(self.budget.spent)
         planned = 0 if self.is_dev_run else self.planned_updates()
         self._compiler = Compiler(self.compile_choice, planned, self.device)
         self.updates = self.configure_updates(self._compiler)
         self._last_log = self.global_step, self.env_steps, time.perf_counter()
-        if self.env_steps >= self.total_timesteps:
-            rank_zero_info(f"The model already has {self.env_steps:,} steps. Raise `total_timesteps` to go on.")
+        argument, unit, spent, total = self.budget
+        if spent >= total:
+            rank_zero_info(f"The model already has {spent:,} {unit}. Raise `{argument}` to go on.")
             self._run.finish(self.trainer)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
@@ -222,10 +252,10 @@ class Algorithm(LightningModule, ABC):
         self.env_steps += int(sum_over_ranks(torch.tensor(batch.steps, device=self.device)))
         if not self._is_finite():
             raise self.diverged()
-        if self.env_steps >= self.total_timesteps or 0 <= self.trainer.max_steps <= self.global_step:
+        if self.budget.spent >= self.budget.total or 0 <= self.trainer.max_steps <= self.global_step:
             self._run.finish(self.trainer)
         self._log_cycle()
-        self.apply_schedules(self.env_steps)
+        self.apply_schedules(self.budget.spent)
 
     def diverged(self) -> InputError:
         return InputError(
@@ -237,9 +267,9 @@ class Algorithm(LightningModule, ABC):
     def _is_finite(self) -> bool:
         return bool(torch.stack([parameter.sum() for parameter in self.parameters()]).isfinite().all())
 
-    def apply_schedules(self, steps: int) -> None:
-        """Set every schedule to its value after `steps` steps. This happens by itself between cycles."""
-        remaining = max(0.0, 1.0 - steps / self.total_timesteps)
+    def apply_schedules(self, spent: int) -> None:
+        """Set every schedule to its value after `spent` of the budget. This happens by itself between cycles."""
+        remaining = max(0.0, 1.0 - spent / self.budget.total)
         for name, function in self.schedules.items():
             # Only a changed value is written, so a callback can take over a constant one.
             if (value := function(remaining)) != self._values.get(name):

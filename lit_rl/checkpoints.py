@@ -139,9 +139,10 @@ def prepare_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     old, new = saved.get("optimizer"), model.arguments.get("optimizer")
     if _differ("optimizer", old, new):
         raise InputError(f"`optimizer` is {new}, but the checkpoint's run used {old}. {advice}")
-    if saved["total_timesteps"] != model.total_timesteps:
+    argument, unit, _, total = model.budget
+    if saved[argument] != total:
         rank_zero_info(
-            f"The run now ends at {model.total_timesteps:,} steps, not {int(saved['total_timesteps']):,}. "
+            f"The run now ends at {total:,} {unit}, not {int(saved[argument]):,}. "
             "Its schedules are read against the new total."
         )
     checkpoint["callbacks"] = unpack(checkpoint["callbacks"])

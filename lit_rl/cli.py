@@ -18,7 +18,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from lit_rl import checkpoints
+from lit_rl import checkpoints, solve_command
 from lit_rl.algorithm import Algorithm
 from lit_rl.callbacks.config import SaveResolvedConfig
 from lit_rl.callbacks.files import Best, Last
@@ -63,14 +63,24 @@ def main(args: Sequence[str] | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     pages = {name: {"description": text, "usage": f"lit-rl {name} [options]"} for name, text in COMMANDS.items()}
+    more = f"lit-rl solve: {solve_command.DESCRIPTION}"
+    given = sys.argv[1:] if args is None else list(args)
     with _as_message():
+        if given[:1] == ["solve"]:
+            solve_command.main(given[1:])
+            return
         CLI(
             Algorithm,
             EnvDataModule,
             subclass_mode_model=True,
             save_config_callback=SaveResolvedConfig,
             save_config_kwargs={"save_to_log_dir": False},
-            parser_kwargs={"prog": "lit-rl", "description": "Reinforcement learning with PyTorch Lightning.", **pages},
+            parser_kwargs={
+                "prog": "lit-rl",
+                "description": "Reinforcement learning with PyTorch Lightning.",
+                "epilog": more,
+                **pages,
+            },
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

@@ -79,7 +79,9 @@ class Compiler:
             if self.active:
                 if compiled is None:
                     if not self._shortcuts:
-                        rank_zero_info("Compiling the updates. This takes about 20 s, and later runs reuse them.")
+                        rank_zero_info(
+                            "Compiling the updates. This takes from 20 s to a minute, and later runs reuse them."
+                        )
                     compiled = self._compile(method)
                 try:
                     return compiled(*inputs)

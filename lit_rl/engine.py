@@ -9,6 +9,7 @@ An update takes the fastest of three routes that nobody can tell from the others
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +26,7 @@ from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.normalizers import frozen
 from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
+from lit_rl_datamodules.spaces import tree_map
 
 Stats: TypeAlias = dict[str, Tensor]
 Loss: TypeAlias = Callable[..., tuple[Tensor, Stats]]
@@ -79,6 +81,7 @@ class Update:
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         self._compiled_gradients = compiler.wrap(self._flat_gradient)
         self._compiled_step = compiler.wrap(self._fused_step if self._world_size == 1 else self._step_on_sum)
+        self._compiled_part = compiler.wrap(self._raw_gradient)
         self._adam: list[TracedAdam] = []
         self._bound: list[Tensor | None] = []
         self.prepare()
@@ -124,10 +127,17 @@ class Update:
 
         If `unless(statistics)` is true on any rank, no rank steps and the result is empty.
         """
+        return self._in_training_mode(self._step, inputs, unless)
+
+    def in_chunks(self, chunks: Sequence[tuple[float, Sequence[Any]]]) -> Stats:
+        """One step on the sum of `share * loss(*inputs)` over pairs of these. Only one is in memory at a time."""
+        return self._in_training_mode(self._step_on_chunks, chunks)
+
+    def _in_training_mode(self, step: Callable[..., Stats], *arguments: Any) -> Stats:
         for layer in self._moody:
             layer.training = True
         try:
-            return self._step(inputs, unless)
+            return step(*arguments)
         finally:
             for layer in self._moody:
                 layer.training = False
@@ -138,7 +148,7 @@ class Update:
         fused, alone = self._fuses and self.compiler.active, self._world_size == 1
         if fused and alone and unless is None:
             return self._with_adam(*inputs)
-        scale = None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
+        scale = self._scale()
         flat, stats = self._compiled_gradients(scale, *inputs)
         if unless is not None and sum_over_ranks(unless(stats).int()):
             return {}
@@ -146,6 +156,23 @@ class Update:
             if fused:
                 return stats | self._with_adam(sum_over_ranks(flat))
             flat = self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats)
+        return self._with_optimizer(flat, stats)
+
+    def _step_on_chunks(self, chunks: Sequence[tuple[float, Sequence[Any]]]) -> Stats:
+        if not self._parameters:
+            return self._step(chunks[0][1], None)
+        scale, total = self._scale(), None
+        for share, inputs in chunks:
+            part = self._compiled_part(scale, *inputs)
+            total = tree_map(partial(torch.add, alpha=share), total or tree_map(torch.zeros_like, part), part)
+        assert total is not None
+        flat, stats = total
+        return self._with_optimizer(self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats), stats)
+
+    def _scale(self) -> Tensor | None:
+        return None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
+
+    def _with_optimizer(self, flat: Tensor, stats: Stats) -> Stats:
         self._adam = []  # which counts steps for itself
         for parameter, gradient in zip(self._parameters, self._unflatten(flat), strict=True):
             parameter.grad = gradient
@@ -178,9 +205,12 @@ class Update:
 
     def _flat_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
         """The gradient times `scale`. With one rank it is clipped already."""
-        gradients, stats = self._gradients(scale, inputs)
-        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        flat, stats = self._raw_gradient(scale, *inputs)
         return self._clip_flat(flat, scale, stats) if self._world_size == 1 else flat, stats
+
+    def _raw_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
+        gradients, stats = self._gradients(scale, inputs)
+        return torch.cat([gradient.reshape(-1) for gradient in gradients]), stats
 
     def _gradients(self, scale: Tensor | None, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Stats]:
         loss, stats = self.loss(*inputs)

@@ -15,6 +15,7 @@ _KEYS = {
     "cosine": {"start", "end", "end_fraction"},
     "step": {"start", "factor", "every"},
 }
+_SHARES = {"end_fraction": (1e-6, 1.0), "every": (1e-6, 1.0), "warmup": (0.0, 1.0)}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Schedule:
         end_fraction: The share of the run after which they reach it.
         factor: What `step` multiplies by.
         every: The share of the run between its multiplications.
+        warmup: The share of the run during which the value is scaled up from a tenth.
     """
 
     kind: str
@@ -36,9 +38,13 @@ class Schedule:
     end_fraction: float = 1.0
     factor: float = 0.5
     every: float = 0.25
+    warmup: float = 0.0
 
     def __call__(self, progress_remaining: float) -> float:
         done = 1.0 - progress_remaining
+        return self._value(done) * (0.1 + 0.9 * done / self.warmup if done < self.warmup else 1.0)
+
+    def _value(self, done: float) -> float:
         if self.kind == "constant":
             return self.start
         if self.kind == "step":
@@ -58,10 +64,9 @@ def schedule(name: str, given: ScheduleLike) -> Callable[[float], float]:
     values = dict(given)
     kind = checks.choice(f"{name}.kind", values.pop("kind", None), *_KEYS)
     for key in values:
-        checks.choice(f"a key of {name}", key, *sorted(_KEYS[kind]))
+        checks.choice(f"a key of {name}", key, *sorted(_KEYS[kind]), "warmup")
     if "start" not in values:
         raise InputError(f"`{name}` needs a `start`.")
     for key, value in values.items():
-        bounds = (1e-6, 1.0) if key in ("end_fraction", "every") else (0.0, math.inf)
-        values[key] = checks.number(f"{name}.{key}", value, *bounds)
+        values[key] = checks.number(f"{name}.{key}", value, *_SHARES.get(key, (0.0, math.inf)))
     return Schedule(kind, **values)

@@ -1,7 +1,7 @@
 """The loop between a policy and a batch of environments."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NoReturn, TypeAlias
 
@@ -37,7 +37,7 @@ class Collector:
     def __init__(self, envs: Envs, device: torch.device, dtype: torch.dtype) -> None:
         self.envs, self.device, self.dtype = envs, device, dtype
         self._checks = value_checks(envs.observation_space)
-        envs.dtype = dtype
+        envs.dtype, envs.device = dtype, device
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         """Start new episodes: see `Envs.reset`."""
@@ -102,18 +102,23 @@ class Collector:
 
     def play(self, act: Actor, rows: Sequence[int], max_steps: int) -> list[Episode]:
         """After `reset(seed, rows)`, play the episode in each of `rows` to its end."""
-        episodes = {}
         with self.plain_modes():
-            for _ in range(max_steps):
-                for ending in self._step(act)[2]:
-                    if ending.row not in self._idle:
-                        episodes[ending.row] = self._finish(ending.row, ending.info)
-                        self._idle.append(ending.row)
-                if len(episodes) == len(rows):
-                    break
-                self._free_idle()
-                self._check_seen()
+            episodes = {row: ending for _, ended in self.episodes(act, max_steps) for row, ending in ended.items()}
         return [episodes.get(row) or self._finish(row, {})._replace(capped=True) for row in rows]
+
+    def episodes(self, act: Actor, max_steps: int) -> Iterator[tuple[NDArray[np.float64], dict[int, Episode]]]:
+        """After `reset(seed, rows)`, each step's rewards and the episodes of `rows` that it ended, until all have."""
+        idle = set(self._idle)
+        for _ in range(max_steps):
+            _, rewards, endings = self._step(act)
+            ended = {end.row: self._finish(end.row, end.info) for end in endings if end.row not in idle}
+            idle.update(ended)
+            self._idle += ended
+            yield rewards, ended
+            if len(idle) == self.envs.num_envs:
+                return
+            self._free_idle()
+            self._check_seen()
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes in progress, as plain data."""

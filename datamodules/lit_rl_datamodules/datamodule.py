@@ -32,7 +32,7 @@ from lit_rl_datamodules.spaces import Tree
 
 MAX_ENVS = 1_000_000
 MAX_WORKERS = 1024
-EVAL_WIDTH = 10
+EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 """Evaluation plays up to this many episodes at once."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
@@ -62,7 +62,7 @@ class EnvDataModule(LightningDataModule):
 
     Args:
         env: A Gymnasium id, `module:Id`, `module:Class`, a callable that makes an environment, or a ready
-            environment or vector environment.
+            environment or vector environment. A tensor task can stand wherever an environment can.
         num_envs: Training environments on each rank. By default the algorithm's choice, or the number that a
             ready environment has.
         env_kwargs: Keywords for the environment's constructor.
@@ -73,8 +73,8 @@ class EnvDataModule(LightningDataModule):
             ready `env` is validated only if this is given.
         eval_env_kwargs: Keywords for the evaluation environment. Without `eval_env` they update `env_kwargs`.
         eval_episodes: Episodes in each validation. 0 turns validation off.
-        eval_every: Environment steps between validations and between checkpoints. By default a twentieth of
-            the run, or 10,000 if that is more.
+        eval_every: Environment steps (for POMO, instances) between validations and between checkpoints. By default
+            a twentieth of the run, or 10,000 if that is more.
         eval_max_steps: Where an evaluation episode is cut off. By default 10,000, or the environment's time
             limit if that is more.
         eval_seed: The seed of the first validation episode; the others count up from it.
@@ -146,7 +146,8 @@ class EnvDataModule(LightningDataModule):
             factory = self.eval_factory or self.factory
             workers = 0 if factory.ready else self.num_workers
             with isolate_rng():  # a constructor that draws numbers must not change training
-                self.eval_envs = factory.open(min(self.eval_episodes, EVAL_WIDTH), workers)
+                width, rows = (min(self.eval_episodes, limit) for limit in (EVAL_WIDTH, TENSOR_EVAL_WIDTH))
+                self.eval_envs = factory.open(width, workers, rows)
         if self.train_envs and self.eval_envs:
             check_separate(self.train_envs, self.eval_envs)
 

@@ -1,9 +1,11 @@
 """From each form of `env` to a batch of running environments."""
 
+import copy
 import difflib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium as gym
@@ -12,13 +14,16 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lit_rl_datamodules.adapters.base import Envs
 from lit_rl_datamodules.adapters.local import LocalEnvs
+from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.adapters.vector import VectorEnvs
 from lit_rl_datamodules.adapters.workers import WorkerEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.names import find_imported, import_named, load_plugins, name_of
+from lit_rl_datamodules.task_env import TaskEnv
+from lit_rl_datamodules.tasks import TensorTask
 
 if TYPE_CHECKING:
-    EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+    EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | TensorTask
 else:  # --help would list every subclass
     EnvLike = str | Callable[..., Any]
 WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
@@ -40,7 +45,9 @@ class EnvFactory:
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
         self.ready = isinstance(env, gym.Env | VectorEnv)
-        if self.ready and kwargs:
+        if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
+            self._source = partial(copy.deepcopy, env)
+        if kwargs and (self.ready or isinstance(env, TensorTask)):
             raise InputError("`env_kwargs` cannot apply to an environment that already exists.")
         if not (self.ready or callable(self._source) or isinstance(self._source, EnvSpec)):
             raise _not_gymnasium(self._source)
@@ -52,13 +59,21 @@ class EnvFactory:
         """Leave out the wrappers that rescale rewards for the learner's sake."""
         self._wrappers = [pair for pair in self._wrappers if pair[0] not in _REWARD_SCALERS]
 
-    def open(self, num_envs: int, num_workers: int) -> Envs:
-        """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number."""
+    def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None) -> Envs:
+        """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number.
+
+        A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given.
+        """
         if num_workers and self.ready:
             raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
         if num_workers:
             return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
         first = self._make(num_envs)
+        if type(first) is TaskEnv and not self.ready:
+            return TensorEnvs(self.name, first.task, tensor_rows or num_envs)
+        return self._adapt(first, num_envs)
+
+    def _adapt(self, first: Any, num_envs: int) -> Envs:
         if type(first) is SyncVectorEnv:
             # Stepping its members is faster, and its same-step mode loses a last observation that `reset` reuses.
             return self._local(first.envs)
@@ -72,7 +87,7 @@ class EnvFactory:
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
     def _open_in_worker(self, num_envs: int) -> LocalEnvs:
-        envs = self.open(num_envs, 0)
+        envs = self._adapt(self._make(num_envs), num_envs)
         if not isinstance(envs, LocalEnvs) or envs.num_envs != num_envs:
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
         return envs
@@ -89,6 +104,7 @@ class EnvFactory:
             else:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
+            env = TaskEnv(env) if isinstance(env, TensorTask) else env
             for wrapper, kwargs in self._wrappers:
                 env = wrapper(env, **kwargs)
         except (gym.error.Error, TypeError) as error:
@@ -128,7 +144,8 @@ def known_env(name: object) -> str | type | None:
     module, _, env_id = name.rpartition(":")
     # A user's `envs:Pendulum` must not pass for Gymnasium's Pendulum-v1.
     registered = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
-    return find_imported(name, gym.Env) or find_imported(name, VectorEnv) or (env_id if registered else None)
+    classes = (find_imported(name, base) for base in (gym.Env, VectorEnv, TensorTask))
+    return next(filter(None, classes), env_id if registered else None)
 
 
 def known_wrappers(wrappers: Any) -> bool:
@@ -172,6 +189,8 @@ def _identity(source: Any) -> str | None:
 
 
 def _name(env: Any) -> str:
+    if isinstance(env, TensorTask):
+        return type(env).__name__
     if isinstance(env, gym.Env | VectorEnv):
         return env.spec.id if env.spec else type(env.unwrapped).__name__
     return str(getattr(getattr(env, "func", env), "__name__", env))

@@ -1,1 +1,7 @@
-"""The import package for bundled tasks, which register as plugins in the entry-point group `lit_rl.envs`."""
+"""The bundled tasks. Importing this registers their ids; each task's code is imported when it is first made."""
+
+from lit_rl_datamodules import register_task
+
+register_task("lit_rl/TSP-v0", "lit_rl_envs.routing.tsp:TSP")
+register_task("lit_rl/CVRP-v0", "lit_rl_envs.routing.cvrp:CVRP")
+register_task("lit_rl/Coalition-v0", "lit_rl_envs.coalition.task:Coalition")

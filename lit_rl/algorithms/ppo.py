@@ -14,9 +14,11 @@ from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Stats, Update
 from lit_rl.networks.actor_critic import ActorCritic
-from lit_rl.networks.architecture import Architecture, NetArch
+from lit_rl.networks.architecture import Architecture, NetArch, Networks
+from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.normalizers import RewardNormalizer, update_batch_norm
+from lit_rl.networks.pointer_policy import PointerNetworks, attention_sizes
 from lit_rl.networks.policy import Policy
 from lit_rl.optimizers import make_optimizer
 from lit_rl.returns import VALUE_ERRORS, advantages
@@ -81,6 +83,8 @@ class PPO(Algorithm):
         critic_max_grad_norm: Clip the critic's gradient on its own, to this norm.
         normalize_observations: Standardise Box observations, other than images, by running statistics.
         normalize_rewards: Divide rewards by the running deviation of the discounted return.
+        attention: Sizes of the pointer network, which is the default for observations with its keys: `width` (64),
+            `layers` (3), `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10).
         net_arch: Hidden widths for both actor and critic, or a dict of them under `pi`, `vf` and `shared`.
             By default [64, 64], and none after an image's CNN.
         activation_fn: The hidden layers' activation: a class, or its name in `torch.nn`.
@@ -107,7 +111,14 @@ class PPO(Algorithm):
         *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
         *("optimizer", "optimizer_kwargs"),
     )
-    fixed_arguments = ("net_arch", "activation_fn", "squash_output", "critic_keys", "normalize_observations")
+    fixed_arguments = (
+        "attention",
+        "net_arch",
+        "activation_fn",
+        "squash_output",
+        "critic_keys",
+        "normalize_observations",
+    )
 
     def __init__(
         self,
@@ -131,6 +142,7 @@ class PPO(Algorithm):
         critic_max_grad_norm: float | None = None,
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
+        attention: dict[str, Any] | None = None,
         net_arch: NetArch | None = None,
         activation_fn: Code = "Tanh",
         share_encoder: bool = True,
@@ -162,6 +174,8 @@ class PPO(Algorithm):
         self.target_kl = checks.limit("target_kl", target_kl)
         self.log_std_init = checks.number("log_std_init", log_std_init, -20, 20)
         self.normalize_advantage, self.squash_output = normalize_advantage, squash_output
+        self.attention = attention
+        Sizes.of(attention)
         self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
         self.add_schedule("learning_rate", learning_rate)
         self.add_schedule("clip_range", clip_range)
@@ -288,7 +302,11 @@ class PPO(Algorithm):
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, self.squash_output, self.log_std_init)
-        self.networks = ActorCritic(observation_space, action_space, head, self.architecture)
+        self.networks: Networks[Density]
+        if sizes := attention_sizes(self.attention, self.architecture, observation_space, action_space):
+            self.networks = PointerNetworks(observation_space, action_space, sizes, critic=True)
+        else:
+            self.networks = ActorCritic(observation_space, action_space, head, self.architecture)
 
     @property
     def policy(self) -> Policy[Density]:

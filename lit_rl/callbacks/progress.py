@@ -27,7 +27,7 @@ class StepAxis(Callback):
 
 
 class StepBar(ProgressBar):
-    """Shows environment steps out of `total_timesteps`, the time left and the latest returns."""
+    """Shows how much of the run's budget is spent, the time left and the latest returns."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,9 +46,9 @@ class StepBar(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self._enabled:
             self._bar = tqdm(
-                total=pl_module.total_timesteps,
-                initial=pl_module.env_steps,
-                unit=" steps",
+                total=pl_module.budget.total,
+                initial=pl_module.budget.spent,
+                unit=f" {pl_module.budget.unit}",
                 unit_scale=True,
                 dynamic_ncols=True,
                 mininterval=0.2 if sys.stderr.isatty() else 10.0,
@@ -58,8 +58,8 @@ class StepBar(ProgressBar):
         if self._bar is not None:
             metrics = {name: f"{value:.5g}" for name, value in trainer.progress_bar_metrics.items()}
             self._bar.set_postfix(metrics, refresh=False)
-            self._bar.total = max(pl_module.total_timesteps, pl_module.env_steps)
-            self._bar.update(pl_module.env_steps - self._bar.n)
+            self._bar.total = max(pl_module.budget.total, pl_module.budget.spent)
+            self._bar.update(pl_module.budget.spent - self._bar.n)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_batch_end(trainer, pl_module)

@@ -157,7 +157,7 @@ class Run(Callback):
         current = torch.get_num_threads()
         user_chose = current != _THREADS_AT_IMPORT or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ)
         largest = max(parameter.numel() for parameter in model.parameters())
-        small = largest * getattr(model, "batch_size", 256) < _PARALLEL_PRODUCTS
+        small = model.policy.is_small and largest * getattr(model, "batch_size", 256) < _PARALLEL_PRODUCTS
         ours = min(self.saved_threads, os.cpu_count() or 1) if self.saved_threads else 1 if small else current
         wanted = model.num_threads or (current if user_chose else ours)
         if wanted != current:

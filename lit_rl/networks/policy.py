@@ -38,6 +38,8 @@ class Policy(nn.Module, Generic[H]):
     """
 
     anchor: Tensor
+    is_small = True
+    """Whether the size of its layers tells how much work a row is."""
 
     def __init__(
         self,
@@ -49,16 +51,24 @@ class Policy(nn.Module, Generic[H]):
         head: H,
     ) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
         self.normalizer, self.encoder, self.actor, self.head = normalizer, encoder, actor, head
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
         self.needs_mask = False
         """Whether training used masks, so that illegal actions have meaningless logits."""
+        self.use_spaces(observation_space, action_space)
+
+    def use_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Check `predict`'s inputs against these."""
+        self.observation_space, self.action_space = observation_space, action_space
         self._leaves, self._checks = leaves(observation_space), value_checks(observation_space)
         self._for_rollouts: Lowered[Callable[[Any], Any] | None] = Lowered()
         self._for_predict: Lowered[Callable[[Any], Any] | None] = Lowered()
         self._masks = MaskFormat(action_space)
         self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
+
+    def serves(self, observation_space: Space, action_space: Space) -> bool:
+        """Whether it can act in these spaces, which are of another size than those it was built for."""
+        return False
 
     def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
         """[B, ...] raw observations to [B, ...] actions: the most likely ones, unless `noise` is given."""
@@ -68,10 +78,30 @@ class Policy(nn.Module, Generic[H]):
         return self.act(observation, flags, noise)[1]
 
     def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`decide` on whole observations."""
+        return self.decide({}, observation, flags, noise)
+
+    def split(self, observation: Tree) -> tuple[Tree, Tree]:
+        """The part of raw observations that is encoded once for an episode, and the rest."""
+        return {}, observation
+
+    def encode(self, constant: Tree) -> Tree:
+        """The memory of `B` instances."""
+        return {}
+
+    def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
+        """The head's inputs for [B * R, ...] rows, of which `R` adjacent ones belong to each instance."""
+        outputs: Tensor = self.actor(self.encoder(self.normalizer(changing)))
+        return outputs
+
+    def decide(self, memory: Tree, changing: Tree, flags: Tensor | None, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """The head's samples and the actions they stand for."""
         head = self.head
-        sample = head.sample(self.actor(self.encoder(self.normalizer(observation))), flags, noise)
+        sample = head.sample(self.outputs(memory, changing, flags), flags, noise)
         return sample, head.to_env(sample)
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        return self.head.noise((rows,), generator).to(self.anchor)
 
     def network(self) -> nn.Sequential:
         """Encoder and actor themselves, as one module from normalised observations to the head's inputs."""

@@ -35,7 +35,7 @@ class Ending(NamedTuple):
 class Envs(ABC):
     """A batch of environments that write what the policy sees into the tensors `seen`.
 
-    Observations, masks and actions stay on the environments' `device`. Rewards and endings come to the
+    Observations, masks and actions stay on the environments' own device. Rewards and endings come to the
     host, where episodes are counted.
     """
 
@@ -55,6 +55,8 @@ class Envs(ABC):
         self.time_limit: int | None = None
         self.dtype = torch.float32
         """The type in which floating-point observations are stored. Set it before the first reset."""
+        self.device = torch.device("cpu")
+        """Where the actor is. Environments that can run anywhere run there."""
         self.mask_source: str | None = None
         self.seen: list[Tensor] = []
         """[N, ...] for each leaf of the observation, then [N, choices] if there are masks."""

@@ -1,0 +1,93 @@
+"""Any tensor task as an ordinary Gymnasium environment."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from lit_rl_datamodules.adapters.base import on_host
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.packing import pack, unpack
+from lit_rl_datamodules.spaces import categories, leaves, nest
+from lit_rl_datamodules.tasks import Batch, TensorTask, moved
+
+ILLEGAL_REWARD = -1.0
+
+
+class TaskEnv(gym.Env[Any, Any]):
+    """One episode of `task` at a time. An action that the mask forbids changes nothing, and earns -1."""
+
+    def __init__(self, task: TensorTask) -> None:
+        self.task, self.observation_space, self.action_space = task, task.observation_space, task.action_space
+        self._leaves = leaves(task.observation_space)
+        self._masked = has_mask_key(task.observation_space) and MaskFormat(task.action_space).width > 0
+        self._instance: Batch = {}
+        self._state: Batch = {}
+        self._steps, self._ended = 0, True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._instance = moved(self.task.generate(1, self.np_random), torch.device("cpu"), torch.float32)
+        self._state, self._steps, self._ended = self.task.reset(self._instance), 0, False
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._ended:
+            raise InputError("No episode is running. Call `reset`.")
+        self._steps += 1
+        truncated = self._steps == self.task.max_steps
+        if not self._is_legal(action):
+            return self._observe(), ILLEGAL_REWARD, False, truncated, {"illegal": True}
+        dtype = torch.float32 if isinstance(self.action_space, spaces.Box) else torch.int64
+        given = torch.tensor(np.asarray(action), dtype=dtype)[None]
+        self._state, reward, terminated = self.task.step(self._instance, self._state, given)
+        self._ended = bool(terminated)
+        info = self.task.info(self._instance, self._state) if self._ended or truncated else {}
+        return self._observe(), float(reward), self._ended, truncated, {key: float(info[key]) for key in info}
+
+    def _observe(self) -> Any:
+        seen = self.task.observe(self._instance, self._state)
+        arrays = [on_host(leaf.of(seen)[0], leaf.space.dtype)[()] for leaf in self._leaves]
+        observation = nest(self.observation_space, arrays)
+        self._mask = observation[MASK_KEY].copy() if self._masked else None
+        return observation
+
+    def _is_legal(self, action: Any) -> bool:
+        if self._mask is None:
+            return True
+        sizes, starts = map(np.array, categories(self.action_space))
+        chosen = np.ravel(action) - starts
+        return bool(((chosen >= 0) & (chosen < sizes)).all() and self._mask[sizes.cumsum() - sizes + chosen].all())
+
+    def state_dict(self) -> Any:
+        return pack((self._instance, self._state, self._steps, self._ended, self.np_random))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._instance, self._state, self._steps, self._ended, self.np_random = unpack(state)
+        self._observe()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or hasattr(self.task, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self if hasattr(self, name) else self.task, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if settable := force or self.has_wrapper_attr(name):
+            setattr(self.task if hasattr(self.task, name) else self, name, value)
+        return settable
+
+
+def register_task(id: str, task: str | Callable[..., TensorTask]) -> None:
+    """Give a task's class, or its name as `module:Class`, a Gymnasium id. A name is imported on first use."""
+    gym.register(id, partial(_make, task))
+
+
+def _make(task: str | Callable[..., TensorTask], /, **kwargs: Any) -> TaskEnv:
+    return TaskEnv((pkgutil.resolve_name(task) if isinstance(task, str) else task)(**kwargs))

@@ -1,0 +1,147 @@
+"""Tensor tasks: simulators written as pure functions over a batch, which run and compile with the policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_rl_datamodules.spaces import Space, Tree, tree_map
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Batch: TypeAlias = dict[str, Tensor]
+"""Tensors that share their first axis."""
+
+Rule: TypeAlias = Callable[[int, Batch], Tensor]
+"""From a step's number and the state to the actions to take."""
+
+
+class Problem(NamedTuple):
+    """One instance of a user's file."""
+
+    name: str
+    instance: Batch
+    """A batch of one, scaled for the network."""
+    source: Any
+    """The same in the file's own units, in whatever form the task's `check` and `plot` read."""
+
+
+class TensorTask(ABC):
+    """An `instance` is what stays the same during an episode, and a `state` is what changes.
+
+    `reset`, `step`, `observe` and `info` must not change their arguments or draw random numbers: whatever is random
+    belongs in the instance. They take device, floating-point type and sizes from their arguments. They are only
+    given legal actions, and never step a state that has ended.
+
+    The methods from `baseline` on are optional. `lit-rl solve` needs `read`, `solution` and `check`.
+    """
+
+    observation_space: Space
+    action_space: Space
+    """The spaces of one generated instance. A mask goes in the observation, under `action_mask`."""
+    max_steps: int | None = None
+    """Where an episode is truncated."""
+    distinct_starts: bool = False
+    """Whether every legal first action can lead to the best return, so that it pays to try them all."""
+
+    @abstractmethod
+    def generate(self, count: int, rng: np.random.Generator) -> Batch:
+        """Random instances, on the CPU."""
+
+    @abstractmethod
+    def reset(self, instance: Batch) -> Batch:
+        """The first state."""
+
+    @abstractmethod
+    def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
+        """The next state, the [B] rewards, and [B] flags that are true where the episode has terminated."""
+
+    @abstractmethod
+    def observe(self, instance: Batch, state: Batch) -> Tree:
+        """A batch of observations."""
+
+    def info(self, instance: Batch, state: Batch) -> Batch:
+        """[B] numbers about a last state, which validation logs. A `cost` is compared with the baseline's."""
+        return {}
+
+    def baseline(self, instance: Batch) -> Rule | None:
+        """A classical method's way through these instances."""
+        return None
+
+    def augment(self, instance: Batch) -> Sequence[Batch]:
+        """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
+        return [instance]
+
+    def read(self, path: Path) -> Sequence[Problem]:
+        """The problems in a file. A malformed or infeasible one raises `InputError`."""
+        raise NotImplementedError
+
+    def solution(self, problem: Problem, actions: Tensor) -> Any:
+        """What one episode's [T, ...] actions stand for, as JSON data."""
+        raise NotImplementedError
+
+    def check(self, problem: Problem, solution: Any) -> float:
+        """A solution's cost in the file's units, found without the simulator. An invalid one raises `InputError`."""
+        raise NotImplementedError
+
+    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+        """Draw a solution."""
+        raise NotImplementedError
+
+
+class Followed(NamedTuple):
+    """One episode of each of `B` instances."""
+
+    action: Tensor
+    """[T, B, ...] Those past an episode's end mean nothing."""
+    length: Tensor
+    """[B]"""
+    info: Batch
+
+
+def follow(task: TensorTask, instance: Batch, rule: Rule) -> Followed:
+    """Play each instance to its end by a rule."""
+    state = last = task.reset(instance)
+    over = torch.zeros(rows_of(instance), dtype=torch.bool, device=device_of(instance))
+    actions: list[Tensor] = []
+    length = over.long()
+    while not over.all() and len(actions) != task.max_steps:
+        actions.append(rule(len(actions), state))
+        stepped, _, terminated = task.step(instance, state, actions[-1])
+        last, length = choose(over, last, stepped), length + ~over
+        over = over | terminated
+        state = choose(over, state, stepped)
+    return Followed(torch.stack(actions), length, task.info(instance, last))
+
+
+def choose(flags: Tensor, if_true: Tree, if_false: Tree) -> Tree:
+    """Each row from the one tree or the other."""
+    return tree_map(lambda a, b: torch.where(flags.view(-1, *[1] * (a.ndim - 1)), a, b), if_true, if_false)
+
+
+def moved(instance: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
+    """A batch on `device`, with its floats as `dtype`."""
+    return {key: part.to(device, dtype if part.is_floating_point() else None) for key, part in instance.items()}
+
+
+def joined(batches: Sequence[Tree]) -> Tree:
+    return tree_map(lambda *parts: torch.cat(parts), *batches)
+
+
+def seeded(task: TensorTask, seeds: Sequence[int]) -> Batch:
+    """One instance for each seed: the one that `reset(seed=...)` gives through Gymnasium."""
+    batch: Batch = joined([task.generate(1, np.random.default_rng(seed)) for seed in seeds])
+    return batch
+
+
+def rows_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def device_of(batch: Batch) -> torch.device:
+    return next(iter(batch.values())).device

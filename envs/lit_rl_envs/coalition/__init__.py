@@ -1,0 +1,1 @@
+"""Task allocation for teams of unlike robots."""

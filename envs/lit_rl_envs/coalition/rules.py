@@ -1,0 +1,27 @@
+"""Which tasks the deciding agent may join, such that no deadlock can arise."""
+
+import torch
+from torch import Tensor
+
+from lit_rl_datamodules.tasks import Batch
+from lit_rl_envs.plane import pick
+
+FREE, HOME = 0.0, 1e6
+"""What an agent `waits` for if it is at no task: before every rank, and after every rank."""
+
+
+def legal(instance: Batch, state: Batch) -> Tensor:
+    """[B, N + 1] flags for the tasks, and last for going home.
+
+    Tasks can always be completed in the order of their ranks, if each one's missing skills are held by agents that
+    are free or wait at an earlier one. An agent without whom that fails for some task must join it or an earlier one.
+    Tasks without members come last, and everyone who is not home counts for them.
+    """
+    skills, missing = instance["skills"], state["missing"]
+    own = pick(skills, state["agent"]).unsqueeze(1)
+    rank = torch.where(state["rank"] > 0, state["rank"], HOME - 1)
+    available = (state["waits"].unsqueeze(1) < rank.unsqueeze(2)).to(skills.dtype) @ skills
+    useful = (missing * own).sum(2) > 0
+    essential = useful & ((missing > available - own) & (own > 0)).any(2)
+    last_rank = torch.where(essential, rank, HOME).amin(1, keepdim=True)
+    return torch.cat([useful & (rank <= last_rank), last_rank == HOME], 1)

@@ -1,0 +1,127 @@
+"""The capacitated vehicle routing problem."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl_datamodules import Problem, TensorTask, checks
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
+from lit_rl_envs.reading import MAX_NUMBER
+from lit_rl_envs.routing import baselines, files, solutions
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class CVRP(TensorTask):
+    """Serve every customer from the depot, node 0, on routes that each carry at most the capacity.
+
+    An action is the next node, and a reward minus the way there. Loads are whole numbers, so none rounds over.
+
+    Args:
+        customers: Uniform points in the unit square, as the depot is.
+        capacity: What a vehicle carries.
+        max_demand: Demands are uniform from 1 to this.
+    """
+
+    distinct_starts = True
+
+    def __init__(self, customers: Count = 20, capacity: Count = 30, max_demand: Count = 9) -> None:
+        self.customers = checks.count("customers", customers, 1, MAX_NODES - 1)
+        self.capacity = checks.count("capacity", capacity, high=MAX_NUMBER)
+        self.max_demand = checks.count("max_demand", max_demand, high=self.capacity)
+        count = self.customers + 1
+        self.action_space = spaces.Discrete(count)
+        self.observation_space = spaces.Dict(
+            nodes=features(count, 7),
+            positions=features(count, 2),
+            focus=spaces.MultiDiscrete([count]),
+            node_state=features(count, 4),
+            context=features(4),
+            action_mask=spaces.MultiBinary(count),
+        )
+
+    def generate(self, count: int, rng: np.random.Generator) -> Batch:
+        points = rng.random((count, self.customers + 1, 2))
+        demand = rng.integers(1, self.max_demand + 1, points.shape[:2])
+        demand[:, 0] = 0
+        capacity = torch.full((count,), self.capacity)
+        return {"points": torch.from_numpy(points), "demand": torch.from_numpy(demand), "capacity": capacity}
+
+    def reset(self, instance: Batch) -> Batch:
+        points, depot = instance["points"], torch.zeros_like(instance["capacity"])
+        left = ~marks(depot, points.shape[1])
+        return {"current": depot, "room": instance["capacity"], "left": left, "cost": points.new_zeros(len(points))}
+
+    def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
+        points = instance["points"]
+        left = state["left"] & ~marks(action, points.shape[1])
+        room = torch.where(action == 0, instance["capacity"], state["room"] - pick(instance["demand"], action))
+        ends, here = ~left.any(1), pick(points, action)
+        way = distance(pick(points, state["current"]), here) + ends * distance(here, points[:, 0])
+        return {"current": action, "room": room, "left": left, "cost": state["cost"] + way}, -way, ends
+
+    def observe(self, instance: Batch, state: Batch) -> Batch:
+        points, current, count = instance["points"], state["current"], instance["points"].shape[1]
+        capacity = instance["capacity"].to(points.dtype).unsqueeze(1)
+        demand, room = instance["demand"] / capacity, state["room"].unsqueeze(1) / capacity
+        is_depot, to_depot = marks(torch.zeros_like(current), count), distance(points, points[:, :1])
+        from_here, way_home = distance(points, pick(points, current).unsqueeze(1)), pick(to_depot, current).unsqueeze(1)
+        fits = state["left"] & (instance["demand"] <= state["room"].unsqueeze(1))
+        unserved = (demand * state["left"]).sum(1, keepdim=True)
+        bearing = (points - points[:, :1]) / (to_depot.unsqueeze(2) + 0.05)
+        own = torch.stack([4 * demand, 2 * to_depot, is_depot.to(points.dtype)], 2)
+        saving, spare = 2 * (way_home + to_depot - from_here), room - demand
+        # If the vehicle turned home after this node, how far the rest would be from filling its last load.
+        slack = (demand - unserved + 1e-3) % 1
+        return {
+            "nodes": torch.cat([2 * (points - points[:, :1]), bearing, own], 2),
+            "positions": points,
+            "focus": current.unsqueeze(1),
+            "node_state": torch.stack([from_here * math.sqrt(count), saving, 2 * spare, slack], 2),
+            "context": torch.cat([room, way_home, (unserved / 4).clamp(max=1), (unserved <= room).to(room.dtype)], 1),
+            "action_mask": fits | (is_depot & (current != 0).unsqueeze(1)),
+        }
+
+    def info(self, instance: Batch, state: Batch) -> Batch:
+        return {"cost": state["cost"]}
+
+    def baseline(self, instance: Batch) -> Rule:
+        walks = baselines.savings(instance["points"], instance["demand"], instance["capacity"])
+        return lambda step, state: walks[:, step]
+
+    def augment(self, instance: Batch) -> Sequence[Batch]:
+        return symmetries(instance, "points")
+
+    def read(self, path: Path) -> Sequence[Problem]:
+        problems = []
+        for each in files.read(path, "CVRP"):
+            order = _depot_first(each)
+            parts = into_square(each.flat()[order])[0], torch.tensor(each.demand)[order], torch.tensor(each.capacity)
+            instance = {key: part[None] for key, part in zip(("points", "demand", "capacity"), parts, strict=True)}
+            problems.append(Problem(each.name, instance, each))
+        return problems
+
+    def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
+        """The routes, without the depot."""
+        order = _depot_first(problem.source)
+        return [[order[node] for node in route] for away, route in groupby(actions.tolist(), bool) if away]
+
+    def check(self, problem: Problem, solution: Any) -> float:
+        return solutions.routes_length(problem.source, solution)
+
+    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+        solutions.draw(problem.source, [[problem.source.depot, *route] for route in solution], figure)
+
+
+def _depot_first(source: files.Map) -> list[int]:
+    return sorted(range(len(source.points)), key=lambda node: node != source.depot)

@@ -1,0 +1,99 @@
+"""The travelling salesman problem."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl_datamodules import Problem, TensorTask, checks
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
+from lit_rl_envs.routing import baselines, files, solutions
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TSP(TensorTask):
+    """Visit every city once and return to the first. An action is the next city, and a reward minus the way there.
+
+    Args:
+        cities: Uniform points in the unit square.
+    """
+
+    distinct_starts = True
+
+    def __init__(self, cities: Count = 20) -> None:
+        self.cities = count = checks.count("cities", cities, 2, MAX_NODES)
+        self.action_space = spaces.Discrete(count)
+        self.observation_space = spaces.Dict(
+            nodes=features(count, 2),
+            positions=features(count, 2),
+            focus=spaces.MultiDiscrete([count, count]),
+            node_state=features(count, 2),
+            context=features(2),
+            action_mask=spaces.MultiBinary(count),
+        )
+
+    def generate(self, count: int, rng: np.random.Generator) -> Batch:
+        return {"points": torch.from_numpy(rng.random((count, self.cities, 2)))}
+
+    def reset(self, instance: Batch) -> Batch:
+        points = instance["points"]
+        city = torch.zeros(len(points), dtype=torch.int64, device=points.device)
+        left = torch.ones(points.shape[:2], dtype=torch.bool, device=points.device)
+        return {"first": city, "current": city, "left": left, "cost": points.new_zeros(len(points))}
+
+    def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
+        points, begins = instance["points"], state["left"].all(1)
+        first, previous = (torch.where(begins, action, state[key]) for key in ("first", "current"))
+        left = state["left"] & ~marks(action, points.shape[1])
+        ends, here = ~left.any(1), pick(points, action)
+        way = distance(pick(points, previous), here) + ends * distance(here, pick(points, first))
+        return {"first": first, "current": action, "left": left, "cost": state["cost"] + way}, -way, ends
+
+    def observe(self, instance: Batch, state: Batch) -> Batch:
+        points, left = instance["points"], state["left"]
+        remaining = left.sum(1).to(points.dtype)
+        begun = (remaining < points.shape[1]).unsqueeze(1)
+        # The way from here in units of the usual gap between neighbours, which carries over to other sizes.
+        from_here = distance(points, pick(points, state["current"]).unsqueeze(1)) * math.sqrt(points.shape[1])
+        to_first = distance(points, pick(points, state["first"]).unsqueeze(1)) * 2
+        return {
+            "nodes": 2 * points - 1,
+            "positions": points,
+            "focus": torch.stack([state["first"], state["current"]], 1),
+            "node_state": torch.stack([from_here * begun, to_first * begun], 2),
+            "context": torch.stack([remaining / points.shape[1], 1 / (1 + remaining)], 1),
+            "action_mask": left,
+        }
+
+    def info(self, instance: Batch, state: Batch) -> Batch:
+        return {"cost": state["cost"]}
+
+    def baseline(self, instance: Batch) -> Rule:
+        tours = baselines.farthest_insertion(instance["points"])
+        return lambda step, state: tours[:, step]
+
+    def augment(self, instance: Batch) -> Sequence[Batch]:
+        return symmetries(instance, "points")
+
+    def read(self, path: Path) -> Sequence[Problem]:
+        maps = files.read(path, "TSP")
+        return [Problem(each.name, {"points": into_square(each.flat())[0][None]}, each) for each in maps]
+
+    def solution(self, problem: Problem, actions: Tensor) -> list[int]:
+        """The cities in order, from city 0."""
+        return actions.roll(-int(actions.argmin())).tolist()
+
+    def check(self, problem: Problem, solution: Any) -> float:
+        return solutions.tour_length(problem.source, solution)
+
+    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+        solutions.draw(problem.source, [solution], figure)

@@ -1,0 +1,219 @@
+"""Policy Optimization with Multiple Optima (Kwon et al. 2020, arXiv:2010.16011)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_rl.algorithm import Algorithm, Budget
+from lit_rl.arguments import Code, factory, optional_factory
+from lit_rl.compiler import CompileChoice, Compiler
+from lit_rl.engine import Clip, Stats, Update
+from lit_rl.internals import mark_dynamic
+from lit_rl.networks.architecture import Architecture, NetArch, Networks
+from lit_rl.networks.attention import Sizes
+from lit_rl.networks.heads import Density, make_head
+from lit_rl.networks.normalizers import update_batch_norm
+from lit_rl.networks.pointer_policy import PointerNetworks, attention_sizes
+from lit_rl.networks.policy import Policy
+from lit_rl.optimizers import make_optimizer
+from lit_rl.schedules import ScheduleLike
+from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.spaces import Space, Tree, tree_map
+
+MAX_GROUP = 10_000
+CHUNK_OUTPUTS = 2**20
+"""The logits or means in a chunk, by default."""
+UPDATES_PER_BATCH = 10
+"""For `compile="auto"`: compiling a batch's steps and its update saves about as much as on this many small updates."""
+
+
+class POMO(Algorithm):
+    """REINFORCE against the mean return of a group of episodes of one instance.
+
+    A schedule is a number, a description such as `{kind: cosine, start: 1e-3, end: 0}`, or a function of the
+    share of the run that remains. Sizes are per rank; `total_instances` counts all ranks.
+
+    Args:
+        total_instances: Instances to train on, rounded up to whole batches.
+        learning_rate: The optimiser's rate. A schedule.
+        batch_size: Instances in an update.
+        group_size: Episodes of each instance. By default one for each legal first action with distinct starts,
+            and otherwise 8.
+        starts: Whether a group's episodes start with distinct actions or are sampled throughout. With "auto", they
+            are distinct where a tensor task says that any start can be the best.
+        chunk_size: Instances whose gradient is computed at once, which bounds memory and leaves the update the same.
+            By default as many as have about a million logits.
+        normalize_advantage: Divide each group's advantages by their deviation.
+        ent_coef: The weight of the bonus for an episode's summed entropy. A schedule.
+        max_grad_norm: The limit on the gradient's norm. None turns clipping off.
+        attention: Sizes of the pointer network, which is the default for observations with its keys: `width` (64),
+            `layers` (3), `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10).
+        normalize_observations: For other networks, standardise Box observations by running statistics.
+        net_arch: Hidden widths of an MLP policy. By default [64, 64], and none after an image's CNN.
+        activation_fn: Its activation: a class, or its name in `torch.nn`.
+        log_std_init: The first log-deviation of Box actions, in units of half their range.
+        encoder: Your own encoder, made by `encoder(observation_space)`. It returns [B, features].
+        encoder_kwargs: Further keywords for `encoder`.
+        actor: Your own whole actor, made by `actor(observation_space, n_outputs)`. It returns
+            [B, n_outputs] logits or means.
+        actor_kwargs: Further keywords for `actor`.
+        optimizer: An optimiser class, or its name in `torch.optim`.
+        optimizer_kwargs: Its keywords.
+        compile: Compile the update, and a tensor task's steps. "auto" does so for runs long enough to gain by it.
+        num_threads: PyTorch's threads during the run. By default one for small networks.
+    """
+
+    training_arguments = ("learning_rate", "ent_coef", "optimizer", "optimizer_kwargs")
+    fixed_arguments = ("attention", "net_arch", "activation_fn", "normalize_observations")
+
+    def __init__(
+        self,
+        *,
+        total_instances: Count = 100_000,
+        learning_rate: ScheduleLike = 1e-3,
+        batch_size: Count = 64,
+        group_size: Count | None = None,
+        starts: Literal["auto", "distinct", "sampled"] = "auto",
+        chunk_size: Count | None = None,
+        normalize_advantage: bool = False,
+        ent_coef: ScheduleLike = 0.0,
+        max_grad_norm: float | None = 1.0,
+        attention: dict[str, Any] | None = None,
+        normalize_observations: bool = True,
+        net_arch: NetArch | None = None,
+        activation_fn: Code = "Tanh",
+        log_std_init: float = 0.0,
+        encoder: Code | None = None,
+        encoder_kwargs: dict[str, Any] | None = None,
+        actor: Code | None = None,
+        actor_kwargs: dict[str, Any] | None = None,
+        optimizer: Code = "Adam",
+        optimizer_kwargs: dict[str, Any] | None = None,
+        compile: CompileChoice = "auto",
+        num_threads: Count | None = None,
+    ) -> None:
+        super().__init__(compile=compile, num_threads=num_threads)
+        self.total_instances = checks.count("total_instances", total_instances)
+        self.instances = 0
+        """Instances so far, over all ranks."""
+        self.batch_size = self.default_num_envs = checks.count("batch_size", batch_size)
+        self.group_size = None if group_size is None else checks.count("group_size", group_size, 2, MAX_GROUP)
+        self.starts = checks.choice("starts", starts, "auto", "distinct", "sampled")
+        self.chunk_size = None if chunk_size is None else checks.count("chunk_size", chunk_size)
+        self.max_grad_norm = checks.limit("max_grad_norm", max_grad_norm)
+        self.log_std_init = checks.number("log_std_init", log_std_init, -20, 20)
+        self.normalize_advantage, self.attention = normalize_advantage, attention
+        Sizes.of(attention)
+        self.add_schedule("learning_rate", learning_rate)
+        self.add_schedule("ent_coef", ent_coef)
+        self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
+        self.architecture = Architecture(
+            net_arch,
+            factory("activation_fn", activation_fn),
+            ortho_init=True,
+            normalize_observations=normalize_observations,
+            encoder=optional_factory("encoder", encoder, encoder_kwargs),
+            actor=optional_factory("actor", actor, actor_kwargs),
+            parts=("pi",),
+        )
+
+    # The algorithm
+
+    def learn(self, groups: Groups) -> None:
+        advantage = self.advantage(groups.total_reward)
+        (update,), whole = self.updates, (groups.constant, groups.decisions, advantage)
+        size, chunks = self._chunk_size(groups.decisions), []
+        for first in range(0, len(advantage), size):
+            constant, decisions, part = tree_map(itemgetter(slice(first, first + size)), whole)
+            mark_dynamic(decisions, axis=1)  # episodes differ in length
+            chunks.append((len(part) / len(advantage), (constant, decisions, part)))
+        self.report.means([update.in_chunks(chunks)])
+        self.instances += len(advantage) * self.trainer.world_size
+        self.finish_cycle(groups, advantage)
+
+    def advantage(self, total_reward: Tensor) -> Tensor:
+        """[B, G] returns less their group's mean, the shared baseline of equation 4."""
+        advantage = total_reward - total_reward.mean(1, keepdim=True)
+        return advantage / (advantage.std(1, keepdim=True) + 1e-4) if self.normalize_advantage else advantage
+
+    def loss(self, constant: Tree, decisions: Decisions, advantage: Tensor) -> tuple[Tensor, Stats]:
+        """Its gradient is the negative of equation 3. An episode's log-probability is the sum over its steps."""
+        policy = self.policy
+        observation, mask, sample, _, real = tree_map(lambda part: part.flatten(0, 1), decisions)
+        log_prob, entropy = policy.head.evaluate(
+            policy.outputs(policy.encode(constant), observation, mask), mask, sample
+        )
+        weight = advantage.gather(1, decisions.episode).flatten()
+        policy_loss = -torch.where(real, weight * log_prob, 0.0).sum() / advantage.numel()
+        entropy = torch.where(real, entropy, 0.0).sum() / advantage.numel()
+        loss = policy_loss - self.scheduled["ent_coef"] * entropy
+        return loss, {"loss": loss, "policy_loss": policy_loss, "entropy": entropy}
+
+    def finish_cycle(self, groups: Groups, advantage: Tensor) -> None:
+        """Update the running statistics, which stood still so that the policy that acted has learned, and report."""
+        if not isinstance(self.networks, PointerNetworks):
+            observation = tree_map(itemgetter(groups.decisions.real), groups.decisions.observation)
+            self.networks.update_normalizers(observation)
+            update_batch_norm(self.policy.network(), map(self.networks.normalize, [observation]))
+        self.report.means([{"best_return": groups.total_reward.amax(1).mean()}])
+        self.report.spreads(advantages=advantage, returns=groups.total_reward)
+
+    # Its parts
+
+    def build(self, observation_space: Space, action_space: Space) -> None:
+        self.networks: Networks[Density]
+        if sizes := attention_sizes(self.attention, self.architecture, observation_space, action_space):
+            self.networks = PointerNetworks(observation_space, action_space, sizes, critic=False)
+        else:
+            head = make_head(action_space, log_std_init=self.log_std_init)
+            self.networks = Networks(observation_space, action_space, head, self.architecture)
+
+    @property
+    def policy(self) -> Policy[Density]:
+        return self.networks.policy
+
+    @property
+    def budget(self) -> Budget:
+        return Budget("total_instances", "instances", self.instances, self.total_instances)
+
+    def dataset(self, collector: Collector) -> GroupDataset:
+        length = self.task.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
+        distinct = None if self.starts == "auto" else self.starts == "distinct"
+        sizes = self.batch_size, self.group_size
+        return GroupDataset(collector, self.policy, self.generator, *sizes, distinct, length, self.compiled_method)
+
+    def planned_updates(self) -> float:
+        return UPDATES_PER_BATCH * self.total_instances / (self.batch_size * self.trainer.world_size)
+
+    def configure_optimizers(self) -> Optimizer:
+        groups = [("learning_rate", list(self.parameters()))]
+        return make_optimizer(self.optimizer_factory, groups, self.schedules["learning_rate"](1.0))
+
+    def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
+        optimizer: Any = self.optimizers()
+        return [
+            Update(self, self.loss, optimizer, [Clip("grad_norm", [*self.parameters()], self.max_grad_norm)], compiler)
+        ]
+
+    def _chunk_size(self, decisions: Decisions) -> int:
+        width = self.policy.head.n_inputs if decisions.mask is None else decisions.mask.shape[-1]
+        fitting = max(1, CHUNK_OUTPUTS // (decisions.real.shape[1] * width))
+        return self.chunk_size or 2 ** int(math.log2(fitting))  # few distinct shapes to compile
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state = super().get_extra_state()
+        return state and state | {"instances": self.instances}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.instances = state["instances"]
+
+    def rewind(self) -> None:
+        super().rewind()
+        self.instances = 0

@@ -1,0 +1,54 @@
+"""The command `lit-rl solve`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from jsonargparse import ArgumentParser
+
+from lit_rl.solving import Decoding, Solver
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.names import import_named
+
+DESCRIPTION = "Solve the instances in files with the agent in --ckpt_path, and print a line of JSON for each."
+PLOT_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
+
+
+def main(args: Sequence[str]) -> None:
+    options = _parser().parse_args(list(args))
+    plot = options.plot and Path(options.plot)
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, which {plot} does not.")
+    if options.model:
+        import_named("model", options.model)
+    data = {name: value for name, value in vars(options.data).items() if value is not None}
+    solver = Solver.load(options.ckpt_path, options.device, **data)
+    problems = solver.read(*options.instances)
+    for number, problem in enumerate(problems, 1):
+        result = solver.solve(problem, options.samples, options.decoding, options.seed)
+        print(json.dumps(result._replace(seconds=round(result.seconds, 4))._asdict()), flush=True)
+        if plot:
+            solver.plot(problem, result, plot.with_stem(f"{plot.stem}_{number}") if len(problems) > 1 else plot)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lit-rl solve", description=DESCRIPTION)
+    add = parser.add_argument
+    add("--ckpt_path", required=True, help="A checkpoint that was trained on a tensor task.")
+    add("--instances", required=True, nargs="+", metavar="FILE", help="Files in the task's format.")
+    add("--samples", type=Count, default=0, metavar="N", help="Try this many sampled episodes as well.")
+    add(
+        "--decoding",
+        choices=get_args(Decoding),
+        default="augmented",
+        help="All starts in each symmetric version of an instance, all starts, or one greedy episode.",
+    )
+    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Decides the samples.")
+    add("--plot", metavar="FILE", help="A picture to draw. Those of several instances are numbered from 1.")
+    add("--device", default="cpu", help="Where the policy runs.")
+    add("--model", help="Your own algorithm as module:Class, which a checkpoint cannot import.")
+    add("--data.env", help="Your own task as module:Class, likewise.")
+    add("--data.env_kwargs", type=dict[str, Any], help="Keywords for the task, in place of the saved ones.")
+    return parser
