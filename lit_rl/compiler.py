@@ -29,7 +29,6 @@ CPU_OPTIONS: dict[str, Any] = {
     "cpp.use_decompose_tanh": True,  # a tanh made of exp is three times as fast, and within 2e-7
     "size_asserts": False,  # the guards have checked the sizes
 }
-OPTIONS = {"cpu": CPU_OPTIONS, "cuda": {"triton.cudagraphs": True}}
 
 
 class Compiler:
@@ -70,8 +69,11 @@ class Compiler:
         """The context in which wrapped functions must be called. It is too slow to enter for each call."""
         return internals.tracing_gradients() if self.active else nullcontext()
 
-    def wrap(self, method: Callable[..., T]) -> Callable[..., T]:
-        """A function that runs the bound `method`, compiled on its first call while this is `active`."""
+    def wrap(self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
+        """A function that runs the bound `method`, compiled on its first call while this is `active`.
+
+        The results of a `differentiable` one keep their history. It is no CUDA graph, which would overwrite that.
+        """
         compiled: Callable[..., T] | None = None
 
         def run(*inputs: Any) -> T:
@@ -82,7 +84,7 @@ class Compiler:
                         rank_zero_info(
                             "Compiling the updates. This takes from 20 s to a minute, and later runs reuse them."
                         )
-                    compiled = self._compile(method)
+                    compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
                 try:
                     return compiled(*inputs)
                 except internals.recompile_limit_error() as error:
@@ -93,10 +95,10 @@ class Compiler:
 
         return run
 
-    def _compile(self, method: Any) -> Callable[..., Any]:
+    def _compile(self, method: Any, cuda_graph: bool) -> Callable[..., Any]:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
-        options = OPTIONS.get(self._device.type) if self.backend == "inductor" else None
+        options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
@@ -107,7 +109,7 @@ class Compiler:
 
         self._shortcuts.append(shortcut := Shortcut(compile))
         shortcut.forget(self._trusted)
-        return partial(_replay_graph, shortcut) if self._device.type == "cuda" else shortcut
+        return partial(_replay_graph, shortcut) if cuda_graph else shortcut
 
     def _fail(self, reason: str, cause: Exception | None = None) -> None:
         if self._insists:

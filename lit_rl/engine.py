@@ -7,11 +7,11 @@ An update takes the fastest of three routes that nobody can tell from the others
     fused      Adam in that graph too, or in a second one after the average: stock Adam, no scaler and no step hook
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from lightning import LightningModule
@@ -26,7 +26,7 @@ from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.normalizers import frozen
 from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
-from lit_rl_datamodules.spaces import tree_map
+from lit_rl_datamodules.spaces import Tree, tree_map
 
 Stats: TypeAlias = dict[str, Tensor]
 Loss: TypeAlias = Callable[..., tuple[Tensor, Stats]]
@@ -81,7 +81,7 @@ class Update:
         self._scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         self._compiled_gradients = compiler.wrap(self._flat_gradient)
         self._compiled_step = compiler.wrap(self._fused_step if self._world_size == 1 else self._step_on_sum)
-        self._compiled_part = compiler.wrap(self._raw_gradient)
+        self._compiled_loss = compiler.wrap(self._loss, differentiable=True)
         self._adam: list[TracedAdam] = []
         self._bound: list[Tensor | None] = []
         self.prepare()
@@ -97,12 +97,12 @@ class Update:
         self._parameters = [parameter for clip in self._clips for parameter in clip.parameters]
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._spans = [sum(parameter.numel() for parameter in clip.parameters) for clip in self._clips]
-        self._watches_backward = (
+        self.watches_backward = (
             self._hooked("on_before_backward", "on_after_backward")
             or is_overridden("backward", self.module)
             or internals.has_backward_hooks(self.module)
         )
-        if self._watches_backward:
+        if self.watches_backward:
             self.compiler.give_up("a hook watches the backward pass")
         watches_step = self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner)
         self._fuses = (
@@ -129,8 +129,11 @@ class Update:
         """
         return self._in_training_mode(self._step, inputs, unless)
 
-    def in_chunks(self, chunks: Sequence[tuple[float, Sequence[Any]]]) -> Stats:
-        """One step on the sum of `share * loss(*inputs)` over pairs of these. Only one is in memory at a time."""
+    def in_chunks(self, chunks: Iterable[tuple[float, Sequence[Any]]]) -> Stats:
+        """One step on the sum of `share * loss(*inputs)` over pairs of these, which are drawn one at a time.
+
+        Gradients also flow through the inputs, to the parameters that they were computed from.
+        """
         return self._in_training_mode(self._step_on_chunks, chunks)
 
     def _in_training_mode(self, step: Callable[..., Stats], *arguments: Any) -> Stats:
@@ -144,7 +147,7 @@ class Update:
 
     def _step(self, inputs: Sequence[Any], unless: Callable[[Stats], Tensor] | None) -> Stats:
         if not self._parameters:  # all are frozen
-            return {name: value.detach() for name, value in self.loss(*inputs)[1].items()}
+            return self._loss(*inputs)[1]
         fused, alone = self._fuses and self.compiler.active, self._world_size == 1
         if fused and alone and unless is None:
             return self._with_adam(*inputs)
@@ -158,16 +161,20 @@ class Update:
             flat = self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats)
         return self._with_optimizer(flat, stats)
 
-    def _step_on_chunks(self, chunks: Sequence[tuple[float, Sequence[Any]]]) -> Stats:
+    def _step_on_chunks(self, chunks: Iterable[tuple[float, Sequence[Any]]]) -> Stats:
         if not self._parameters:
-            return self._step(chunks[0][1], None)
-        scale, total = self._scale(), None
+            return self._step(next(iter(chunks))[1], None)
+        scale, total = self._scale(), dict[str, Tensor]()
+        self.optimizer.zero_grad()
         for share, inputs in chunks:
-            part = self._compiled_part(scale, *inputs)
-            total = tree_map(partial(torch.add, alpha=share), total or tree_map(torch.zeros_like, part), part)
-        assert total is not None
-        flat, stats = total
-        return self._with_optimizer(self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats), stats)
+            loss, stats = self._compiled_loss(*inputs)
+            total = {name: total.get(name, 0) + share * value for name, value in stats.items()}
+            if self.watches_backward:
+                self._backward(share * loss)
+            elif loss.requires_grad:
+                (loss * (share if scale is None else share * scale)).backward()
+        flat = sum_over_ranks(_flatten(self._accumulated())) / self._world_size
+        return self._with_optimizer(self._clip_flat(flat, scale, total), total)
 
     def _scale(self) -> Tensor | None:
         return None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
@@ -196,6 +203,10 @@ class Update:
 
     # What may be compiled
 
+    def _loss(self, *inputs: Any) -> tuple[Tensor, Stats]:
+        loss, stats = self.loss(*inputs)
+        return loss, {name: value.detach() for name, value in stats.items()}
+
     def _fused_step(self, *inputs: Any) -> Stats:
         gradients, stats = self._gradients(None, inputs)
         return self._clip_and_step(gradients, stats)
@@ -205,27 +216,26 @@ class Update:
 
     def _flat_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
         """The gradient times `scale`. With one rank it is clipped already."""
-        flat, stats = self._raw_gradient(scale, *inputs)
+        gradients, stats = self._gradients(scale, inputs)
+        flat = _flatten(gradients)
         return self._clip_flat(flat, scale, stats) if self._world_size == 1 else flat, stats
 
-    def _raw_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
-        gradients, stats = self._gradients(scale, inputs)
-        return torch.cat([gradient.reshape(-1) for gradient in gradients]), stats
-
     def _gradients(self, scale: Tensor | None, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Stats]:
-        loss, stats = self.loss(*inputs)
-        stats = {name: value.detach() for name, value in stats.items()}
-        if self._watches_backward:
-            return self._backward(loss), stats
+        loss, stats = self._loss(*inputs)
+        if self.watches_backward:
+            self.optimizer.zero_grad()
+            self._backward(loss)
+            return self._accumulated(), stats
         scaled = loss if scale is None else loss * scale
         return torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True), stats
 
-    def _backward(self, loss: Tensor) -> list[Tensor]:
-        """Gradients by way of Lightning, which calls the hooks. Stock DDP's own averaging is kept out."""
+    def _backward(self, loss: Tensor) -> None:
+        """Add to the gradients by way of Lightning, which calls the hooks. Stock DDP's own averaging is kept out."""
         strategy = self._trainer.strategy
-        self.optimizer.zero_grad()
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             self.module.manual_backward(loss, inputs=self._parameters)
+
+    def _accumulated(self) -> list[Tensor]:
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
 
     def _clip_and_step(self, gradients: Sequence[Tensor], stats: Stats) -> Stats:
@@ -247,6 +257,23 @@ class Update:
     def _hooked(self, *hooks: str) -> bool:
         owners = [self.module, *self._trainer.callbacks]  # type: ignore[attr-defined]
         return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+
+
+def in_pieces(computed: Tree, size: int) -> Iterator[Tree]:
+    """Pieces of `size` rows for `Update.in_chunks`. After the last, one backward pass takes their gradients on."""
+    whole: list[Tensor] = []
+    tree_map(whole.append, computed)
+    pieces = {
+        id(part): [piece.detach().requires_grad_(part.requires_grad) for piece in part.split(size)] for part in whole
+    }
+    for index in range(math.ceil(len(whole[0]) / size)):
+        yield tree_map(lambda part: pieces[id(part)][index], computed)  # noqa: B023
+    reached = [part for part in whole if pieces[id(part)][0].grad is not None]
+    torch.autograd.backward(reached, [torch.cat([cast(Tensor, p.grad) for p in pieces[id(part)]]) for part in reached])
+
+
+def _flatten(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.reshape(-1) for part in parts])
 
 
 def _clip(clip: Clip, parts: list[Tensor], scale: Tensor | None, stats: Stats) -> list[Tensor]:

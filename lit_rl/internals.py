@@ -81,6 +81,11 @@ def mark_dynamic(tree: Tree, axis: int) -> None:
     tree_map(lambda tensor: torch._dynamo.mark_dynamic(tensor, axis, hint_override=512), tree)
 
 
+def versions(network: nn.Module) -> list[tuple[int, bool]]:
+    """What changes when a parameter is written in place, frozen or thawed."""
+    return [(parameter._version, parameter.requires_grad) for parameter in network.parameters()]
+
+
 def has_step_hooks(stepped: Optimizer) -> bool:
     """Whether something registered with PyTorch wants to see this optimiser's steps."""
     return bool(
@@ -123,7 +128,7 @@ def tracing_gradients() -> AbstractContextManager[Any]:
 def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any) -> Any:
     """What `torch.compile` does with a traced graph. Only Inductor takes `options`."""
     compile: Any = torch._dynamo.lookup_backend(backend)
-    return compile(graph, examples, **{"config_patches": options} if options else {})
+    return compile(graph, examples, **{"config_patches": options} if backend == "inductor" else {})
 
 
 def compile_error() -> type[Exception]:

@@ -18,7 +18,7 @@ from lit_rl_datamodules.datamodule import TRAINING_SEEDS
 from lit_rl_datamodules.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.rollout import Episode
 from lit_rl_datamodules.spaces import Tree, tree_map
-from lit_rl_datamodules.tasks import joined
+from lit_rl_datamodules.tasks import column_major, joined
 
 SAMPLED_SIZE = 8
 """Episodes in a sampled group, by default."""
@@ -38,6 +38,15 @@ class Decisions(NamedTuple):
     real: Tensor
     """[B, R] False for padding."""
 
+    def chunk(self, instances: slice) -> "Decisions":
+        """Those of some instances, laid out in memory as a whole batch is."""
+
+        def cut(part: Tensor) -> Tensor:
+            return torch.unflatten(column_major(part[instances].flatten(0, 1)), 0, (-1, part.shape[1]))
+
+        chunk: Decisions = tree_map(cut, self)
+        return chunk
+
 
 @dataclass
 class Groups:
@@ -54,20 +63,21 @@ class Groups:
     @staticmethod
     def of(constant: Tree, turns: Sequence[Turn], size: int, skip_forced: bool) -> "Groups":
         """Gather turns. With `skip_forced`, a step whose mask allows one action is left out: it has no gradient."""
-        steps: Turn = tree_map(lambda *parts: torch.stack(parts), *turns)
-        matters = steps.live
+        steps: Turn = tree_map(lambda *parts: torch.cat([_reversed(part) for part in parts], -1), *turns)
+        matters = live = steps.live.view(len(turns), -1)
         if skip_forced and steps.mask is not None:
-            matters = matters & (steps.mask.sum(-1) > 1)
+            matters = live & (steps.mask.sum(0, dtype=torch.int32) > 1).view_as(live)
         place = torch.arange(matters.numel(), device=matters.device).view_as(matters)
         matters, place = (part.unflatten(1, (-1, size)).transpose(0, 1).flatten(1) for part in (matters, place))
         rows = min(matters.shape[1], max(2, math.ceil(int(matters.sum(1).max()) / size) * size))
         order = (~matters).argsort(dim=1, stable=True)[:, :rows]
         chosen = place.gather(1, order).flatten()
         seen, mask, sample = tree_map(
-            lambda part: part.flatten(0, 1).index_select(0, chosen).unflatten(0, order.shape), steps[:3]
+            lambda part: _reversed(part.gather(-1, chosen.expand(*part.shape[:-1], -1))).unflatten(0, order.shape),
+            steps[:3],
         )
         decisions = Decisions(seen, mask, sample, order % size, matters.gather(1, order))
-        return Groups(constant, decisions, steps.reward.sum(0).view(-1, size), steps.live.sum(0).view(-1, size))
+        return Groups(constant, decisions, steps.reward.view_as(live).sum(0).view(-1, size), live.sum(0).view(-1, size))
 
     @property
     def steps(self) -> int:
@@ -97,6 +107,7 @@ class GroupDataset(IterableDataset[Groups]):
         distinct: Start from distinct actions. By default a tensor task decides, and other groups are sampled.
         length: Batches in an epoch.
         wrap: Compiles a step of a tensor task.
+        encode: Encodes a tensor task's instances, in place of the actor's own method.
     """
 
     collector: Collector
@@ -107,10 +118,13 @@ class GroupDataset(IterableDataset[Groups]):
     distinct: bool | None
     length: int
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    encode: Callable[[Tree], Tree] | None = None
 
     def __post_init__(self) -> None:
         envs = self.collector.envs
-        self._player = TaskPlayer(envs.task, self.actor, self.wrap) if isinstance(envs, TensorEnvs) else None
+        self._player = (
+            TaskPlayer(envs.task, self.actor, self.wrap, self.encode) if isinstance(envs, TensorEnvs) else None
+        )
         self._distinct = bool(
             self._player and self._player.task.distinct_starts if self.distinct is None else self.distinct
         )
@@ -160,6 +174,10 @@ class GroupDataset(IterableDataset[Groups]):
         if self._distinct and not self.size:
             size = max(2, self.collector.envs.masks.width if mask is None else int(mask.sum(1).max()))
         return Grouping(size, self.generator, self._distinct)
+
+
+def _reversed(tensor: Tensor) -> Tensor:
+    return tensor.permute(list(range(tensor.ndim))[::-1])
 
 
 def _joined(waves: Sequence[Groups], instances: int) -> Groups:

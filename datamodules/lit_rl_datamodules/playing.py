@@ -13,7 +13,7 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collector import Collector
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
-from lit_rl_datamodules.tasks import Batch, TensorTask, choose, device_of, rows_of
+from lit_rl_datamodules.tasks import Batch, TensorTask, choose, column_major, device_of, rows_of
 
 MAX_STEPS = 10_000
 """Where a group gives up on an episode that has no time limit."""
@@ -74,22 +74,27 @@ class TaskPlayer:
     task: TensorTask
     actor: GroupActor
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda method: method
+    encode: Callable[[Tree], Tree] | None = None
+    """In place of the actor's own."""
 
     def first_view(self, instance: Batch) -> tuple[Tree, Tensor | None]:
         """The constant part of the instances' observations, and their first masks."""
         observation = self.task.observe(instance, self.task.reset(instance))
-        return self.actor.split(observation)[0], self._mask(observation)
+        return self.actor.split(observation)[0], _flags(self._mask(observation))
 
     def play(self, instance: Batch, grouping: Grouping) -> Iterator[Turn]:
         """The steps until every episode has ended. Consume them without gradients."""
         constant, first_mask = self.first_view(instance)
-        memory, rows, device = self._encode(constant), rows_of(instance) * grouping.size, device_of(instance)
-        repeated = tree_map(lambda part: part.repeat_interleave(grouping.size, 0), instance)
+        memory = (self.encode or self.actor.encode)(constant)
+        rows, device = rows_of(instance) * grouping.size, device_of(instance)
+        repeated = tree_map(lambda part: column_major(part.repeat_interleave(grouping.size, 0)), instance)
         # One layout, and no two names for a tensor, so that the first step needs no graph of its own.
         state = tree_map(_own, self.task.reset(repeated))
         seen, mask = tree_map(_own, self._view(repeated, state))
+        mask = _flags(mask)
         if grouping.distinct:
             mask = grouping.starts(first_mask, rows_of(instance), self.task.action_space, device).flatten(0, 1)
+            mask = _own(mask)
         live = torch.ones(rows, dtype=torch.bool, device=device)
         for step in range(self.task.max_steps or MAX_STEPS):
             if mask is not None and self._masks.stuck(mask).any():
@@ -97,7 +102,7 @@ class TaskPlayer:
             noise = None if grouping.greedy else self.actor.noise(rows, grouping.generator)
             state, view, outcome, goes_on = self._advance(memory, repeated, state, seen, mask, live, noise)
             yield Turn._make([seen, mask, *outcome, live])
-            (seen, mask), live = view, goes_on
+            seen, mask, live = view[0], _flags(view[1]), goes_on
             if not live.any():
                 return
         if not self.task.max_steps:
@@ -107,13 +112,6 @@ class TaskPlayer:
     def _advance(self) -> Callable[..., Any]:
         return self.wrap(self._step)
 
-    @cached_property
-    def _encode(self) -> Callable[..., Any]:
-        return self.wrap(self._memory)
-
-    def _memory(self, constant: Tree) -> Tree:
-        return self.actor.encode(constant)
-
     def _step(
         self, memory: Tree, instance: Batch, state: Batch, seen: Tree, mask: Any, live: Tensor, noise: Tensor | None
     ) -> tuple[Any, ...]:
@@ -121,8 +119,8 @@ class TaskPlayer:
         stepped, reward, terminated = self.task.step(instance, state, action)
         goes_on = live & ~terminated
         # An episode that has ended repeats its last step, in which all is still legal.
-        state = tree_map(Tensor.contiguous, choose(goes_on, stepped, state))
-        view = tree_map(Tensor.contiguous, self._view(instance, state))
+        state = tree_map(column_major, choose(goes_on, stepped, state))
+        view = tree_map(column_major, self._view(instance, state))
         return state, view, (sample, action, torch.where(live, reward, 0.0)), goes_on
 
     def _view(self, instance: Batch, state: Batch) -> tuple[Tree, Tensor | None]:
@@ -130,7 +128,7 @@ class TaskPlayer:
         return self.actor.split(observation)[1], self._mask(observation)
 
     def _mask(self, observation: Tree) -> Tensor | None:
-        return observation[MASK_KEY] != 0 if self._masked else None
+        return observation[MASK_KEY] if self._masked else None
 
     def __post_init__(self) -> None:
         self._masks = MaskFormat(self.task.action_space)
@@ -191,8 +189,13 @@ def _play_once(
     return turns
 
 
+def _flags(mask: Tensor | None) -> Tensor | None:
+    """Done outside the compiled step, whose code for writing Booleans is ten times slower."""
+    return None if mask is None else mask.bool()
+
+
 def _own(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return column_major(tensor).clone()
 
 
 def _after_end(turn: Turn) -> Turn:

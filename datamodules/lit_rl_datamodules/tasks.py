@@ -129,6 +129,24 @@ def moved(instance: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
     return {key: part.to(device, dtype if part.is_floating_point() else None) for key, part in instance.items()}
 
 
+def column_major(tensor: Tensor) -> Tensor:
+    """With the rows adjacent in memory, where they fill the processor's vectors however short the other axes are."""
+    axes = list(range(tensor.ndim))[::-1]
+    return stored(tensor.permute(axes)).permute(axes)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Contiguous, in memory of its own. The compiler would otherwise choose the layout, and recompute at each use."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def columns(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.stack(parts, -1)`, column-major."""
+    axes = list(range(parts[0].ndim + 1))[::-1]
+    return torch.stack([part.permute(axes[1:]) for part in parts]).permute(axes)
+
+
 def joined(batches: Sequence[Tree]) -> Tree:
     return tree_map(lambda *parts: torch.cat(parts), *batches)
 

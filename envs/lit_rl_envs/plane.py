@@ -6,7 +6,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks import Batch, column_major
 
 MAX_NODES = 2000
 """The policy's time grows with the square of this number."""
@@ -24,7 +24,7 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """From [B, N, ...] values, the [B, ...] at [B] indices."""
-    return values[torch.arange(len(index), device=index.device), index]
+    return column_major(values[torch.arange(len(index), device=index.device), index])
 
 
 def marks(index: Tensor, count: int) -> Tensor:

@@ -1,7 +1,6 @@
 """Policy Optimization with Multiple Optima (Kwon et al. 2020, arXiv:2010.16011)."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -12,8 +11,8 @@ from torch.optim import Optimizer
 from lit_rl.algorithm import Algorithm, Budget
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
-from lit_rl.engine import Clip, Stats, Update
-from lit_rl.internals import mark_dynamic
+from lit_rl.engine import Clip, Stats, Update, in_pieces
+from lit_rl.internals import mark_dynamic, versions
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
@@ -27,8 +26,10 @@ from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 
 MAX_GROUP = 10_000
-CHUNK_OUTPUTS = 2**20
-"""The logits or means in a chunk, by default."""
+CHUNK_PAIRS = 2**20
+"""The pairs of nodes that are encoded at once, by default."""
+PIECE_OUTPUTS = {"cpu": 2**17}
+"""The logits or means that are differentiated at once, which then stay in the cache. Elsewhere 2**22."""
 UPDATES_PER_BATCH = 10
 """For `compile="auto"`: compiling a batch's steps and its update saves about as much as on this many small updates."""
 
@@ -48,7 +49,7 @@ class POMO(Algorithm):
         starts: Whether a group's episodes start with distinct actions or are sampled throughout. With "auto", they
             are distinct where a tensor task says that any start can be the best.
         chunk_size: Instances whose gradient is computed at once, which bounds memory and leaves the update the same.
-            By default as many as have about a million logits.
+            By default it follows their size.
         normalize_advantage: Divide each group's advantages by their deviation.
         ent_coef: The weight of the bonus for an episode's summed entropy. A schedule.
         max_grad_norm: The limit on the gradient's norm. None turns clipping off.
@@ -71,6 +72,7 @@ class POMO(Algorithm):
 
     training_arguments = ("learning_rate", "ent_coef", "optimizer", "optimizer_kwargs")
     fixed_arguments = ("attention", "net_arch", "activation_fn", "normalize_observations")
+    transient = (*Algorithm.transient, "_encode", "_encoded")
 
     def __init__(
         self,
@@ -127,13 +129,8 @@ class POMO(Algorithm):
 
     def learn(self, groups: Groups) -> None:
         advantage = self.advantage(groups.total_reward)
-        (update,), whole = self.updates, (groups.constant, groups.decisions, advantage)
-        size, chunks = self._chunk_size(groups.decisions), []
-        for first in range(0, len(advantage), size):
-            constant, decisions, part = tree_map(itemgetter(slice(first, first + size)), whole)
-            mark_dynamic(decisions, axis=1)  # episodes differ in length
-            chunks.append((len(part) / len(advantage), (constant, decisions, part)))
-        self.report.means([update.in_chunks(chunks)])
+        (update,) = self.updates
+        self.report.means([update.in_chunks(self._chunks(groups, advantage))])
         self.instances += len(advantage) * self.trainer.world_size
         self.finish_cycle(groups, advantage)
 
@@ -142,13 +139,11 @@ class POMO(Algorithm):
         advantage = total_reward - total_reward.mean(1, keepdim=True)
         return advantage / (advantage.std(1, keepdim=True) + 1e-4) if self.normalize_advantage else advantage
 
-    def loss(self, constant: Tree, decisions: Decisions, advantage: Tensor) -> tuple[Tensor, Stats]:
+    def loss(self, memory: Tree, decisions: Decisions, advantage: Tensor) -> tuple[Tensor, Stats]:
         """Its gradient is the negative of equation 3. An episode's log-probability is the sum over its steps."""
         policy = self.policy
         observation, mask, sample, _, real = tree_map(lambda part: part.flatten(0, 1), decisions)
-        log_prob, entropy = policy.head.evaluate(
-            policy.outputs(policy.encode(constant), observation, mask), mask, sample
-        )
+        log_prob, entropy = policy.head.evaluate(policy.outputs(memory, observation, mask), mask, sample)
         weight = advantage.gather(1, decisions.episode).flatten()
         policy_loss = -torch.where(real, weight * log_prob, 0.0).sum() / advantage.numel()
         entropy = torch.where(real, entropy, 0.0).sum() / advantage.numel()
@@ -186,7 +181,9 @@ class POMO(Algorithm):
         length = self.task.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
         distinct = None if self.starts == "auto" else self.starts == "distinct"
         sizes = self.batch_size, self.group_size
-        return GroupDataset(collector, self.policy, self.generator, *sizes, distinct, length, self.compiled_method)
+        return GroupDataset(
+            collector, self.policy, self.generator, *sizes, distinct, length, self.compiled_method, self._encode_to_act
+        )
 
     def planned_updates(self) -> float:
         return UPDATES_PER_BATCH * self.total_instances / (self.batch_size * self.trainer.world_size)
@@ -197,14 +194,46 @@ class POMO(Algorithm):
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
         optimizer: Any = self.optimizers()
+        self._encode = compiler.wrap(self._memory, differentiable=True)
+        self._encoded: tuple[Any, Tree] | None = None
+        """The state of the weights at the latest collection, and what they encoded, with its history."""
         return [
             Update(self, self.loss, optimizer, [Clip("grad_norm", [*self.parameters()], self.max_grad_norm)], compiler)
         ]
 
-    def _chunk_size(self, decisions: Decisions) -> int:
+    def _memory(self, constant: Tree) -> Tree:
+        return self.policy.encode(constant)
+
+    def _encode_to_act(self, constant: Tree) -> Tree:
+        """If the batch is one chunk, and no autocast applies to it, the update reuses this encoding."""
+        if not constant or self._chunk_size(constant) < self.batch_size or "mixed" in str(self.trainer.precision):
+            return self.policy.encode(constant)
+        with torch.enable_grad(), self._compiler.cycle():
+            self._encoded = versions(self), self._encode(constant)
+        return tree_map(Tensor.detach, self._encoded[1])
+
+    def _chunks(self, groups: Groups, advantage: Tensor) -> Iterator[tuple[float, Sequence[Any]]]:
+        """Shares of the batch, and their inputs to `loss`. A chunk is encoded at once, and decoded in pieces."""
+        (state, memory), self._encoded = self._encoded or (None, None), None
+        chunk, piece = self._chunk_size(groups.constant), self._piece_size(groups.decisions)
+        if not groups.constant or self.updates[0].watches_backward:  # a hook expects whole backward passes
+            chunk = piece = min(chunk, piece)
+        for first in range(0, self.batch_size, chunk):
+            end = min(first + chunk, self.batch_size)
+            if chunk < self.batch_size or state != versions(self):
+                memory = groups.constant and self._encode(tree_map(itemgetter(slice(first, end)), groups.constant))
+            for index, part in enumerate(in_pieces(memory, piece) if piece < end - first else [memory]):
+                rows = slice(first + index * piece, min(first + (index + 1) * piece, end))
+                mark_dynamic(decisions := groups.decisions.chunk(rows), axis=1)  # episodes differ in length
+                yield len(advantage[rows]) / self.batch_size, (part, decisions, advantage[rows])
+
+    def _chunk_size(self, constant: Tree) -> int:
+        return self.chunk_size or max(1, CHUNK_PAIRS // (constant["nodes"].shape[1] ** 2 if constant else 1))
+
+    def _piece_size(self, decisions: Decisions) -> int:
         width = self.policy.head.n_inputs if decisions.mask is None else decisions.mask.shape[-1]
-        fitting = max(1, CHUNK_OUTPUTS // (decisions.real.shape[1] * width))
-        return self.chunk_size or 2 ** int(math.log2(fitting))  # few distinct shapes to compile
+        fitting = PIECE_OUTPUTS.get(self.device.type, 2**22) // (decisions.real.shape[1] * width)
+        return 1 << max(0, fitting.bit_length() - 1)  # few distinct shapes to compile
 
     def get_extra_state(self) -> dict[str, Any]:
         state = super().get_extra_state()

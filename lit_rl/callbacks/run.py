@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from lit_rl.allocator import keeping_freed_memory
 from lit_rl.callbacks.progress import StepAxis, StepBar, is_stock_bar
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
 from lit_rl.callbacks.saving import AfterEpoch, Saving
@@ -106,6 +107,7 @@ class Run(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._choose_threads(pl_module)
+        self._undo.enter_context(keeping_freed_memory())
         pl_module.threads = torch.get_num_threads()
         self._options = [
             [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]

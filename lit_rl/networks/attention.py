@@ -57,6 +57,26 @@ class Sizes:
         return sizes
 
 
+class _Rectify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        ctx.save_for_backward(output := input.relu())
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0] * ctx.saved_tensors[0].sign()
+
+
+class Rectifier(nn.Module):
+    """ReLU. For the stock one the compiler saves Booleans, which take longer to write than a layer takes to compute."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad and torch.compiler.is_compiling():
+            return _Rectify.apply(input)  # type: ignore[no-any-return,no-untyped-call]
+        return input.relu()
+
+
 class SetNorm(nn.Module):
     """Standardises each feature over the members of one set, so that no instance depends on another."""
 
@@ -82,7 +102,7 @@ class Layer(nn.Module):
         self.query, self.key_value = nn.Linear(width, width, bias=False), nn.Linear(width, 2 * width, bias=False)
         self.output = nn.Linear(width, width, bias=False)
         self.feed_forward = nn.Sequential(
-            nn.Linear(width, sizes.hidden), nn.ReLU(), nn.Linear(sizes.hidden, width, bias=False)
+            nn.Linear(width, sizes.hidden), Rectifier(), nn.Linear(sizes.hidden, width, bias=False)
         )
         self.norms = nn.ModuleList([SetNorm(width), SetNorm(width)])
         self.slopes = nn.Parameter(torch.linspace(0, 3, self.heads).view(-1, 1, 1)) if distances else None

@@ -13,11 +13,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.attention import SetEncoder, Sizes
+from lit_rl.networks.attention import Rectifier, SetEncoder, Sizes
 from lit_rl.networks.heads import ILLEGAL, full_precision
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Space, categories, is_float
+from lit_rl_datamodules.tasks import column_major, stored
 
 CONSTANT_KEYS = ("nodes", "positions", "agents")
 SHAPES = {
@@ -79,16 +80,16 @@ class Memory(NamedTuple):
     values: Tensor
     """[B, heads, width / heads, N]"""
     pointers: Tensor
-    """[B, N, width]"""
+    """[B, N + features, width] Each node's, and then those that weigh the features of `node_state` by the query."""
     weights: Tensor | None
     """[B, features, N, 1] Each node's own weights for its `node_state`."""
 
 
 class Columns(nn.Linear):
-    """A linear layer for [B, features, R]."""
+    """A linear layer for [features, R] or [B, features, R]."""
 
     def forward(self, input: Tensor) -> Tensor:
-        output = torch.bmm(self.weight.expand(input.shape[0], -1, -1), input)
+        output = self.weight.expand(*input.shape[:-2], -1, -1) @ input
         return output if self.bias is None else output + self.bias.unsqueeze(1)
 
 
@@ -108,12 +109,14 @@ class PointerNetwork(nn.Module):
         self.context = nn.Parameter(torch.randn(layout.context, width)) if layout.context else None
         self.feed_forward = None
         if hidden := sizes.decoder_hidden:
-            self.feed_forward = nn.Sequential(Columns(width, hidden), nn.ReLU(), Columns(hidden, width, bias=False))
+            self.feed_forward = nn.Sequential(Columns(width, hidden), Rectifier(), Columns(hidden, width, bias=False))
         if layout.node_state:
             widths = [layout.node_state, *sizes.state_layers]
-            self.state_layers = nn.ModuleList(Columns(*pair) for pair in pairwise(widths))
+            self.state_layers = nn.Sequential(
+                *(layer for pair in pairwise(widths) for layer in (Columns(*pair), Rectifier()))
+            )
             self.state_scores = Columns(widths[-1], sizes.heads, bias=False)
-            self.state_by_node, self.state_by_query = nn.Linear(width, widths[-1]), Columns(width, widths[-1], False)
+            self.state_by_node, self.state_by_query = nn.Linear(width, widths[-1]), nn.Linear(width, widths[-1], False)
 
     def encode(self, constant: Mapping[str, Tensor]) -> Memory:
         nodes, agents = self.encoder(constant["nodes"], constant.get("agents"), constant.get("positions"))
@@ -125,39 +128,43 @@ class PointerNetwork(nn.Module):
             queries.append(self.context.expand(nodes.shape[0], -1, -1).to(keys.dtype))
         queries.append(self.whole(nodes.amax(1, keepdim=True)) / 4)
         keys, values = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (keys, values))
+        pointers, weights = pointers / width, None
+        if self.layout.node_state:
+            by_query = self.state_by_query.weight.expand(nodes.shape[0], -1, -1)
+            pointers = torch.cat([pointers, by_query.to(pointers.dtype)], 1)
+            weights = self.state_by_node(nodes).mT.unsqueeze(-1).contiguous()
         return Memory(
             torch.cat(queries, 1).mT.contiguous(),
             (keys / math.sqrt(width / self.heads)).contiguous(),
             values.mT.contiguous(),
-            (pointers / width).contiguous(),
-            self.state_by_node(nodes).mT.unsqueeze(-1).contiguous() if self.layout.node_state else None,
+            pointers.contiguous(),
+            weights,
         )
 
     def decode(self, memory: Memory, changing: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
         """For [B * R, ...] rows, the [B * R, N] logits, which are not yet masked, and a [B, width, R] summary."""
-        batch, count, _ = memory.pointers.shape
+        batch, _, count, _ = memory.keys.shape
         query = torch.bmm(memory.queries, self._selection(memory, changing, mask))
         scores = memory.keys @ query.unflatten(1, (self.heads, -1))  # [B, heads, N, R]
         if memory.weights is not None:
-            state = _stored(_columns(changing["node_state"], batch).transpose(1, 2)).flatten(2)  # [B, features, N * R]
-            for layer in self.state_layers:
-                state = layer(state).relu()
-            scores = scores + self.state_scores(state).view_as(scores)
-        scores = scores + _stored(_columns(_stored(torch.where(mask, 0.0, ILLEGAL)), batch)).unsqueeze(1)
+            state = self.state_layers(changing["node_state"].permute(2, 1, 0).flatten(1))  # [features, N * B * R]
+            scores = scores + self.state_scores(state).view(self.heads, count, batch, -1).movedim(2, 0)
+        scores = scores + _columns(column_major(torch.where(mask, 0.0, ILLEGAL)), batch).unsqueeze(1)
         # A softmax that divides after the product, which spares both passes a reduction.
         attention = (scores - scores.detach().amax(2, keepdim=True)).exp()
         summary = query + ((memory.values @ attention) / attention.sum(2, keepdim=True)).flatten(1, 2)
         if self.feed_forward is not None:
             summary = summary + self.feed_forward(summary)
-        logits = full_precision(torch.bmm(memory.pointers, summary))  # [B, N, R]
+        pointed = full_precision(torch.bmm(memory.pointers, summary)).transpose(0, 1)
+        logits = pointed[:count]  # [N, B, R]
         if memory.weights is not None:
-            weights = memory.weights + self.state_by_query(summary).unsqueeze(2)
-            logits = logits + (state.unflatten(2, (count, -1)) * weights).sum(1) / math.sqrt(4 * state.shape[1])
-        return _stored(_stored(self.clip * logits.tanh()).mT).flatten(0, 1), summary
+            weights = memory.weights.movedim(0, 2) + pointed[count:].unsqueeze(1)
+            logits = logits + (state.view_as(weights) * weights).sum(0) / math.sqrt(4 * state.shape[0])
+        return stored(self.clip * logits.tanh()).flatten(1).T, summary
 
     def _selection(self, memory: Memory, changing: Mapping[str, Tensor], mask: Tensor) -> Tensor:
         """[B, Q, R] weights of the queries' parts. A product with these is faster to differentiate than a gather."""
-        layout, (batch, count, _) = self.layout, memory.pointers.shape
+        layout, (batch, _, count, _) = self.layout, memory.keys.shape
         ones = memory.queries.new_ones(batch, 1, mask.shape[0] // batch)
         parts = []
         if layout.focus:
@@ -174,9 +181,3 @@ class PointerNetwork(nn.Module):
 def _columns(rows: Tensor, batch: int) -> Tensor:
     """[B * R, ...] as [B, ..., R]."""
     return torch.unflatten(rows, 0, (batch, -1)).movedim(1, -1)
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    """In memory of its own. The compiler would otherwise repeat a slow transposition in each loop that reads it."""
-    tensor = tensor.contiguous()
-    return tensor.as_strided(tensor.shape, tensor.stride())

@@ -50,7 +50,7 @@ class Pointer(Categorical):
         if noise is None or mask is None:
             return super().sample(outputs, mask, None)
         # The first legal choice at which the running sum reaches the noise. No rounding can pick an illegal one.
-        running = torch.where(mask, self.logits(outputs, mask).softmax(-1).cumsum(-1), 0.0)
+        running = torch.where(mask, self.logits(outputs, mask).T.softmax(0).cumsum(0).T, 0.0)
         return (running >= noise * running.amax(-1, keepdim=True)).to(running.dtype).argmax(-1)
 
 

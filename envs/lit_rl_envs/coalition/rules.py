@@ -11,7 +11,7 @@ FREE, HOME = 0.0, 1e6
 
 
 def legal(instance: Batch, state: Batch) -> Tensor:
-    """[B, N + 1] flags for the tasks, and last for going home.
+    """[B, N + 1] 1 or 0 for the tasks, and last for going home.
 
     Tasks can always be completed in the order of their ranks, if each one's missing skills are held by agents that
     are free or wait at an earlier one. An agent without whom that fails for some task must join it or an earlier one.
@@ -20,8 +20,8 @@ def legal(instance: Batch, state: Batch) -> Tensor:
     skills, missing = instance["skills"], state["missing"]
     own = pick(skills, state["agent"]).unsqueeze(1)
     rank = torch.where(state["rank"] > 0, state["rank"], HOME - 1)
-    available = (state["waits"].unsqueeze(1) < rank.unsqueeze(2)).to(skills.dtype) @ skills
+    available = torch.where(state["waits"][:, None, :, None] < rank[:, :, None, None], skills.unsqueeze(1), 0.0).sum(2)
     useful = (missing * own).sum(2) > 0
-    essential = useful & ((missing > available - own) & (own > 0)).any(2)
+    essential = torch.where(missing > available - own, missing * own, 0.0).sum(2) > 0
     last_rank = torch.where(essential, rank, HOME).amin(1, keepdim=True)
-    return torch.cat([useful & (rank <= last_rank), last_rank == HOME], 1)
+    return torch.cat([part.to(skills.dtype).T for part in (useful & (rank <= last_rank), last_rank == HOME)]).T

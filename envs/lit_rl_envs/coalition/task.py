@@ -129,7 +129,7 @@ class Coalition(TensorTask):
     def baseline(self, instance: Batch) -> Rule:
         def nearest_useful(step: int, state: Batch) -> Tensor:
             way = distance(instance["points"], pick(state["at"], state["agent"]).unsqueeze(1))
-            return torch.where(legal(instance, state)[:, :-1], way, math.inf).argmin(1)
+            return torch.where(legal(instance, state)[:, :-1] > 0, way, math.inf).argmin(1)
 
         return nearest_useful
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks import Batch, columns
 from lit_rl_envs.coalition.rules import FREE, HOME
 from lit_rl_envs.plane import distance, marks, pick
 
@@ -50,7 +50,7 @@ def changing(instance: Batch, state: Batch) -> Batch:
     own_load = torch.where(own[:, 0] > 0, load, 0.0).amax(1, keepdim=True)
     horizon = torch.maximum(state["bound"].unsqueeze(1) - now, busiest + USUAL_WAY)
     late = (start + duration + way_home - horizon).clamp(-2, 2)
-    columns = [
+    features = [
         2 * way,
         2 * start,
         2 * (start - way),
@@ -77,8 +77,8 @@ def changing(instance: Batch, state: Batch) -> Batch:
     ]
     return {
         "agent": agent,
-        "node_state": F.pad(torch.stack(columns, 2), (0, 0, 0, 1)),
-        "context": torch.cat(context, 1).clamp(-2, 2),
+        "node_state": F.pad(columns(features).permute(2, 1, 0), (0, 0, 0, 1)).permute(2, 1, 0),
+        "context": columns(context)[:, 0].clamp(-2, 2),
     }
 
 

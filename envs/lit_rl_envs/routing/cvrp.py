@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_datamodules.tasks import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
 from lit_rl_envs.reading import MAX_NUMBER
 from lit_rl_envs.routing import baselines, files, solutions
@@ -59,14 +59,14 @@ class CVRP(TensorTask):
 
     def reset(self, instance: Batch) -> Batch:
         points, depot = instance["points"], torch.zeros_like(instance["capacity"])
-        left = ~marks(depot, points.shape[1])
+        left = (~marks(depot, points.shape[1])).to(points.dtype)  # as numbers, which compile to faster code than flags
         return {"current": depot, "room": instance["capacity"], "left": left, "cost": points.new_zeros(len(points))}
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
         points = instance["points"]
-        left = state["left"] & ~marks(action, points.shape[1])
+        left = torch.where(marks(action, points.shape[1]), 0.0, state["left"])
         room = torch.where(action == 0, instance["capacity"], state["room"] - pick(instance["demand"], action))
-        ends, here = ~left.any(1), pick(points, action)
+        ends, here = left.sum(1) == 0, pick(points, action)
         way = distance(pick(points, state["current"]), here) + ends * distance(here, points[:, 0])
         return {"current": action, "room": room, "left": left, "cost": state["cost"] + way}, -way, ends
 
@@ -76,7 +76,7 @@ class CVRP(TensorTask):
         demand, room = instance["demand"] / capacity, state["room"].unsqueeze(1) / capacity
         is_depot, to_depot = marks(torch.zeros_like(current), count), distance(points, points[:, :1])
         from_here, way_home = distance(points, pick(points, current).unsqueeze(1)), pick(to_depot, current).unsqueeze(1)
-        fits = state["left"] & (instance["demand"] <= state["room"].unsqueeze(1))
+        fits = torch.where(instance["demand"] <= state["room"].unsqueeze(1), state["left"], 0.0)
         unserved = (demand * state["left"]).sum(1, keepdim=True)
         bearing = (points - points[:, :1]) / (to_depot.unsqueeze(2) + 0.05)
         own = torch.stack([4 * demand, 2 * to_depot, is_depot.to(points.dtype)], 2)
@@ -87,9 +87,9 @@ class CVRP(TensorTask):
             "nodes": torch.cat([2 * (points - points[:, :1]), bearing, own], 2),
             "positions": points,
             "focus": current.unsqueeze(1),
-            "node_state": torch.stack([from_here * math.sqrt(count), saving, 2 * spare, slack], 2),
-            "context": torch.cat([room, way_home, (unserved / 4).clamp(max=1), (unserved <= room).to(room.dtype)], 1),
-            "action_mask": fits | (is_depot & (current != 0).unsqueeze(1)),
+            "node_state": columns([from_here * math.sqrt(count), saving, 2 * spare, slack]),
+            "context": columns([room, way_home, (unserved / 4).clamp(max=1), (unserved <= room).to(room.dtype)])[:, 0],
+            "action_mask": torch.where(is_depot, current.clamp(max=1).unsqueeze(1).to(fits.dtype), fits),
         }
 
     def info(self, instance: Batch, state: Batch) -> Batch:

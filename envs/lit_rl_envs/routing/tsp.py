@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_datamodules.tasks import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
 from lit_rl_envs.routing import baselines, files, solutions
 
@@ -47,20 +47,19 @@ class TSP(TensorTask):
     def reset(self, instance: Batch) -> Batch:
         points = instance["points"]
         city = torch.zeros(len(points), dtype=torch.int64, device=points.device)
-        left = torch.ones(points.shape[:2], dtype=torch.bool, device=points.device)
+        left = torch.ones_like(points[..., 0])  # as numbers, which compile to faster code than flags
         return {"first": city, "current": city, "left": left, "cost": points.new_zeros(len(points))}
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
-        points, begins = instance["points"], state["left"].all(1)
+        points, remaining = instance["points"], state["left"].sum(1)
+        begins, ends = remaining == points.shape[1], remaining == 1
         first, previous = (torch.where(begins, action, state[key]) for key in ("first", "current"))
-        left = state["left"] & ~marks(action, points.shape[1])
-        ends, here = ~left.any(1), pick(points, action)
+        left, here = torch.where(marks(action, points.shape[1]), 0.0, state["left"]), pick(points, action)
         way = distance(pick(points, previous), here) + ends * distance(here, pick(points, first))
         return {"first": first, "current": action, "left": left, "cost": state["cost"] + way}, -way, ends
 
     def observe(self, instance: Batch, state: Batch) -> Batch:
-        points, left = instance["points"], state["left"]
-        remaining = left.sum(1).to(points.dtype)
+        points, remaining = instance["points"], state["left"].sum(1)
         begun = (remaining < points.shape[1]).unsqueeze(1)
         # The way from here in units of the usual gap between neighbours, which carries over to other sizes.
         from_here = distance(points, pick(points, state["current"]).unsqueeze(1)) * math.sqrt(points.shape[1])
@@ -68,10 +67,10 @@ class TSP(TensorTask):
         return {
             "nodes": 2 * points - 1,
             "positions": points,
-            "focus": torch.stack([state["first"], state["current"]], 1),
-            "node_state": torch.stack([from_here * begun, to_first * begun], 2),
-            "context": torch.stack([remaining / points.shape[1], 1 / (1 + remaining)], 1),
-            "action_mask": left,
+            "focus": columns([state["first"], state["current"]]),
+            "node_state": columns([from_here * begun, to_first * begun]),
+            "context": columns([remaining / points.shape[1], 1 / (1 + remaining)]),
+            "action_mask": state["left"],
         }
 
     def info(self, instance: Batch, state: Batch) -> Batch:
