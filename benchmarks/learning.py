@@ -16,6 +16,7 @@ TASKS = {
     **{
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))
+        if path.parent.name != "pomo"  # see solving.py
     },
 }
 

@@ -22,14 +22,18 @@ CONTENDERS = {
 
 
 def run(workload: str, arguments: list[str], cache: str) -> Result:
-    command = [sys.executable, str(Path(__file__).with_name("runners.py")), workload, *arguments]
+    return run_script("runners.py", [workload, *arguments], cache)
+
+
+def run_script(script: str, arguments: list[str], cache: str, python: str = sys.executable) -> Result:
+    command = [python, str(Path(__file__).with_name(script)), *arguments]
     # The compiler keeps its precompiled headers in the temporary folder, so a cold start needs a new one.
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
     done = subprocess.run(command, env=environment, cwd=cache, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{workload} {arguments} failed:\n{done.stderr}")
+        sys.exit(f"{arguments} failed:\n{done.stderr}")
     result: Result = json.loads(done.stdout.splitlines()[-1])
-    print(workload, *arguments, {key: round(value, 1) for key, value in result.items()}, file=sys.stderr)
+    print(*arguments, {key: round(value, 1) for key, value in result.items()}, file=sys.stderr)
     return result
 
 

@@ -7,11 +7,10 @@ An update takes the fastest of three routes that nobody can tell from the others
     fused      Adam in that graph too, or in a second one after the average: stock Adam, no scaler and no step hook
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from lightning import LightningModule
@@ -259,17 +258,15 @@ class Update:
         return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
 
 
-def in_pieces(computed: Tree, size: int) -> Iterator[Tree]:
-    """Pieces of `size` rows for `Update.in_chunks`. After the last, one backward pass takes their gradients on."""
-    whole: list[Tensor] = []
-    tree_map(whole.append, computed)
-    pieces = {
-        id(part): [piece.detach().requires_grad_(part.requires_grad) for piece in part.split(size)] for part in whole
-    }
-    for index in range(math.ceil(len(whole[0]) / size)):
-        yield tree_map(lambda part: pieces[id(part)][index], computed)  # noqa: B023
-    reached = [part for part in whole if pieces[id(part)][0].grad is not None]
-    torch.autograd.backward(reached, [torch.cat([cast(Tensor, p.grad) for p in pieces[id(part)]]) for part in reached])
+@contextmanager
+def shared(computed: Tree) -> Iterator[Tree]:
+    """Tensors for several chunks of `Update.in_chunks`. At the end, one backward pass takes their gradients on."""
+    copies = tree_map(lambda part: part.detach().requires_grad_(part.requires_grad), computed)
+    yield copies
+    pairs: list[tuple[Tensor, Any]] = []
+    tree_map(lambda part, copy: None if copy.grad is None else pairs.append((part, copy.grad)), computed, copies)
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))
 
 
 def _flatten(parts: Sequence[Tensor]) -> Tensor:

@@ -12,8 +12,6 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.optim import Optimizer, optimizer
 
-from lit_rl_datamodules.spaces import Tree, tree_map
-
 
 class PlainCLI(LightningCLI):
     """LightningCLI without the step in which a checkpoint beats the flags and imports what it names."""
@@ -74,11 +72,6 @@ def mark_static(*tensors: torch.Tensor) -> None:
     """Promise that these stay where they are, so that a CUDA graph may change them in place."""
     for tensor in tensors:
         torch._dynamo.mark_static_address(tensor)
-
-
-def mark_dynamic(tree: Tree, axis: int) -> None:
-    """Let one graph serve every length of these tensors' `axis`. The fixed hint keeps the first length out of it."""
-    tree_map(lambda tensor: torch._dynamo.mark_dynamic(tensor, axis, hint_override=512), tree)
 
 
 def versions(network: nn.Module) -> list[tuple[int, bool]]:

@@ -52,6 +52,10 @@ class Solver:
     @classmethod
     def load(cls, checkpoint_path: Source, device: str | torch.device = "cpu", **data: Any) -> "Solver":
         """The model and the task in a checkpoint. Keywords replace the saved ones of `EnvDataModule`."""
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"The device {device} cannot be used: {error}") from None
         checkpoint = read_checkpoint(checkpoint_path)
         envs = EnvDataModule.load_from_checkpoint(checkpoint, **data).factory.open(1, 0)
         envs.close()

@@ -1,10 +1,13 @@
 """Short runs, and ways to look inside them."""
 
+from pathlib import Path
+
+import pytest
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lit_rl import DDPG, DQN, PPO, SAC, TD3, EnvDataModule
+from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule
 from lit_rl_datamodules import Collector
 from lit_rl_datamodules.factory import EnvFactory
 from toys import Encoder
@@ -15,8 +18,14 @@ ALGORITHMS = {
     DDPG: {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40},
     TD3: {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
     SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True},
+    POMO: {"learning_rate": {"kind": "linear", "start": 1e-2, "warmup": 0.2}, "ent_coef": 0.01, "chunk_size": 3},
 }
 """Every test of the Trainer's promises runs for each of these, with settings that give it much state to lose."""
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the public instance files are not in {DATA}")
+TINY = {"width": 8, "layers": 1, "heads": 2, "hidden": 8}
 
 QUIET = {
     "accelerator": "cpu",
@@ -32,6 +41,11 @@ def trainer(**kwargs):
 
 
 def small(cls=PPO, **kwargs):
+    """For POMO, `total_timesteps` stands for instances."""
+    if issubclass(cls, POMO):
+        kwargs.pop("normalize_rewards", None)
+        total = kwargs.pop("total_timesteps", 64)
+        return cls(**{"total_instances": total, "batch_size": 8, "attention": TINY} | kwargs)
     own = {"learning_starts": 16, "buffer_size": 1000, "net_arch": [16], "train_freq": 1}
     if issubclass(cls, PPO):
         own = {"n_steps": 16, "n_epochs": 2}
@@ -51,6 +65,8 @@ def task(env="CartPole-v1", **kwargs):
 
 def task_for(cls, **kwargs):
     """Its episodes are short, and their length divides no cycle."""
+    if issubclass(cls, POMO):
+        return task("lit_rl/CVRP-v0", **{"env_kwargs": {"customers": 4, "capacity": 12}} | kwargs)
     env = "CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1"
     return task(env, **{"env_kwargs": {"max_episode_steps": 13}} | kwargs)
 
@@ -93,7 +109,7 @@ class SaveEach(Callback):
         self.paths = []
 
     def on_train_batch_end(self, trainer, module, *args):
-        self.paths.append(f"{module.env_steps}.ckpt")
+        self.paths.append(f"{module.budget.spent}.ckpt")
         trainer.save_checkpoint(self.paths[-1], weights_only=False)
 
 

@@ -197,7 +197,10 @@ def test_shipped_configs_run(run, config):
     short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
     if config.stem in ("half_cheetah", "hopper", "lunar_lander"):  # these need an extra
         short += " --data.env " + ("CartPole-v1" if config.parent.name == "dqn" else "Pendulum-v1")
-    assert "val/return" in run(f"fit --config {config} --model.total_timesteps 1 {short}", "--data.eval_episodes=1")
+    short += " --model.total_timesteps 1"
+    if config.parent.name == "pomo":
+        short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"
+    assert "val/return" in run(f"fit --config {config} {short}", "--data.eval_episodes=1")
 
 
 def test_off_policy_arguments_from_flags(run):

@@ -8,7 +8,7 @@ from lightning import Callback, seed_everything
 
 import lit_rl
 from helpers import SaveEach, fit, rich, same, saved, small, task, task_for, weights
-from lit_rl import DQN, PPO
+from lit_rl import DQN, POMO, PPO
 from lit_rl.engine import Update
 from lit_rl_datamodules import memory
 from toys import Masked
@@ -20,7 +20,8 @@ GPU = {"accelerator": "cuda", "devices": 1}
 
 @pytest.mark.parametrize("compile", [False, True])
 def test_an_update_never_waits_for_the_device(algorithm, compile, monkeypatch):
-    call = Update.__call__
+    name = "in_chunks" if algorithm is POMO else "__call__"
+    call = getattr(Update, name)
 
     def strict(update, *args, **kwargs):
         torch.cuda.set_sync_debug_mode("error" if update.module.global_step > 12 else "default")  # after compiling
@@ -29,7 +30,7 @@ def test_an_update_never_waits_for_the_device(algorithm, compile, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Update, "__call__", strict)
+    monkeypatch.setattr(Update, name, strict)
     assert fit(rich(algorithm, compile=compile), task_for(algorithm), **GPU).global_step > 12
 
 
@@ -53,7 +54,7 @@ def test_resuming_is_exact(algorithm, precision):
 def test_a_checkpoint_from_a_gpu_acts_and_goes_on_on_a_cpu(algorithm):
     model, path = saved(rich(algorithm, total_timesteps=64), task_for(algorithm), **GPU)
     assert same(model.cpu(), lit_rl.load(path))
-    assert fit(rich(algorithm), task_for(algorithm), path).env_steps >= 128
+    assert fit(rich(algorithm), task_for(algorithm), path).budget.spent >= 128
 
 
 @pytest.mark.parametrize(("share", "place"), [(0.7, "cuda"), (0.0, "cpu")])

@@ -86,6 +86,13 @@ def test_model_checkpoint_is_read_and_driven():
     assert isinstance(internals.cluster_environment(trainer), ClusterEnvironment)
 
 
+def test_versions_show_a_write_in_place():
+    before = internals.versions(layer := nn.Linear(1, 1))
+    assert internals.versions(layer) == before
+    nn.init.ones_(layer.bias)
+    assert internals.versions(layer) != before
+
+
 def test_tensors_can_be_marked_static():
     internals.mark_static(tensor := torch.zeros(1))
     assert any("static" in name for name in vars(tensor))

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_rl
 from helpers import ALGORITHMS, QUIET, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DQN, PPO, SAC, TD3, InputError
+from lit_rl import DQN, POMO, PPO, SAC, TD3, InputError
 from lit_rl.callbacks import saving
 from lit_rl.engine import Update
 from toys import Reach
@@ -40,7 +40,9 @@ def test_every_precision_learns(algorithm, precision):
     settings = {"learning_starts": 400, "net_arch": [32, 32], "tau": 0.1, "batch_size": 32, "total_timesteps": 1400}
     if algorithm is PPO:
         settings = {"total_timesteps": 2048, "n_steps": 64, "batch_size": 64, "n_epochs": 8, "log_std_init": -1}
-    settings |= {DQN: {"target_update_interval": 50}, SAC: {"ent_coef": 0.02}, PPO: {}}.get(
+    if algorithm is POMO:
+        settings = {"total_timesteps": 256, "batch_size": 4, "attention": None, "log_std_init": -1}
+    settings |= {DQN: {"target_update_interval": 50}, SAC: {"ent_coef": 0.02}, PPO: {}, POMO: {}}.get(
         algorithm, {"action_noise": 0.3}
     )
     run = trainer(**scaler() if precision == "16-mixed" else {"precision": precision})
@@ -77,12 +79,13 @@ def test_early_stopping_and_the_monitors_use_environment_steps(algorithm):
     stop = EarlyStopping("val/return", mode="max", min_delta=1e9, patience=1)
     data = task_for(algorithm, eval_episodes=1, eval_every=32)
     model = fit(rich(algorithm), data, logger=CSVLogger("."), callbacks=[stop, LearningRateMonitor()])
-    assert model.env_steps == 64
+    assert model.budget.spent == 64
     with Path("lightning_logs/version_0/metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     rate = next(name for name in rows[0] if name.startswith("lr-"))
-    assert [row["step"] for row in rows if row["val/return"]] == ["32", "64"]
-    assert {"0", "32"} <= {row["step"] for row in rows if row[rate]}
+    first, second = (row["step"] for row in rows if row["val/return"])
+    assert (second, first == "32" or algorithm is POMO) == (str(model.env_steps), True)
+    assert {"0", first} <= {row["step"] for row in rows if row[rate]}
 
 
 def test_a_callbacks_own_values_are_logged_at_environment_steps():
@@ -124,7 +127,7 @@ def test_fast_dev_run_reaches_an_update_and_a_validation(algorithm):
 def test_the_trainers_limits(algorithm):
     endless = rich(algorithm, total_timesteps=10**9, compile=False)
     assert 0 < fit(endless, task_for(algorithm, eval_every=64), max_time={"milliseconds": 200}).env_steps < 10**5
-    assert fit(rich(algorithm), task_for(algorithm), min_steps=10**6, min_epochs=50).env_steps < 140
+    assert fit(rich(algorithm), task_for(algorithm), min_steps=10**6, min_epochs=50).budget.spent < 140
 
 
 @pytest.mark.parametrize("profiler", ["simple", "advanced", "pytorch"])
@@ -158,7 +161,8 @@ def test_an_optimiser_hook_sees_every_step_with_its_gradients(algorithm, compile
 
 
 def test_an_update_reads_no_value_back_from_the_device(algorithm, monkeypatch):
-    operations, call = set(), Update.__call__
+    name = "in_chunks" if algorithm is POMO else "__call__"
+    operations, call = set(), getattr(Update, name)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -169,7 +173,7 @@ def test_an_update_reads_no_value_back_from_the_device(algorithm, monkeypatch):
         with Watch():
             return call(*args, **kwargs)
 
-    monkeypatch.setattr(Update, "__call__", watched)
+    monkeypatch.setattr(Update, name, watched)
     fit(rich(algorithm, total_timesteps=32), task_for(algorithm))
     assert "_fused_adam_" in operations
     assert not operations & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
@@ -185,7 +189,7 @@ class Send(Callback):
         self.number, self.steps, self.times = number, steps, times
 
     def on_train_batch_start(self, trainer, model, *args):
-        while model.env_steps >= self.steps and self.times:
+        while model.budget.spent >= self.steps and self.times:
             self.times -= 1
             signal.raise_signal(self.number)
 
@@ -196,7 +200,7 @@ def test_a_signal_finishes_the_cycle_saves_and_exits(algorithm, number):
     run, model = trainer(callbacks=[Send(number)], enable_checkpointing=True), rich(algorithm)
     with pytest.raises(SystemExit) as stop:
         run.fit(model, task_for(algorithm))
-    assert (stop.value.code, 32 < model.env_steps <= 64) == (128 + number, True)
+    assert (stop.value.code, 32 < model.budget.spent <= 64) == (128 + number, True)
     assert [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)] == handlers
     resumed = fit(rich(algorithm), task_for(algorithm), run.checkpoint_callback.best_model_path)
     seed_everything(0)
@@ -247,13 +251,13 @@ def test_a_long_epoch_is_saved_on_a_timer(monkeypatch, options):
 def test_diverged_weights_never_replace_a_good_checkpoint(algorithm):
     class Spoil(Callback):
         def on_train_batch_end(self, trainer, model, *args):
-            if model.env_steps == 64:
+            if model.budget.spent == 64:
                 next(model.policy.parameters()).data[...] = torch.nan
 
     saver = ModelCheckpoint(".", "last", enable_version_counter=False, save_on_exception=True)
     with pytest.raises(InputError, match="diverged"):
         fit(rich(algorithm), task_for(algorithm, eval_every=32), callbacks=[Spoil(), saver], enable_checkpointing=True)
-    assert lit_rl.load("last.ckpt").env_steps == 32
+    assert lit_rl.load("last.ckpt").budget.spent == 32
 
 
 # Safe loading
@@ -302,9 +306,9 @@ def test_a_checkpoint_of_format_1_acts_and_goes_on(algorithm, messages):
     model, expected = lit_rl.load(path), torch.load(path, weights_only=True)["expected"]
     assert type(model) is algorithm
     assert torch.allclose(model.predict(expected["observation"]), expected["action"], atol=1e-5)
-    longer = algorithm.load_from_checkpoint(path, total_timesteps=128)
+    longer = algorithm.load_from_checkpoint(path, **{model.budget.argument: 128})
     Trainer(**QUIET).fit(longer, lit_rl.EnvDataModule.load_from_checkpoint(path), ckpt_path=path)
-    assert longer.env_steps >= 128
+    assert longer.budget.spent >= 128
     assert longer.global_step > torch.load(path, weights_only=True)["global_step"] > 0
 
 

@@ -11,7 +11,7 @@ from lightning import Callback, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from helpers import ALGORITHMS, SaveEach, fit, rich, same, small, task, task_for, trainer, weights
-from lit_rl import DQN, PPO
+from lit_rl import DQN, POMO, PPO
 from lit_rl.compiler import Compiler
 from lit_rl.engine import Update
 from lit_rl.networks.normalizers import Moments
@@ -70,7 +70,8 @@ def stop_and_go(cls, compile):
     resumed = fit(rich(cls, compile=compile), data(), path, **on_two_ranks())
     if whole.global_rank == 0:
         Path(path).rename(f"{cls.__name__}.ckpt")
-    first, second = gather([entry["task"]["collector"]["seen"][0] for entry in whole.progress.states(whole)])
+    seen = [entry["task"]["collector"]["seen"] for entry in whole.progress.states(whole)]
+    first, second = gather([torch.cat([part.flatten() for part in parts]) for parts in seen])
     return {
         "exact": same(whole, resumed),
         "equal": torch.equal(*gather([weights(whole)])),
@@ -92,6 +93,12 @@ def joined_batch_error(cls):
         return call(update, *inputs, **options)
 
     class Compare(Callback):
+        def on_train_batch_start(self, trainer, model, batch, index):
+            if cls is POMO:  # the ranks' groups differ in length, so their losses are joined
+                parts = gather([(batch.constant, batch.decisions, model.advantage(batch.total_reward))])
+                loss = sum(model.loss(model.policy.encode(constant), *rest)[0] for constant, *rest in parts) / 2
+                expected[:] = zip(model.parameters(), torch.autograd.grad(loss, [*model.parameters()]), strict=True)
+
         def on_before_optimizer_step(self, *args):
             errors.extend((parameter.grad - gradient).abs().max().item() for parameter, gradient in expected)
 
@@ -142,7 +149,7 @@ def test_two_ranks_update_as_one_does_on_the_joined_batch(algorithm, two_ranks):
 
 def test_a_run_of_two_ranks_goes_on_with_one(algorithm, two_ranks, messages):
     model = fit(rich(algorithm), task_for(algorithm), two_ranks[0] / f"{algorithm.__name__}.ckpt")
-    assert 128 <= model.env_steps < 140
+    assert 128 <= model.budget.spent < 140
     assert "the number of ranks has changed" in messages.text
 
 

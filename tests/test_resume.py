@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
 from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DQN, PPO, SAC, RunDir
+from lit_rl import DQN, POMO, PPO, SAC, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.packing import pack, unpack
 from toys import Counter, Honest, TensorCounter, vector
@@ -57,7 +57,7 @@ def test_a_run_saved_after_the_trainer_stopped_it_goes_on_exactly(algorithm, lim
 
 
 def test_extending_a_finished_run_equals_a_longer_one(algorithm):
-    steady = {"learning_rate": 1e-2, **({} if algorithm is PPO else {"priority_beta": 0.5})}
+    steady = {"learning_rate": 1e-2, **({} if algorithm in (PPO, POMO) else {"priority_beta": 0.5})}
     steady |= {"exploration_fraction": 0} if algorithm is DQN else {}
     _, path = saved(rich(algorithm, total_timesteps=64, **steady), task_for(algorithm))
     extended = fit(rich(algorithm, **steady), task_for(algorithm), path)

@@ -18,7 +18,7 @@ from lit_rl_datamodules.datamodule import TRAINING_SEEDS
 from lit_rl_datamodules.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.rollout import Episode
 from lit_rl_datamodules.spaces import Tree, tree_map
-from lit_rl_datamodules.tasks import column_major, joined
+from lit_rl_datamodules.tasks import joined
 
 SAMPLED_SIZE = 8
 """Episodes in a sampled group, by default."""
@@ -38,14 +38,18 @@ class Decisions(NamedTuple):
     real: Tensor
     """[B, R] False for padding."""
 
-    def chunk(self, instances: slice) -> "Decisions":
-        """Those of some instances, laid out in memory as a whole batch is."""
+    def pieces(self, rows: int, padded: bool) -> Iterator["Decisions"]:
+        """Up to `rows` of each instance's at a time, or if `padded` just so many, column-major."""
 
         def cut(part: Tensor) -> Tensor:
-            return torch.unflatten(column_major(part[instances].flatten(0, 1)), 0, (-1, part.shape[1]))
+            piece = _reversed(part[:, first : first + rows].transpose(0, 1))  # [..., B, rows]
+            filling = piece[..., -1:].expand(*piece.shape[:-1], rows - piece.shape[-1] if padded else 0)
+            return _reversed(torch.cat([piece, filling], -1)).transpose(0, 1)
 
-        chunk: Decisions = tree_map(cut, self)
-        return chunk
+        for first in range(0, self.real.shape[1], rows):
+            piece: Decisions = tree_map(cut, self)
+            piece.real[:, self.real.shape[1] - first :] = False
+            yield piece
 
 
 @dataclass
@@ -144,19 +148,19 @@ class GroupDataset(IterableDataset[Groups]):
         instance = envs.draw(self.instances)
         constant, mask = player.first_view(instance)
         grouping = self._grouping(mask)
-        groups = Groups.of(constant, list(player.play(instance, grouping)), grouping.size, self._single)
-        self._check(groups)
-        return groups
+        turns: list[Turn] = []
+        for turn in player.play(instance, grouping):
+            self._check(turn.observation if turns else (constant, turn.observation), "an observation", len(turns))
+            self._check(turn.reward, "a reward", len(turns) + 1)
+            turns.append(turn)
+        return Groups.of(constant, turns, grouping.size, self._single)
 
-    def _check(self, groups: Groups) -> None:
-        """What the collector checks at each step of other environments."""
-        name, decisions = self.collector.envs.name, groups.decisions
+    def _check(self, values: Tree, field: str, step: int) -> None:
+        """What the collector checks in other environments."""
         parts: list[Tensor] = []
-        tree_map(parts.append, (groups.constant, decisions.observation))
-        if not all(part.sum().isfinite() for part in parts if part.is_floating_point()):
-            raise InputError(f"{name}: an observation holds NaN or infinity.")
-        if not groups.total_reward.isfinite().all():
-            raise InputError(f"{name}: a reward is NaN or infinite.")
+        tree_map(parts.append, values)
+        if not all(math.isfinite(part.sum()) for part in parts if part.is_floating_point()):
+            raise InputError(f"{self.collector.envs.name}: {field} at step {step} holds NaN or infinity.")
 
     def _from_envs(self) -> Groups:
         waves, grouping = [], None

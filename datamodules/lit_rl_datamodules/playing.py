@@ -97,7 +97,7 @@ class TaskPlayer:
             mask = _own(mask)
         live = torch.ones(rows, dtype=torch.bool, device=device)
         for step in range(self.task.max_steps or MAX_STEPS):
-            if mask is not None and self._masks.stuck(mask).any():
+            if mask is not None and self._stuck(mask):
                 raise InputError(f"{type(self.task).__name__}: the action mask at step {step} allows no action.")
             noise = None if grouping.greedy else self.actor.noise(rows, grouping.generator)
             state, view, outcome, goes_on = self._advance(memory, repeated, state, seen, mask, live, noise)
@@ -129,6 +129,11 @@ class TaskPlayer:
 
     def _mask(self, observation: Tree) -> Tensor | None:
         return observation[MASK_KEY] if self._masked else None
+
+    def _stuck(self, mask: Tensor) -> bool:
+        if self.task.action_space.shape == ():  # of whatever size these instances are
+            return not mask.view(torch.uint8).amax(1).all()
+        return bool(self._masks.stuck(mask).any())
 
     def __post_init__(self) -> None:
         self._masks = MaskFormat(self.task.action_space)

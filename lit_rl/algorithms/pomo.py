@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from lit_rl.algorithm import Algorithm, Budget
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
-from lit_rl.engine import Clip, Stats, Update, in_pieces
-from lit_rl.internals import mark_dynamic, versions
+from lit_rl.engine import Clip, Stats, Update, shared
+from lit_rl.internals import versions
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
@@ -28,8 +28,9 @@ from lit_rl_datamodules.spaces import Space, Tree, tree_map
 MAX_GROUP = 10_000
 CHUNK_PAIRS = 2**20
 """The pairs of nodes that are encoded at once, by default."""
-PIECE_OUTPUTS = {"cpu": 2**17}
-"""The logits or means that are differentiated at once, which then stay in the cache. Elsewhere 2**22."""
+PIECE_OUTPUTS, PIECE_ROWS = 2**17, range(32, 129, 32)
+"""About how many logits are differentiated at once on a CPU, and how many decisions of each instance that may be."""
+GPU_PIECE_FACTOR = 8
 UPDATES_PER_BATCH = 10
 """For `compile="auto"`: compiling a batch's steps and its update saves about as much as on this many small updates."""
 
@@ -214,26 +215,26 @@ class POMO(Algorithm):
 
     def _chunks(self, groups: Groups, advantage: Tensor) -> Iterator[tuple[float, Sequence[Any]]]:
         """Shares of the batch, and their inputs to `loss`. A chunk is encoded at once, and decoded in pieces."""
-        (state, memory), self._encoded = self._encoded or (None, None), None
-        chunk, piece = self._chunk_size(groups.constant), self._piece_size(groups.decisions)
-        if not groups.constant or self.updates[0].watches_backward:  # a hook expects whole backward passes
-            chunk = piece = min(chunk, piece)
-        for first in range(0, self.batch_size, chunk):
-            end = min(first + chunk, self.batch_size)
-            if chunk < self.batch_size or state != versions(self):
-                memory = groups.constant and self._encode(tree_map(itemgetter(slice(first, end)), groups.constant))
-            for index, part in enumerate(in_pieces(memory, piece) if piece < end - first else [memory]):
-                rows = slice(first + index * piece, min(first + (index + 1) * piece, end))
-                mark_dynamic(decisions := groups.decisions.chunk(rows), axis=1)  # episodes differ in length
-                yield len(advantage[rows]) / self.batch_size, (part, decisions, advantage[rows])
+        (state, kept), self._encoded = self._encoded or (None, None), None
+        size = min(self._chunk_size(groups.constant), self.batch_size)
+        for first in range(0, self.batch_size, size):
+            rows, share = slice(first, first + size), min(size, self.batch_size - first) / self.batch_size
+            constant, decisions = tree_map(itemgetter(rows), (groups.constant, groups.decisions))
+            # Pieces of one shape need one graph, however long the episodes are.
+            pieces = decisions.pieces(self._piece_rows(decisions), padded=self._compiler.active)
+            if self.updates[0].watches_backward:  # a hook expects whole backward passes
+                yield from ((share, (self._memory(constant), piece, advantage[rows])) for piece in pieces)
+                continue
+            with shared(kept if state == versions(self) else constant and self._encode(constant)) as memory:
+                yield from ((share, (memory, piece, advantage[rows])) for piece in pieces)
 
     def _chunk_size(self, constant: Tree) -> int:
         return self.chunk_size or max(1, CHUNK_PAIRS // (constant["nodes"].shape[1] ** 2 if constant else 1))
 
-    def _piece_size(self, decisions: Decisions) -> int:
+    def _piece_rows(self, decisions: Decisions) -> int:
         width = self.policy.head.n_inputs if decisions.mask is None else decisions.mask.shape[-1]
-        fitting = PIECE_OUTPUTS.get(self.device.type, 2**22) // (decisions.real.shape[1] * width)
-        return 1 << max(0, fitting.bit_length() - 1)  # few distinct shapes to compile
+        fitting = [rows for rows in PIECE_ROWS if len(decisions.real) * rows * width <= PIECE_OUTPUTS]
+        return max(fitting, default=PIECE_ROWS[0]) * (1 if self.device.type == "cpu" else GPU_PIECE_FACTOR)
 
     def get_extra_state(self) -> dict[str, Any]:
         state = super().get_extra_state()

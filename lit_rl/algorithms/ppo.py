@@ -83,7 +83,7 @@ class PPO(Algorithm):
         critic_max_grad_norm: Clip the critic's gradient on its own, to this norm.
         normalize_observations: Standardise Box observations, other than images, by running statistics.
         normalize_rewards: Divide rewards by the running deviation of the discounted return.
-        attention: Sizes of the pointer network, which is the default for observations with its keys: `width` (64),
+        attention: Sizes of the pointer network, the default where its keys include `node_state`: `width` (64),
             `layers` (3), `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10).
         net_arch: Hidden widths for both actor and critic, or a dict of them under `pi`, `vf` and `shared`.
             By default [64, 64], and none after an image's CNN.
@@ -303,7 +303,9 @@ class PPO(Algorithm):
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, self.squash_output, self.log_std_init)
         self.networks: Networks[Density]
-        if sizes := attention_sizes(self.attention, self.architecture, observation_space, action_space):
+        sizes = attention_sizes(self.attention, self.architecture, observation_space, action_space)
+        # `nodes` and a mask alone are common in observations that are meant for an MLP.
+        if sizes and (self.attention is not None or "node_state" in observation_space.spaces):  # type: ignore[attr-defined]
             self.networks = PointerNetworks(observation_space, action_space, sizes, critic=True)
         else:
             self.networks = ActorCritic(observation_space, action_space, head, self.architecture)

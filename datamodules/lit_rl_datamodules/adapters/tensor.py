@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_host, writable
+from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.spaces import tree_map
@@ -77,7 +78,10 @@ class TensorEnvs(Envs):
 
     def _restart(self, done: torch.Tensor, count: int) -> None:
         if self._seed is None:  # an evaluation ignores what follows, and keeps its instances
-            self._instance = tree_map(lambda old, new: old.index_put((done,), new), self._instance, self.draw(count))
+            fresh = self.draw(count)
+            if any(fresh[key].shape[1:] != part.shape[1:] for key, part in self._instance.items()):
+                raise InputError(f"{self.name}'s instances have changed size during the run, which only POMO allows.")
+            self._instance = tree_map(lambda old, new: old.index_put((done,), new), self._instance, fresh)
         self._state = choose(done, self.task.reset(self._instance), self._state)
         self._write(self.task.observe(self._instance, self._state))
 

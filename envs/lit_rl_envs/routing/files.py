@@ -120,8 +120,16 @@ def _parse(text: str) -> tuple[dict[str, str], dict[str, Rows]]:
         elif keyword:
             header[key] = (keyword[2] or "").strip()
         elif rows is not None and content and not content.startswith("#"):
-            rows.append((line, content.replace(";", " ").split()))
+            rows.append((line, _words(content)))
     return header, sections
+
+
+def _words(content: str) -> list[str]:
+    """Where something else separates the values, a comma is a decimal one, unless it may mark thousands."""
+    words = re.split(r",?[\s;]+", content)
+    if len(words) == 1:
+        return content.split(",")
+    return [word if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", word) else word.replace(",", ".") for word in words]
 
 
 def _by_node(rows: Rows, width: int) -> dict[int, tuple[int, list[str]]]:
