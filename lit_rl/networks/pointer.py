@@ -96,7 +96,7 @@ class Columns(nn.Linear):
 class PointerNetwork(nn.Module):
     """Encodes the constant keys once. A query from the other keys then attends to the legal nodes and scores them.
 
-    `node_state` shifts both the attention and the logits, so that what changes needs no new encoding.
+    `node_state` shifts the logits, by weights from each node and the query, so that what changes needs no new encoding.
     """
 
     def __init__(self, layout: Layout, sizes: Sizes) -> None:
@@ -115,7 +115,6 @@ class PointerNetwork(nn.Module):
             self.state_layers = nn.Sequential(
                 *(layer for pair in pairwise(widths) for layer in (Columns(*pair), Rectifier()))
             )
-            self.state_scores = Columns(widths[-1], sizes.heads, bias=False)
             self.state_by_node, self.state_by_query = nn.Linear(width, widths[-1]), nn.Linear(width, widths[-1], False)
 
     def encode(self, constant: Mapping[str, Tensor]) -> Memory:
@@ -146,9 +145,6 @@ class PointerNetwork(nn.Module):
         batch, _, count, _ = memory.keys.shape
         query = torch.bmm(memory.queries, self._selection(memory, changing, mask))
         scores = memory.keys @ query.unflatten(1, (self.heads, -1))  # [B, heads, N, R]
-        if memory.weights is not None:
-            state = self.state_layers(changing["node_state"].permute(2, 1, 0).flatten(1))  # [features, N * B * R]
-            scores = scores + self.state_scores(state).view(self.heads, count, batch, -1).movedim(2, 0)
         scores = scores + _columns(column_major(torch.where(mask, 0.0, ILLEGAL)), batch).unsqueeze(1)
         # A softmax that divides after the product, which spares both passes a reduction.
         attention = (scores - scores.detach().amax(2, keepdim=True)).exp()
@@ -158,6 +154,7 @@ class PointerNetwork(nn.Module):
         pointed = full_precision(torch.bmm(memory.pointers, summary)).transpose(0, 1)
         logits = pointed[:count]  # [N, B, R]
         if memory.weights is not None:
+            state = self.state_layers(changing["node_state"].permute(2, 1, 0).flatten(1))  # [features, N * B * R]
             weights = memory.weights.movedim(0, 2) + pointed[count:].unsqueeze(1)
             logits = logits + (state.view_as(weights) * weights).sum(0) / math.sqrt(4 * state.shape[0])
         return stored(self.clip * logits.tanh()).flatten(1).T, summary
