@@ -1,6 +1,8 @@
 """The command `lit-rl solve`."""
 
 import json
+import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -25,10 +27,14 @@ def main(args: Sequence[str]) -> None:
         import_named("model", options.model)
     data = {name: value for name, value in vars(options.data).items() if value is not None}
     solver = Solver.load(options.ckpt_path, options.device, **data)
-    problems = solver.read(*options.instances)
+    with warnings.catch_warnings(record=True) as notes:
+        problems = solver.read(*options.instances)
+    for note in notes:
+        print(f"lit-rl: {note.message}", file=sys.stderr)
     for number, problem in enumerate(problems, 1):
         result = solver.solve(problem, options.samples, options.decoding, options.seed)
-        print(json.dumps(result._replace(seconds=round(result.seconds, 4))._asdict()), flush=True)
+        costs = {"name": result.name, "cost": result.cost, "baseline_cost": result.baseline_cost, **result.details}
+        print(json.dumps(costs | {"seconds": round(result.seconds, 4), "solution": result.solution}), flush=True)
         if plot:
             solver.plot(problem, result, plot.with_stem(f"{plot.stem}_{number}") if len(problems) > 1 else plot)
 
@@ -50,5 +56,5 @@ def _parser() -> ArgumentParser:
     add("--device", default="cpu", help="Where the policy runs.")
     add("--model", help="Your own algorithm as module:Class, which a checkpoint cannot import.")
     add("--data.env", help="Your own task as module:Class, likewise.")
-    add("--data.env_kwargs", type=dict[str, Any], help="Keywords for the task, in place of the saved ones.")
+    add("--data.env_kwargs", type=dict[str, Any], help="Keywords for the task, which update the saved ones.")
     return parser

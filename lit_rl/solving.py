@@ -13,7 +13,7 @@ from lit_rl.algorithm import Algorithm, load
 from lit_rl_datamodules import EnvDataModule, InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import Source, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, Source, read_checkpoint
 from lit_rl_datamodules.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.tasks import Batch, follow, joined, moved
 
@@ -24,6 +24,8 @@ MAX_STARTS = 100
 MAX_SAMPLES = 10**7
 CHUNK_OUTPUTS = 2**17
 """The logits of one step of the episodes that are played at once."""
+INSTANCE_SHARE = 256
+"""Each episode has a copy of its instance, of which this many numbers count as one logit."""
 FINALISTS = 8
 """The episodes with the highest returns are costed in the file's own terms, whose rounding may order them otherwise."""
 
@@ -36,6 +38,8 @@ class Result(NamedTuple):
     baseline_cost: float | None
     seconds: float
     solution: Any
+    details: dict[str, float]
+    """What else the task reports."""
 
 
 class Solver:
@@ -51,12 +55,14 @@ class Solver:
 
     @classmethod
     def load(cls, checkpoint_path: Source, device: str | torch.device = "cpu", **data: Any) -> "Solver":
-        """The model and the task in a checkpoint. Keywords replace the saved ones of `EnvDataModule`."""
+        """The model and the task in a checkpoint. `env` replaces the saved task, and `env_kwargs` update its own."""
         try:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"The device {device} cannot be used: {error}") from None
         checkpoint = read_checkpoint(checkpoint_path)
+        if isinstance(saved := checkpoint[DATA_KEY].get("env_kwargs"), dict) and "env_kwargs" in data:
+            data["env_kwargs"] = saved | data["env_kwargs"]
         envs = EnvDataModule.load_from_checkpoint(checkpoint, **data).factory.open(1, 0)
         envs.close()
         if not isinstance(envs, TensorEnvs):
@@ -65,7 +71,7 @@ class Solver:
 
     def read(self, *paths: PathLike) -> list[Problem]:
         """The problems in these files. A malformed or infeasible one raises `InputError`."""
-        return [problem for path in paths for problem in self.task.read(Path(path))]
+        return [*self.task.read_all([*map(Path, paths)])]
 
     def solve(self, problem: Problem, samples: Count = 0, decoding: Decoding = "augmented", seed: Count = 0) -> Result:
         """The cheapest solution found.
@@ -86,13 +92,14 @@ class Solver:
         mask = self._player.first_view(instance)[1]
         distinct = task.distinct_starts and decoding != "greedy" and mask is not None
         starts = min(int(mask.sum()), MAX_STARTS) if distinct and mask is not None else 1
-        width = 1 if mask is None else mask.shape[1]
+        width = max(1 if mask is None else mask.shape[1], sum(map(Tensor.numel, instance.values())) // INSTANCE_SHARE)
         groupings = [(Grouping(starts, torch.Generator().manual_seed(0), distinct, greedy=True), versions)]
         rounds = [groupings, _sampled(versions, samples, width, torch.Generator().manual_seed(seed))]
         found = [task.solution(problem, actions) for each in rounds for actions in self._finalists(each, width)]
         cost, index = min((task.check(problem, solution), index) for index, solution in enumerate(found))
         seconds = time.perf_counter() - started
-        return Result(problem.name, cost, self.baseline_cost(problem), seconds, found[index])
+        details = task.details(problem, found[index])
+        return Result(problem.name, cost, self.baseline_cost(problem), seconds, found[index], details)
 
     def baseline_cost(self, problem: Problem) -> float | None:
         """The checked cost of the task's classical method."""

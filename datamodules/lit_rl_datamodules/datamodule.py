@@ -113,7 +113,7 @@ class EnvDataModule(LightningDataModule):
         elif eval_env_kwargs or not self.factory.ready:
             self.eval_factory = EnvFactory(env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or [])
         if self.eval_factory:
-            self.eval_factory.keep_rewards_raw()
+            self.eval_factory.use_for_evaluation()
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self._collector: Collector | None = None

@@ -44,6 +44,7 @@ class EnvFactory:
         self._source = _find(env) if isinstance(env, str) else env
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
+        self._evaluates = False
         self.ready = isinstance(env, gym.Env | VectorEnv)
         if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
             self._source = partial(copy.deepcopy, env)
@@ -55,8 +56,9 @@ class EnvFactory:
         self.identity = _identity(self._source)
         """The id or class of the environment, where that is known without making one."""
 
-    def keep_rewards_raw(self) -> None:
-        """Leave out the wrappers that rescale rewards for the learner's sake."""
+    def use_for_evaluation(self) -> None:
+        """Leave out the wrappers that rescale rewards for the learner's sake, and play a task's held-out data."""
+        self._evaluates = True
         self._wrappers = [pair for pair in self._wrappers if pair[0] not in _REWARD_SCALERS]
 
     def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None) -> Envs:
@@ -105,6 +107,8 @@ class EnvFactory:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
+            if self._evaluates and isinstance(inner := getattr(env, "unwrapped", None), TaskEnv):
+                inner.task = inner.task.held_out()
             for wrapper, kwargs in self._wrappers:
                 env = wrapper(env, **kwargs)
         except (gym.error.Error, TypeError) as error:

@@ -73,6 +73,10 @@ class TensorTask(ABC):
         """A classical method's way through these instances."""
         return None
 
+    def held_out(self) -> "TensorTask":
+        """The task to validate and test on, where some of its data must stay out of training."""
+        return self
+
     def augment(self, instance: Batch) -> Sequence[Batch]:
         """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
         return [instance]
@@ -81,6 +85,10 @@ class TensorTask(ABC):
         """The problems in a file. A malformed or infeasible one raises `InputError`."""
         raise NotImplementedError
 
+    def read_all(self, paths: Sequence[Path]) -> Sequence[Problem]:
+        """The problems in several files. A task whose problems may span files overrides this."""
+        return [problem for path in paths for problem in self.read(path)]
+
     def solution(self, problem: Problem, actions: Tensor) -> Any:
         """What one episode's [T, ...] actions stand for, as JSON data."""
         raise NotImplementedError
@@ -88,6 +96,10 @@ class TensorTask(ABC):
     def check(self, problem: Problem, solution: Any) -> float:
         """A solution's cost in the file's units, found without the simulator. An invalid one raises `InputError`."""
         raise NotImplementedError
+
+    def details(self, problem: Problem, solution: Any) -> dict[str, float]:
+        """Further numbers to report with a solution."""
+        return {}
 
     def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
         """Draw a solution."""

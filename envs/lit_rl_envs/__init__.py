@@ -5,3 +5,5 @@ from lit_rl_datamodules import register_task
 register_task("lit_rl/TSP-v0", "lit_rl_envs.routing.tsp:TSP")
 register_task("lit_rl/CVRP-v0", "lit_rl_envs.routing.cvrp:CVRP")
 register_task("lit_rl/Coalition-v0", "lit_rl_envs.coalition.task:Coalition")
+register_task("lit_rl/EnergyDispatch-v0", "lit_rl_envs.energy.task:EnergyDispatch")
+register_task("lit_rl/Workflow-v0", "lit_rl_envs.workflow.task:Workflow")

@@ -51,13 +51,13 @@ def fields(value: Any, what: str) -> dict[str, Any]:
     """A JSON object, with its keys in lower case."""
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must be a JSON object, not {_short(value)}.")
-    return {key.strip().lower(): item for key, item in value.items()}
+    return {str(key).strip().lower(): item for key, item in value.items()}
 
 
 def need(record: Mapping[str, Any], key: str) -> Any:
-    if record.get(key) is None:
+    if record.get(key.lower()) is None:
         raise InputError(f"`{key}` is missing.")
-    return record[key]
+    return record[key.lower()]
 
 
 def listed(value: Any, what: str, length: int | None = None) -> list[Any]:
@@ -66,14 +66,14 @@ def listed(value: Any, what: str, length: int | None = None) -> list[Any]:
     return value
 
 
-def number(value: Any, what: str, low: float = -MAX_NUMBER) -> float:
+def number(value: Any, what: str, low: float = -MAX_NUMBER, high: float = MAX_NUMBER) -> float:
     """A number, or the text of one."""
     try:
         result = float(value)
     except (TypeError, ValueError, OverflowError):
         result = math.nan
-    if not low <= result <= MAX_NUMBER:
-        raise InputError(f"{what} must be a number from {low:g} to {MAX_NUMBER:g}, not {_short(value)}.")
+    if not low <= result <= high:
+        raise InputError(f"{what} must be a number from {low:g} to {high:g}, not {_short(value)}.")
     return result
 
 

@@ -17,8 +17,9 @@ from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.normalizers import update_batch_norm
-from lit_rl.networks.pointer_policy import PointerNetworks, attention_sizes
+from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
+from lit_rl.networks.sets import set_networks
 from lit_rl.optimizers import make_optimizer
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
@@ -153,7 +154,7 @@ class POMO(Algorithm):
 
     def finish_cycle(self, groups: Groups, advantage: Tensor) -> None:
         """Update the running statistics, which stood still so that the policy that acted has learned, and report."""
-        if not isinstance(self.networks, PointerNetworks):
+        if not isinstance(self.policy, AnySizePolicy):
             observation = tree_map(itemgetter(groups.decisions.real), groups.decisions.observation)
             self.networks.update_normalizers(observation)
             update_batch_norm(self.policy.network(), map(self.networks.normalize, [observation]))
@@ -163,12 +164,11 @@ class POMO(Algorithm):
     # Its parts
 
     def build(self, observation_space: Space, action_space: Space) -> None:
-        self.networks: Networks[Density]
-        if sizes := attention_sizes(self.attention, self.architecture, observation_space, action_space):
-            self.networks = PointerNetworks(observation_space, action_space, sizes, critic=False)
-        else:
-            head = make_head(action_space, log_std_init=self.log_std_init)
-            self.networks = Networks(observation_space, action_space, head, self.architecture)
+        head = make_head(action_space, log_std_init=self.log_std_init)
+        for_sets = set_networks(observation_space, action_space, self.attention, self.architecture, critic=False)
+        self.networks: Networks[Density] = for_sets or Networks(
+            observation_space, action_space, head, self.architecture
+        )
 
     @property
     def policy(self) -> Policy[Density]:

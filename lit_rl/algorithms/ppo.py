@@ -18,8 +18,8 @@ from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.normalizers import RewardNormalizer, update_batch_norm
-from lit_rl.networks.pointer_policy import PointerNetworks, attention_sizes
 from lit_rl.networks.policy import Policy
+from lit_rl.networks.sets import set_networks
 from lit_rl.optimizers import make_optimizer
 from lit_rl.returns import VALUE_ERRORS, advantages
 from lit_rl.schedules import ScheduleLike
@@ -302,13 +302,10 @@ class PPO(Algorithm):
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, self.squash_output, self.log_std_init)
-        self.networks: Networks[Density]
-        sizes = attention_sizes(self.attention, self.architecture, observation_space, action_space)
-        # `nodes` and a mask alone are common in observations that are meant for an MLP.
-        if sizes and (self.attention is not None or "node_state" in observation_space.spaces):  # type: ignore[attr-defined]
-            self.networks = PointerNetworks(observation_space, action_space, sizes, critic=True)
-        else:
-            self.networks = ActorCritic(observation_space, action_space, head, self.architecture)
+        for_sets = set_networks(observation_space, action_space, self.attention, self.architecture, critic=True)
+        self.networks: Networks[Density] = for_sets or ActorCritic(
+            observation_space, action_space, head, self.architecture
+        )
 
     @property
     def policy(self) -> Policy[Density]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.heads import full_precision
 from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.tasks import stored
 
 MAX_WIDTH, MAX_LAYERS = 8192, 128
 
@@ -139,7 +140,7 @@ class SetEncoder(nn.Module):
         if positions is not None:
             # In units of the usual gap between neighbours in a plane, which carries over to other sizes.
             squares = (positions.unsqueeze(1) - positions.unsqueeze(2)).square().sum(-1)
-            distances = (squares * positions.shape[1]).sqrt()
+            distances = stored((squares * positions.shape[1]).sqrt())
         nodes = self.nodes(nodes)
         if self.agents is not None:
             among_agents, nodes_to_agents, agents_to_nodes = self.teams

@@ -1,6 +1,7 @@
 """The pointer network as a policy, for instances of any size."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.architecture import Architecture, Networks
+from lit_rl.networks.architecture import Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Categorical, Density, full_precision
 from lit_rl.networks.layers import MLP
@@ -20,20 +21,6 @@ from lit_rl_datamodules import InputError
 from lit_rl_datamodules.adapters.base import Array, like
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
-
-
-def attention_sizes(given: Mapping[str, Any] | None, design: Architecture, *both: Space) -> Sizes | None:
-    """The pointer network's sizes, if it is asked for, or if it suits the spaces and no other network is."""
-    other = design.net_arch is not None or design.encoder or design.actor or design.critic or design.critic_keys
-    if given is not None and other:
-        raise InputError("`attention` is a whole network. Leave out `net_arch`, `critic_keys` and your own parts.")
-    try:
-        Layout.of(*both)
-    except InputError:
-        if given is not None:
-            raise
-        return None
-    return None if other else Sizes.of(given)
 
 
 class Pointer(Categorical):
@@ -54,11 +41,39 @@ class Pointer(Categorical):
         return (running >= noise * running.amax(-1, keepdim=True)).to(running.dtype).argmax(-1)
 
 
-class PointerPolicy(Policy[Density]):
-    """Its `encoder` is the `PointerNetwork`. Observations are read as they are, without a normaliser."""
+class AnySizePolicy(Policy[Density], ABC):
+    """A policy for sets of any size. Observations are read as they are, without a normaliser."""
+
+    is_small = False
+
+    @abstractmethod
+    def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
+        """The spaces that have this observation's sizes, unless its own do."""
+
+    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
+        return Policy.forward(self._sized_for(observation), observation, action_mask, noise)
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        if self.training:
+            self.eval()
+        return Policy.predict(self._sized_for(observation), observation, deterministic, action_mask)
+
+    def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
+        act = self.actor_for(observation, flags)
+        return lambda noise: act(like(noise, self.anchor))
+
+    def _sized_for(self, observation: Any) -> Policy[Density]:
+        if not isinstance(observation, Mapping) or not (both := self.spaces_for(observation)):
+            return self
+        sized = copy.copy(self)
+        sized.use_spaces(*both)
+        return sized
+
+
+class PointerPolicy(AnySizePolicy):
+    """Its `encoder` is the `PointerNetwork`."""
 
     encoder: PointerNetwork
-    is_small = False
 
     def __init__(self, observation_space: Space, action_space: Space, sizes: Sizes) -> None:
         network = PointerNetwork(Layout.of(observation_space, action_space), sizes)
@@ -87,10 +102,6 @@ class PointerPolicy(Policy[Density]):
         constant, changing = self.split(observation)
         return self.decide(self.encode(constant), changing, flags, noise)
 
-    def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
-        act = self.actor_for(observation, flags)
-        return lambda noise: act(like(noise, self.anchor))
-
     def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
         constant, changing = self.split(observation)
         with torch.inference_mode():
@@ -107,28 +118,17 @@ class PointerPolicy(Policy[Density]):
 
         return act
 
-    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
-        return Policy.forward(self._sized_for(observation), observation, action_mask, noise)
-
-    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
-        if self.training:
-            self.eval()
-        return Policy.predict(self._sized_for(observation), observation, deterministic, action_mask)
-
-    def _sized_for(self, observation: Any) -> Policy[Density]:
-        """This policy, with spaces that have the observation's numbers of nodes and agents."""
+    def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
         space: Any = self.observation_space
-        given, own, counts = observation if isinstance(observation, Mapping) else {}, {}, {}
+        own, counts = {}, {}
         for key in {"nodes", "agents"} & space.keys():
-            axis, shape = SHAPES[key][0], np.shape(given.get(key, ()))
+            axis, shape = SHAPES[key][0], np.shape(observation.get(key, ()))
             own[axis] = space[key].shape[0]
             counts[axis] = shape[-2] if len(shape) > 1 and shape[-2] else own[axis]
         if counts == own:
-            return self
-        sized = copy.copy(self)
+            return None
         parts = [(key, _resized(key, part, counts)) for key, part in space.items()]
-        sized.use_spaces(spaces.Dict(parts), spaces.Discrete(counts["N"], start=int(self.head.start)))  # type: ignore[arg-type]
-        return sized
+        return spaces.Dict(parts), spaces.Discrete(counts["N"], start=int(self.head.start))  # type: ignore[arg-type]
 
 
 def _resized(key: str, space: Any, counts: Mapping[str, int]) -> Space:

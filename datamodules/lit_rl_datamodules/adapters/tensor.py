@@ -24,6 +24,8 @@ class TensorEnvs(Envs):
         self.mask_source = self._find_mask({}, has_method=False)
         self._baselines: dict[int, list[float] | None] = {}
         """The baseline's costs for each seed of an evaluation."""
+        self._latest: tuple[int | None, Batch] = None, {}
+        """The latest evaluation's seed and instances, which the next will most likely need again."""
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         self.rng = np.random.default_rng(seed)
@@ -32,7 +34,9 @@ class TensorEnvs(Envs):
         if only is None:
             self._instance = self.draw(self.num_envs)
         else:
-            self._instance = moved(seeded(self.task, range(seed, seed + self.num_envs)), self.device, self.dtype)
+            if self._latest[0] != seed:
+                self._latest = seed, seeded(self.task, range(seed, seed + self.num_envs))
+            self._instance = moved(self._latest[1], self.device, self.dtype)
         self._state = self.task.reset(self._instance)
         self._ages = np.zeros(self.num_envs, np.int64)
         observation = self.task.observe(self._instance, self._state)

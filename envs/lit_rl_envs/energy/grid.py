@@ -1,0 +1,55 @@
+"""A microgrid's equipment, and what an hour's decisions cost (after Hou et al. 2022, arXiv:2208.00728)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple, Self
+
+from lit_rl_datamodules import InputError, checks
+
+HOURS = 24
+MAX_GENERATORS = 32
+
+
+@dataclass(frozen=True)
+class Generator:
+    """While on it gives from `low` to `high` kW, and costs `a P² + b P + c` an hour."""
+
+    a: float
+    b: float
+    c: float
+    low: float
+    high: float
+    ramp: float
+
+    @classmethod
+    def of(cls, given: Mapping[str, float]) -> Self:
+        names = [field.name for field in fields(cls)]
+        if not isinstance(given, Mapping) or set(given) != set(names):
+            raise InputError(f"Each of `generators` needs just the keys {', '.join(names)}, not {given!r}.")
+        lows = {"low": 1e-3, "ramp": 1e-3, "high": checks.number("a generator's low", given["low"])}
+        return cls(*(checks.number(f"a generator's {name}", given[name], lows.get(name, 0)) for name in names))
+
+    @property
+    def full_load_price(self) -> float:
+        return self.a * self.high + self.b + self.c / self.high
+
+
+GENERATORS = (
+    Generator(0.0034, 3, 30, 10, 150, 100),
+    Generator(0.001, 10, 40, 50, 375, 100),
+    Generator(0.001, 15, 70, 100, 500, 200),
+)
+
+
+class Grid(NamedTuple):
+    """The fields are documented as keywords of `EnergyDispatch`."""
+
+    generators: Sequence[Generator]
+    capacity: float
+    battery_power: float
+    min_charge: float
+    max_charge: float
+    efficiency: float
+    grid_limit: float
+    export_share: float
+    penalty: float

@@ -1,0 +1,82 @@
+"""A day's schedule: its cost, found without the simulator, and its picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lit_rl_datamodules import InputError
+from lit_rl_envs.energy.grid import HOURS, Grid
+from lit_rl_envs.energy.synthetic import Floats
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SLACK = 1e-3
+"""By how many kW or kWh a schedule may pass a limit, for rounding's sake."""
+
+
+@dataclass
+class Day:
+    """[24] kW and prices, and the battery's charge at midnight as a share of its capacity."""
+
+    load: Floats
+    pv: Floats
+    price: Floats
+    charge: float
+
+
+def settle(grid: Grid, day: Day, battery: Floats, outputs: Floats) -> dict[str, Any]:
+    """The whole schedule that [24] kW into the battery and [generators, 24] kW of output lead to."""
+    residual = day.load - day.pv + battery - outputs.sum(0)
+    exchange = residual.clip(-grid.grid_limit, grid.grid_limit)
+    stored = np.where(battery > 0, battery * grid.efficiency, battery / grid.efficiency).cumsum()
+    parts = {
+        "battery": battery,
+        "generators": outputs,
+        "grid": exchange,
+        "imbalance": residual - exchange,
+        "charge": day.charge + stored / grid.capacity,
+    }
+    return {key: (part.round(6) + 0.0).tolist() for key, part in parts.items()}
+
+
+def cost(grid: Grid, day: Day, schedule: Mapping[str, Any]) -> float:
+    """Only `battery` and `generators` are read."""
+    battery, outputs = np.array(schedule["battery"], float), np.array(schedule["generators"], float)
+    if battery.shape != (HOURS,) or outputs.shape != (len(grid.generators), HOURS):
+        raise InputError(f"A schedule needs {HOURS} values for the battery and for each generator.")
+    settled = {key: np.array(part) for key, part in settle(grid, day, battery, outputs).items()}
+    _within("The battery's power", battery, -grid.battery_power, grid.battery_power)
+    limits = grid.min_charge * grid.capacity, grid.max_charge * grid.capacity
+    _within("The battery's energy", settled["charge"] * grid.capacity, *limits, 1e-6 * grid.capacity)
+    total = 0.0
+    for number, (unit, power) in enumerate(zip(grid.generators, outputs, strict=True), 1):
+        on, before = power != 0, np.append(0.0, power[:-1])
+        _within(f"Generator {number}'s output", power, unit.low * on, unit.high)
+        _within(f"Generator {number}'s ramp", power, before - unit.ramp, np.maximum(before + unit.ramp, unit.low))
+        total += (unit.a * power**2 + unit.b * power + unit.c * on).sum()
+    traded = np.where(settled["grid"] > 0, 1.0, grid.export_share) * settled["grid"]
+    return float(total + traded @ day.price + grid.penalty * np.abs(settled["imbalance"]).sum())
+
+
+def _within(what: str, values: Floats, low: Any, high: Any, slack: float = 0.0) -> None:
+    if not (inside := (values >= low - SLACK - slack) & (values <= high + SLACK + slack)).all():
+        raise InputError(f"{what} is out of range in hour {inside.argmin()}.")
+
+
+def draw(day: Day, schedule: Mapping[str, Any], title: str, axes: "Axes") -> None:
+    """Supplies stacked above the axis, and what takes power other than the load below it."""
+    parts = {"PV": (day.pv, "gold")}
+    for number, output in enumerate(schedule["generators"]):
+        parts[f"generator {number + 1}"] = np.array(output), f"C{(0, 9, 4, 5, 6, 1, 8)[number % 7]}"
+    for key, sign, colour in (("grid", 1, "darkgrey"), ("battery", -1, "C2"), ("imbalance", 1, "red")):
+        parts[key] = sign * np.array(schedule[key]), colour
+    above, below, edges = np.zeros(HOURS), np.zeros(HOURS), np.arange(HOURS + 1)
+    for label, (power, colour) in parts.items():
+        axes.bar(edges[:-1], power, 0.9, np.where(power < 0, below, above), align="edge", color=colour, label=label)
+        above, below = above + power.clip(0), below + power.clip(None, 0)
+    axes.stairs(day.load, edges, baseline=None, color="black", linewidth=1.5, label="load")
+    axes.use_sticky_edges = False
+    axes.set(title=title, xlabel="hour", xlim=(0, HOURS), xticks=edges[::3])

@@ -1,0 +1,275 @@
+"""A microgrid's day as 24 hourly decisions."""
+
+import copy
+import math
+import zoneinfo
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl_datamodules import InputError, Problem, TensorTask, checks
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_envs.energy import baselines, schedules
+from lit_rl_envs.energy.days import Calendar
+from lit_rl_envs.energy.grid import GENERATORS, HOURS, MAX_GENERATORS, Generator, Grid
+from lit_rl_envs.energy.schedules import Day
+from lit_rl_envs.energy.series import NAMES, Format
+from lit_rl_envs.energy.synthetic import Floats
+from lit_rl_envs.plane import features
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+REWARD_UNIT = 1000.0
+
+
+class EnergyDispatch(TensorTask):
+    """Meet a load with PV, generators, a battery and the grid. A reward is minus an hour's cost, over 1,000.
+
+    An action is the battery's power (positive charges) and each generator's change, as shares of their limits.
+
+    Args:
+        series: CSV files with any of the three series, in columns whose names say which.
+        load: A CSV file of the load alone. A series that no file has is generated.
+        pv: Likewise.
+        price: Likewise.
+        load_scale: What turns the load into kW (or kWh, for `readings` of energy).
+        pv_scale: Likewise. 0 stands for no PV.
+        price_scale: What turns prices into the generators' currency for a kWh.
+        price_floor: Lower prices are raised to this, after scaling.
+        columns: The header of each of `load`, `pv` and `price` whose name does not tell.
+        readings: Whether values finer than hourly are averaged or summed. By default summed if the header has "Wh".
+        stamps: Whether a time marks the start or the end of its reading.
+        timezone: Where the site is, such as "Europe/Berlin". Times with a UTC offset are converted to it.
+        day_first: Whether 01/02/2024 is in February. Needed only where a file does not show it.
+        decimal: The decimal mark. Likewise.
+        fill_in: When solving, take a series that the files lack from `series`, `load`, `pv`, `price` or the generator.
+        days: "auto" trains on days 1 to 19 of each month, and evaluates on the rest.
+        horizon: For how many coming hours the observation has prices and a forecast of the net load.
+        forecast_error: The forecast's deviation, as a share of the load and of the PV.
+        generators: For each, `a`, `b`, `c`, `low`, `high` and `ramp`. By default three, of 150, 375 and 500 kW.
+        capacity: The battery's kWh.
+        battery_power: Its kW, either way.
+        min_charge: The least share of its capacity that it holds.
+        max_charge: The most.
+        initial_charge: The share at midnight. By default random, and midway when solving.
+        efficiency: Of charging, and again of discharging.
+        grid_limit: The kW that can be bought or sold.
+        export_share: The share of the price that exports earn.
+        penalty: The cost of a kWh that is short or left over.
+    """
+
+    def __init__(
+        self,
+        series: str | Path | Sequence[str | Path] = (),
+        *,
+        load: str | Path | None = None,
+        pv: str | Path | None = None,
+        price: str | Path | None = None,
+        load_scale: float | None = None,
+        pv_scale: float | None = None,
+        price_scale: float | None = None,
+        price_floor: float | None = None,
+        columns: dict[str, str] | None = None,
+        readings: Literal["power", "energy"] | None = None,
+        stamps: Literal["start", "end"] = "start",
+        timezone: str | None = None,
+        day_first: bool | None = None,
+        decimal: Literal[".", ","] | None = None,
+        fill_in: bool = False,
+        days: Literal["auto", "training", "evaluation", "all"] = "auto",
+        horizon: Count = 0,
+        forecast_error: float = 0.05,
+        generators: Sequence[dict[str, float]] | None = None,
+        capacity: float = 500.0,
+        battery_power: float = 100.0,
+        min_charge: float = 0.2,
+        max_charge: float = 0.8,
+        initial_charge: float | None = None,
+        efficiency: float = 0.9,
+        grid_limit: float = 100.0,
+        export_share: float = 0.5,
+        penalty: float = 50.0,
+    ) -> None:
+        scales = {"load": load_scale, "pv": pv_scale, "price": price_scale}
+        if timezone is not None and timezone not in zoneinfo.available_timezones():
+            raise InputError(f"`timezone` must be a name such as 'Europe/Berlin', not {timezone!r}.")
+        form = Format(
+            {name: scale and checks.number(f"{name}_scale", scale, -math.inf) for name, scale in scales.items()},
+            price_floor and checks.number("price_floor", price_floor, -math.inf),
+            {checks.choice("a key of columns", name, *NAMES): str(header) for name, header in (columns or {}).items()},
+            checks.choice("readings", readings, None, "power", "energy"),
+            checks.choice("stamps", stamps, "start", "end"),
+            timezone,
+            checks.choice("day_first", day_first, None, True, False),
+            checks.choice("decimal", decimal, None, ".", ","),
+        )
+        shared = [(path, None) for path in ([series] if isinstance(series, str | Path) else series)]
+        own = zip((load, pv, price), NAMES, strict=True)
+        self.calendar = Calendar([(Path(path), name) for path, name in (*shared, *own) if path], form)
+        self.fill_in, self.days = fill_in, checks.choice("days", days, "auto", "training", "evaluation", "all")
+        self.horizon = checks.count("horizon", horizon, 0, HOURS - 1)
+        self.forecast_error = checks.number("forecast_error", forecast_error)
+        units = GENERATORS if generators is None else tuple(map(Generator.of, generators))
+        checks.count("the number of generators", len(units), high=MAX_GENERATORS)
+        self.grid = Grid(
+            units,
+            checks.number("capacity", capacity, 1e-3),
+            checks.number("battery_power", battery_power),
+            checks.number("min_charge", min_charge, high=1),
+            checks.number("max_charge", max_charge, min_charge, 1),
+            checks.number("efficiency", efficiency, 1e-3, 1),
+            checks.number("grid_limit", grid_limit),
+            checks.number("export_share", export_share, high=1),
+            checks.number("penalty", penalty),
+        )
+        if initial_charge is not None:
+            checks.number("initial_charge", initial_charge, min_charge, max_charge)
+        self.charges = (min_charge, max_charge) if initial_charge is None else (initial_charge, initial_charge)
+        self.action_space = spaces.Box(-1, 1, (1 + len(units),), np.float32)
+        self.observation_space = features(5 + 2 * len(units) + 2 * self.horizon)
+
+    def held_out(self) -> Self:
+        other = copy.copy(self)
+        other.days = "evaluation" if self.days == "auto" else self.days
+        return other
+
+    def generate(self, count: int, rng: np.random.Generator) -> Batch:
+        dates = rng.choice(self.calendar.dates("training" if self.days == "auto" else self.days), count)
+        return self._instance(self.calendar.values(dates, rng), rng.uniform(*self.charges, count), rng)
+
+    def _instance(self, values: dict[str, Floats], charge: Floats, rng: np.random.Generator) -> Batch:
+        load, pv = values["load"], values["pv"]
+        errors = 1 + self.forecast_error * rng.standard_normal((2, *load.shape))
+        ahead = {"net": load - pv, "forecast": load * errors[0] - pv * errors[1], "price": values["price"]}
+        arrays = {key: np.pad(part, ((0, 0), (0, 1 + self.horizon))) for key, part in ahead.items()}
+        arrays |= {"charge": charge, "demand": np.abs(load).sum(1)}
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+    def reset(self, instance: Batch) -> Batch:
+        charge, zero = instance["charge"], torch.zeros_like(instance["charge"])
+        outputs = charge.new_zeros(len(charge), len(self.grid.generators))
+        totals = {"cost": zero, "imbalance": zero}
+        return {"hour": zero.long(), "charge": charge, "battery": zero, "outputs": outputs, **totals}
+
+    def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
+        grid, action = self.grid, action.to(state["charge"].dtype).clamp(-1, 1)
+        net, price = (_now(instance[key], state) for key in ("net", "price"))
+        a, b, c, low, high, ramp = self._units(action)
+        target = state["outputs"] + action[:, 1:] * ramp
+        outputs = torch.where(target > 0, target.clamp(low, high), 0.0)
+        room = (grid.max_charge - state["charge"]).clamp(min=0) * (grid.capacity / grid.efficiency)
+        battery = (action[:, 0] * grid.battery_power).clamp(-self._spare(state), room)
+        stored = torch.where(battery > 0, battery * grid.efficiency, battery / grid.efficiency)
+        residual = net + battery - outputs.sum(1)
+        exchange = residual.clamp(-grid.grid_limit, grid.grid_limit)
+        imbalance = (residual - exchange).abs()
+        fuel = torch.where(outputs > 0, (a * outputs + b) * outputs + c, 0.0).sum(1)
+        cost = (
+            fuel + price * torch.where(exchange > 0, exchange, exchange * grid.export_share) + grid.penalty * imbalance
+        )
+        stepped = {
+            "hour": state["hour"] + 1,
+            "charge": state["charge"] + stored / grid.capacity,
+            "battery": battery,
+            "outputs": outputs,
+            "cost": state["cost"] + cost,
+            "imbalance": state["imbalance"] + imbalance,
+        }
+        return stepped, -cost / REWARD_UNIT, stepped["hour"] == HOURS
+
+    def observe(self, instance: Batch, state: Batch) -> Tensor:
+        """Powers are in units of the generators' mean ramp, and prices in those of the cheapest one's kWh."""
+        grid, outputs, net = self.grid, state["outputs"], _now(instance["net"], state)
+        power = sum(unit.ramp for unit in grid.generators) / len(grid.generators)
+        money = min(unit.full_load_price for unit in grid.generators) or 1.0
+        coming = state["hour"].unsqueeze(1) + torch.arange(1, 1 + self.horizon, device=net.device)
+        shortfall = net - outputs.sum(1) - grid.grid_limit
+        now = [
+            state["hour"].to(net.dtype) / HOURS,
+            _now(instance["price"], state) / money,
+            state["charge"],
+            net / power,
+        ]
+        parts = [
+            torch.stack(now, 1),
+            outputs / power,
+            (outputs > 0).to(net.dtype),
+            shortfall.unsqueeze(1) / power,
+            instance["price"].gather(1, coming) / money,
+            instance["forecast"].gather(1, coming) / power,
+        ]
+        return torch.cat(parts, 1)
+
+    def _units(self, like: Tensor) -> Tensor:
+        return like.new_tensor([(u.a, u.b, u.c, u.low, u.high, u.ramp) for u in self.grid.generators]).T
+
+    def _spare(self, state: Batch) -> Tensor:
+        """[B] The kW that the battery can give for an hour."""
+        grid = self.grid
+        return ((state["charge"] - grid.min_charge) * (grid.capacity * grid.efficiency)).clamp(0, grid.battery_power)
+
+    def info(self, instance: Batch, state: Batch) -> Batch:
+        return {"cost": state["cost"], "unbalanced": state["imbalance"] / instance["demand"].clamp(min=1e-9)}
+
+    def baseline(self, instance: Batch) -> Rule:
+        def rule(step: int, state: Batch) -> Tensor:
+            net, price = (_now(instance[key], state) for key in ("net", "price"))
+            return baselines.merit_order(self.grid, net, price, state["outputs"], self._spare(state))
+
+        return rule
+
+    def read(self, path: Path) -> Sequence[Problem]:
+        return self.read_all([path])
+
+    def read_all(self, paths: Sequence[Path]) -> Sequence[Problem]:
+        """One problem for each whole day. The files may each hold other series or other days."""
+        charge, problems = sum(self.charges) / 2, []
+        for date, values in self.calendar.to_solve(paths, self.fill_in).items():
+            rows, rng = {name: part[None] for name, part in values.items()}, np.random.default_rng([*date.encode()])
+            problems.append(Problem(date, self._instance(rows, np.array([charge]), rng), Day(**values, charge=charge)))
+        return problems
+
+    def solution(self, problem: Problem, actions: Tensor) -> dict[str, Any]:
+        """For each hour: kW into the `battery`, from `generators` and the `grid`, the `imbalance`, and the `charge`."""
+        state, states = self.reset(problem.instance), []
+        for action in actions:
+            states.append(state := self.step(problem.instance, state, action[None])[0])
+        battery, outputs = (torch.cat([each[key] for each in states]).numpy() for key in ("battery", "outputs"))
+        return schedules.settle(self.grid, problem.source, battery, outputs.T)
+
+    def check(self, problem: Problem, solution: Any) -> float:
+        return schedules.cost(self.grid, problem.source, solution)
+
+    def optimum(self, problem: Problem) -> dict[str, Any]:
+        """The best schedule with perfect foresight, as the simulator plays it."""
+        battery, outputs, _ = map(torch.as_tensor, baselines.optimum(self.grid, problem.source))
+        state, actions = self.reset(problem.instance), []
+        for power, wanted in zip(battery, outputs.T, strict=True):
+            # An output a hair above its ramp could not be switched off, as the programme's tolerance allows it to be.
+            change = (wanted - 1e-5 - state["outputs"][0]) / self._units(wanted)[5]
+            actions.append(torch.cat([power[None] / (self.grid.battery_power or 1.0), change]))
+            state = self.step(problem.instance, state, actions[-1][None])[0]
+        return self.solution(problem, torch.stack(actions))
+
+    def details(self, problem: Problem, solution: Any) -> dict[str, float]:
+        unbalanced = float(np.abs(solution["imbalance"]).sum())
+        return {"optimum_cost": self.check(problem, self.optimum(problem)), "unbalanced_kwh": round(unbalanced, 3)}
+
+    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+        figure.set_size_inches(13, 5.5)
+        both = {"Policy": solution, "Optimum with perfect foresight": self.optimum(problem)}
+        for axes, (title, schedule) in zip(figure.subplots(1, 2, sharey=True), both.items(), strict=True):
+            schedules.draw(problem.source, schedule, f"{title}: {self.check(problem, schedule):,.0f}", axes)
+        figure.axes[0].set_ylabel("kW (below 0: export, charging, surplus)")
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+
+
+def _now(series: Tensor, state: Batch) -> Tensor:
+    return series.gather(1, state["hour"].unsqueeze(1))[:, 0]

@@ -1,0 +1,1 @@
+"""Scheduling a graph of tasks on unlike machines."""
