@@ -16,7 +16,7 @@ TASKS = {
     **{
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))
-        if path.parent.name != "pomo"  # see solving.py
+        if "env: lit_rl/" not in path.read_text()  # see solving.py and energy.py
     },
 }
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ from lit_rl import Solver
 from lit_rl_datamodules.datamodule import TEST_SEED_OFFSET
 from lit_rl_datamodules.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.tasks import follow, moved, seeded
+from lit_rl_envs.workflow import graphs
+from lit_rl_envs.workflow.files import DEFAULT_CLUSTER, Graph
+from lit_rl_envs.workflow.task import Workflow
 
 PRETRAINED = Path(__file__).resolve().parents[1] / "configs" / "pretrained"
 DECODINGS = ("greedy", "starts", "augmented")
@@ -67,10 +71,32 @@ def coalition(solver: Solver, args: argparse.Namespace) -> None:
     print(f"  baseline: {statistics.mean(result.baseline_cost for result in results):.2f}")
 
 
+@torch.inference_mode()
+def workflow(solver: Solver, args: argparse.Namespace) -> None:
+    """Graphs of `lit-rl test`'s seeds, the public files, and one large graph."""
+    for tasks, count in ((30, 1000), (100, 200)):
+        task, ratios = Workflow(tasks), []
+        for seed in range(TEST_SEED_OFFSET, TEST_SEED_OFFSET + count, 20):
+            batch = moved(seeded(task, range(seed, seed + 20)), torch.device("cpu"), torch.float32)
+            groups = Grouping(1, torch.Generator(), greedy=True), Grouping(64, torch.Generator().manual_seed(seed))
+            plays = [TaskPlayer(task, solver.policy).play(batch, grouping) for grouping in groups]
+            ratios.append(torch.stack([1 - sum(turn.reward for turn in turns).view(20, -1).amax(1) for turns in plays]))
+        print("  {} tasks, of HEFT's: greedy {:.3f}, best of 64 {:.3f}".format(tasks, *torch.cat(ratios, 1).mean(1)))
+    for problem in solver.read(*sorted(args.data.glob("workflows/*.json"))):
+        greedy, sampled = (solver.solve(problem, samples) for samples in (0, 64))
+        print(f"  {problem.name}: {greedy.cost / greedy.baseline_cost:.4f}, {sampled.cost / greedy.baseline_cost:.4f}")
+    run, transfer = graphs.generate(1, 1000, DEFAULT_CLUSTER.speeds[None], np.random.default_rng(0))
+    started = time.perf_counter()
+    large = solver.solve(solver.task.problem(Graph("", [*map(str, range(1000))], run[0], transfer[0], DEFAULT_CLUSTER)))
+    print(f"  1,000 tasks: {large.cost / large.baseline_cost:.4f}, {time.perf_counter() - started:.1f} s with HEFT")
+
+
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (tsp20, cvrp20, coalition)}
+    tasks = {task.__name__: task for task in (tsp20, cvrp20, coalition, workflow)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with the public `routing/` and `coalition/` files")
+    parser.add_argument(
+        "data", type=Path, help="a folder with the public `routing/`, `coalition/` and `workflows/` files"
+    )
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     parser.add_argument("--ckpt_path", help="in place of the pretrained weights")
     parser.add_argument("--samples", type=int, default=4096, help="for coalitions")

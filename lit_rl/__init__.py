@@ -9,6 +9,8 @@ from lit_rl.algorithms.sac import SAC
 from lit_rl.algorithms.td3 import TD3
 from lit_rl.run_dir import RunDir
 from lit_rl.solving import Solver, solve
+from lit_rl.tuning.env import SearchEnv
+from lit_rl.tuning.search import tune
 from lit_rl_datamodules import (
     Cycle,
     EnvDataModule,
@@ -39,6 +41,7 @@ __all__ = [
     "Problem",
     "Rollout",
     "RunDir",
+    "SearchEnv",
     "Solver",
     "TaskEnv",
     "TensorTask",
@@ -46,4 +49,5 @@ __all__ = [
     "load",
     "register_task",
     "solve",
+    "tune",
 ]

@@ -24,6 +24,7 @@ from lit_rl.callbacks.config import SaveResolvedConfig
 from lit_rl.callbacks.files import Best, Last
 from lit_rl.internals import PlainCLI
 from lit_rl.run_dir import RunDir
+from lit_rl.tuning import command as tune_command
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
@@ -34,6 +35,8 @@ COMMANDS = {
     "validate": "Play the validation episodes with the agent in --ckpt_path.",
     "test": "The same on other seeds.",
 }
+OTHER_COMMANDS = {"solve": solve_command, "tune": tune_command}
+"""Those that are no method of the Trainer."""
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
@@ -63,11 +66,11 @@ def main(args: Sequence[str] | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     pages = {name: {"description": text, "usage": f"lit-rl {name} [options]"} for name, text in COMMANDS.items()}
-    more = f"lit-rl solve: {solve_command.DESCRIPTION}"
+    more = " ".join(f"`lit-rl {name}`: {command.DESCRIPTION}" for name, command in OTHER_COMMANDS.items())
     given = sys.argv[1:] if args is None else list(args)
     with _as_message():
-        if given[:1] == ["solve"]:
-            solve_command.main(given[1:])
+        if given and given[0] in OTHER_COMMANDS:
+            OTHER_COMMANDS[given[0]].main(given[1:])
             return
         CLI(
             Algorithm,

@@ -27,7 +27,7 @@ def main(args: Sequence[str]) -> None:
         import_named("model", options.model)
     data = {name: value for name, value in vars(options.data).items() if value is not None}
     solver = Solver.load(options.ckpt_path, options.device, **data)
-    with warnings.catch_warnings(record=True) as notes:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
         problems = solver.read(*options.instances)
     for note in notes:
         print(f"lit-rl: {note.message}", file=sys.stderr)

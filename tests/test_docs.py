@@ -14,9 +14,9 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_trains_and_saves(code):
+def test_an_example_runs_and_saves(code):
     exec(code.replace("100_000", "2048").replace("configs/", f"{ROOT}/configs/"), {"__name__": "example"})
-    assert list(Path().rglob("*.png" if "Solver" in code else "*.ckpt"))
+    assert list(Path().rglob("*.png" if "Solver" in code else "*.jsonl" if "tune(" in code else "*.ckpt"))
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,8 @@ def _clock(table: pd.DataFrame, form: Format) -> tuple["pd.Series[pd.Timestamp]"
     texts = table[dated[0]]
     if timed and not texts.str.contains(":").any():
         texts = texts + " " + table[timed[0]]
-    table.drop(columns=dated + timed, inplace=True)
+    for column in dated + timed:
+        del table[column]
     when, offsets = cells.times(texts, form.day_first)
     if form.stamps != "end" and (late := texts.str.contains(r"[ T]24:00")).any():
         raise InputError(f"line {late.idxmax()} has 24:00, so times mark the readings' ends. Set `stamps` to 'end'.")

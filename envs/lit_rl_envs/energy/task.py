@@ -133,7 +133,7 @@ class EnergyDispatch(TensorTask):
             checks.number("initial_charge", initial_charge, min_charge, max_charge)
         self.charges = (min_charge, max_charge) if initial_charge is None else (initial_charge, initial_charge)
         self.action_space = spaces.Box(-1, 1, (1 + len(units),), np.float32)
-        self.observation_space = features(5 + 2 * len(units) + 2 * self.horizon)
+        self.observation_space = features(7 + 2 * len(units) + 2 * self.horizon)
 
     def held_out(self) -> Self:
         other = copy.copy(self)
@@ -164,8 +164,7 @@ class EnergyDispatch(TensorTask):
         a, b, c, low, high, ramp = self._units(action)
         target = state["outputs"] + action[:, 1:] * ramp
         outputs = torch.where(target > 0, target.clamp(low, high), 0.0)
-        room = (grid.max_charge - state["charge"]).clamp(min=0) * (grid.capacity / grid.efficiency)
-        battery = (action[:, 0] * grid.battery_power).clamp(-self._spare(state), room)
+        battery = (action[:, 0] * grid.battery_power).clamp(*self._battery_range(state))
         stored = torch.where(battery > 0, battery * grid.efficiency, battery / grid.efficiency)
         residual = net + battery - outputs.sum(1)
         exchange = residual.clamp(-grid.grid_limit, grid.grid_limit)
@@ -201,7 +200,7 @@ class EnergyDispatch(TensorTask):
             torch.stack(now, 1),
             outputs / power,
             (outputs > 0).to(net.dtype),
-            shortfall.unsqueeze(1) / power,
+            torch.stack([shortfall, *self._battery_range(state)], 1) / power,
             instance["price"].gather(1, coming) / money,
             instance["forecast"].gather(1, coming) / power,
         ]
@@ -210,10 +209,12 @@ class EnergyDispatch(TensorTask):
     def _units(self, like: Tensor) -> Tensor:
         return like.new_tensor([(u.a, u.b, u.c, u.low, u.high, u.ramp) for u in self.grid.generators]).T
 
-    def _spare(self, state: Batch) -> Tensor:
-        """[B] The kW that the battery can give for an hour."""
+    def _battery_range(self, state: Batch) -> tuple[Tensor, Tensor]:
+        """[B] The least and the most kW that can go into the battery for an hour."""
         grid = self.grid
-        return ((state["charge"] - grid.min_charge) * (grid.capacity * grid.efficiency)).clamp(0, grid.battery_power)
+        least = (grid.min_charge - state["charge"]) * (grid.capacity * grid.efficiency)
+        most = (grid.max_charge - state["charge"]) * (grid.capacity / grid.efficiency)
+        return least.clamp(-grid.battery_power, 0), most.clamp(0, grid.battery_power)
 
     def info(self, instance: Batch, state: Batch) -> Batch:
         return {"cost": state["cost"], "unbalanced": state["imbalance"] / instance["demand"].clamp(min=1e-9)}
@@ -221,7 +222,7 @@ class EnergyDispatch(TensorTask):
     def baseline(self, instance: Batch) -> Rule:
         def rule(step: int, state: Batch) -> Tensor:
             net, price = (_now(instance[key], state) for key in ("net", "price"))
-            return baselines.merit_order(self.grid, net, price, state["outputs"], self._spare(state))
+            return baselines.merit_order(self.grid, net, price, state["outputs"], -self._battery_range(state)[0])
 
         return rule
 

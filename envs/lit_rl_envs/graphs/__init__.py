@@ -1,0 +1,1 @@
+"""Forecasting a signal on a graph, as an objective for hyper-parameter search."""

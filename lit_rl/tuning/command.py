@@ -1,0 +1,73 @@
+"""The command `lit-rl tune`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from lit_rl.tuning.search import tune
+from lit_rl.tuning.trials import Objective, Trial
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.names import import_named
+
+DESCRIPTION = "Search an objective's settings within a budget of trials, and print the best as JSON."
+
+
+def main(args: Sequence[str]) -> None:
+    options = _parser().parse_args(list(args))
+    keywords = options.objective_kwargs or {}
+    search = tune(
+        _objective(options.objective, keywords),
+        options.space,
+        options.trials,
+        algorithm=import_named("model", options.model, sys.modules["lit_rl"]),
+        algorithm_kwargs=options.model_kwargs,
+        name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
+        on_trial=_show,
+        **{name: options[name] for name in ("initial", "episode_length", "reward", "log", "seed")},
+    )
+    best, failed = search.best, sum(trial.loss is None for trial in search.trials)
+    found = {"settings": best.settings, "loss": best.loss, "test_loss": search.test_loss, "trial": best.number}
+    print(json.dumps(found | {"trials": len(search.trials), "failed": failed, "log": options.log}))
+
+
+def _objective(name: str, keywords: dict[str, Any]) -> Objective:
+    plugins = {entry.name: entry.value for entry in entry_points(group="lit_rl.objectives")}
+    found: Objective = import_named("objective", plugins.get(name, name))
+    if not isinstance(found, type):
+        if keywords:
+            raise InputError("--objective_kwargs go to a class's constructor, but the objective is no class.")
+        return found
+    try:
+        return found(**keywords)  # type: ignore[no-any-return]
+    except TypeError as error:
+        raise InputError(f"{name} cannot be made: {error}") from error
+
+
+def _show(trial: Trial, best: Trial | None) -> None:
+    outcome = f"failed, {trial.error}" if trial.loss is None else f"loss {trial.loss:.6g}"
+    print(f"trial {trial.number}: {outcome}" + (f" (best {best.loss:.6g})" if best else ""), file=sys.stderr)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lit-rl tune", description=DESCRIPTION)
+    add = parser.add_argument
+    table: dict[str, Any] = {"type": dict[str, Any], "metavar": "YAML"}
+    names = ", ".join(entry.name for entry in entry_points(group="lit_rl.objectives"))
+    add("--config", "-c", action="config", help="A YAML file with any of these options.")
+    add("--objective", required=True, help=f"A function or class as module:name, or one of: {names}.")
+    add("--objective_kwargs", **table, help="Keywords for a class.")
+    add("--space", **table, help="Such as {rate: {low: 1e-5, high: 0.1, log: true}}. By default the objective's own.")
+    add("--trials", type=Count, default=100, metavar="N", help="The budget, which includes the trials in the log.")
+    add("--log", default="trials.jsonl", metavar="FILE", help="Keeps the trials. A search that it holds continues.")
+    add("--initial", **table, help="The first trial's settings.")
+    add("--model", default="PPO", help="PPO, SAC, TD3, DDPG, or a subclass as module:Class.")
+    add("--model_kwargs", **table, help="Its arguments.")
+    add("--episode_length", type=Count, default=4, metavar="N", help="Trials in an episode.")
+    add("--reward", choices=("rank", "inverse"), default="rank", help="From the loss's rank, or 1 / (1 + loss).")
+    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Seeds the agent and the trials.")
+    return parser

@@ -1,0 +1,129 @@
+"""An algorithm searches an objective within a budget of trials."""
+
+import logging
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lit_rl.algorithm import Algorithm
+from lit_rl.algorithms.ppo import PPO
+from lit_rl.arguments import keywords
+from lit_rl.off_policy import OffPolicy
+from lit_rl.tuning.env import BudgetSpent, SearchEnv
+from lit_rl.tuning.trials import Objective, Trial
+from lit_rl_datamodules import EnvDataModule, InputError
+from lit_rl_datamodules.adapters.base import seed_globals
+from lit_rl_datamodules.checks import Count
+
+SETTINGS: dict[type, dict[str, Any]] = {
+    PPO: {
+        "n_steps": 8,
+        "batch_size": 8,
+        "n_epochs": 20,
+        "learning_rate": 5e-3,
+        "clip_range": 0.4,
+        "gamma": 0.0,
+        "log_std_init": -0.5,
+        "net_arch": [8],
+        "normalize_observations": False,
+        "normalize_rewards": False,
+    },
+    OffPolicy: {
+        "learning_starts": 16,
+        "batch_size": 32,
+        "gradient_steps": 16,
+        "learning_rate": 3e-3,
+        "gamma": 0.0,
+        "net_arch": [32, 32],
+        "action_noise": 0.2,
+        "ent_coef": 0.02,
+    },
+}
+"""For learning from a few hundred steps. An algorithm gets those that it takes."""
+
+
+class Search(NamedTuple):
+    best: Trial
+    trials: list[Trial]
+    test_loss: float | None
+    """What the objective's `test` method, if it has one, gives for the best settings."""
+
+
+def tune(
+    objective: Objective,
+    space: Mapping[str, Any] | None = None,
+    trials: Count = 100,
+    *,
+    algorithm: type[Algorithm] = PPO,
+    algorithm_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Search:
+    """Look for the settings with the lowest loss.
+
+    Args:
+        objective: From a dict of settings to the loss. A trial that raises or gives NaN counts as bad.
+        space: For each setting, `{low, high, log, integer}` or `{choices}`. By default the objective's own `space`.
+        trials: The budget, which includes those in the log.
+        algorithm: PPO, SAC, TD3, DDPG or a subclass.
+        algorithm_kwargs: Its arguments, in place of `SETTINGS`.
+        options: `log`, `initial`, `seed` and the other keywords of `SearchEnv`.
+    """
+    if not callable(objective):
+        raise InputError(f"`objective` must be a function of the settings, not {objective!r}.")
+    defaults = next(
+        (s for base, s in SETTINGS.items() if isinstance(algorithm, type) and issubclass(algorithm, base)), None
+    )
+    if defaults is None:
+        raise InputError(f"`algorithm` must be PPO, SAC, TD3 or DDPG, not {algorithm!r}.")
+    options.setdefault("name", getattr(objective, "__name__", type(objective).__name__))
+    space = getattr(objective, "space", {}) if space is None else space
+    env = SearchEnv(objective, space, trials, **options)
+    arguments = {key: value for key, value in defaults.items() if key in keywords(algorithm)}
+    # The objective runs inside `fit`, and keeps the caller's threads.
+    arguments |= {"total_timesteps": env.budget, "compile": False, "num_threads": torch.get_num_threads()}
+    if unknown := set(algorithm_kwargs or ()).difference(keywords(algorithm)):
+        raise InputError(f"{algorithm.__name__} has no argument `{min(unknown)}`.")
+    with isolate_rng(), suppress(BudgetSpent):
+        seed_globals(env.trial_seed)
+        model = algorithm(**arguments | dict(algorithm_kwargs or {}))
+        with _quiet():
+            off: dict[str, Any] = dict.fromkeys(
+                ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+            )
+            trainer = Trainer(accelerator="cpu", devices=1, callbacks=[_KeepSignals()], **off)
+        if len(env.trials) < env.budget:
+            trainer.fit(model, EnvDataModule(env, eval_episodes=0))
+    if (best := env.best) is None:
+        raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}")
+    test = getattr(objective, "test", None)
+    return Search(best, env.trials, float(test(dict(best.settings))) if callable(test) else None)
+
+
+class _KeepSignals(Callback):
+    """The log has every finished trial, so a signal need not wait for the end of a rollout."""
+
+    def __init__(self) -> None:
+        self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def on_train_epoch_start(self, *args: Any) -> None:
+        for number, handler in self._handlers.items() if threading.current_thread() is threading.main_thread() else ():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without the Trainer's notes on the devices, which concern the agent and not the objective."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,91 @@
+"""The settings that a search may propose, and the actions in [-1, 1] that stand for them."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lit_rl_datamodules import InputError, checks
+
+MAX_SETTINGS = 1000
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`, or `choices`. Each integer or choice gets its share of the actions."""
+
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+    choices: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> Self:
+        if not isinstance(given, Mapping):
+            raise InputError(f"`{name}` must be {{low: ..., high: ...}} or {{choices: [...]}}, not {given!r}.")
+        for key in given:
+            checks.choice(
+                f"a key of {name}", key, *(["choices"] if "choices" in given else ["low", "high", "log", "integer"])
+            )
+        if "choices" in given:
+            choices = given["choices"]
+            if not (isinstance(choices, list | tuple) and choices and _is_json(choices)):
+                raise InputError(f"`{name}.choices` must be a list of JSON values, such as names, not {choices!r}.")
+            return cls(0, len(choices) - 1, integer=True, choices=tuple(choices))
+        log, integer = (
+            checks.choice(f"{name}.{key}", given.get(key, False), True, False) for key in ("log", "integer")
+        )
+        check: Any = checks.count if integer else checks.number
+        low = check(f"{name}.low", given.get("low"), -math.inf)
+        if log and low <= 0:
+            raise InputError(f"`{name}.low` must be above 0 for a logarithmic range, not {low}.")
+        return cls(low, check(f"{name}.high", given.get("high"), low), log, integer)
+
+    def value(self, action: float) -> Any:
+        first, last = self._ends()
+        place = first + (last - first) * (min(max(action, -1.0), 1.0) + 1) / 2
+        number = math.exp(place) if self.log else place
+        number = min(max(round(number) if self.integer else float(f"{number:.12g}"), self.low), self.high)
+        return self.choices[int(number)] if self.choices else number
+
+    def action(self, name: str, value: Any) -> float:
+        if self.choices:
+            value = self.choices.index(checks.choice(name, value, *self.choices))
+        check: Any = checks.count if self.integer else checks.number
+        number, (first, last) = check(name, value, self.low, self.high), self._ends()
+        return (
+            2 * ((math.log(number) if self.log else float(number)) - first) / (last - first) - 1
+            if last > first
+            else 0.0
+        )
+
+    def _ends(self) -> tuple[float, float]:
+        low, high = self.low - self.integer / 2, self.high + self.integer / 2
+        return (math.log(low), math.log(high)) if self.log else (low, high)
+
+
+class SearchSpace:
+    """Named ranges, in the order of their names."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if not isinstance(given, Mapping) or not 1 <= len(given) <= MAX_SETTINGS or {*map(type, given)} != {str}:
+            raise InputError(f"`space` must map from 1 to {MAX_SETTINGS} names to their ranges, not {given!r}.")
+        self.ranges = {name: Range.of(name, given[name]) for name in sorted(given)}
+
+    def settings(self, action: Sequence[float]) -> dict[str, Any]:
+        return {name: each.value(float(part)) for (name, each), part in zip(self.ranges.items(), action, strict=True)}
+
+    def action(self, settings: Mapping[str, Any]) -> list[float]:
+        if set(settings) != set(self.ranges):
+            raise InputError(f"Settings must have just the keys {', '.join(self.ranges)}, not {settings!r}.")
+        return [each.action(name, settings[name]) for name, each in self.ranges.items()]
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,98 @@
+"""Running trials, and the log that keeps them."""
+
+import copy
+import json
+import math
+import os
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.adapters.base import seed_globals
+
+Objective: TypeAlias = Callable[[dict[str, Any]], Any]
+
+
+class Trial(NamedTuple):
+    """A trial that failed has an `error` in place of a `loss`."""
+
+    number: int
+    settings: dict[str, Any]
+    loss: float | None
+    error: str | None
+    seconds: float
+
+
+def run(objective: Objective, number: int, settings: dict[str, Any], seed: int) -> Trial:
+    """One trial, with global generators that are seeded for it and restored afterwards."""
+    started, loss, error = time.perf_counter(), None, None
+    with isolate_rng():
+        seed_globals((seed * 1_000_003 + number) % 2**32)
+        try:
+            loss = float(objective(copy.deepcopy(settings)))
+        except Exception as failure:
+            place = traceback.extract_tb(failure.__traceback__)[-1]
+            error = f"{type(failure).__name__}: {failure} ({Path(place.filename).name}, line {place.lineno})"
+    if loss is not None and not math.isfinite(loss):
+        loss, error = None, f"The loss is {loss}."
+    return Trial(number, settings, loss, error, round(time.perf_counter() - started, 4))
+
+
+class Log:
+    """JSON lines: what the search is, and then each trial as it ends."""
+
+    def __init__(self, path: str | os.PathLike[str], search: Mapping[str, Any]) -> None:
+        self.path, header = Path(path), json.loads(json.dumps(search))
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        content = self.path.read_bytes() if self.path.exists() else b""
+        lines = [line for line in content.decode("utf-8-sig", "replace").splitlines() if line.strip()]
+        records = [_record(line) for line in lines]
+        if records and not (records[0] and records[0].keys() == header.keys()):
+            raise InputError(f"{path} exists, but is no log of trials. Choose another file.")
+        for key in header if records else ():
+            if records[0][key] != header[key]:
+                raise InputError(
+                    f"{path} is the log of a search with another {key}: {records[0][key]}. Choose another file."
+                )
+        cut_short = bool(records) and not records[-1] and not content.endswith(b"\n")  # by a kill or a full disk
+        self.trials = [
+            self._trial(number, record) for number, record in enumerate(records[1 : len(records) - cut_short], 1)
+        ]
+        if cut_short:
+            os.truncate(path, content.rfind(b"\n") + 1)
+        elif not records or not content.endswith(b"\n"):
+            self._write("" if records else json.dumps(header))
+        self._size = self.path.stat().st_size
+
+    def append(self, trial: Trial) -> None:
+        if self.path.stat().st_size != self._size:
+            raise InputError(f"Something else writes to {self.path}. Give each search a log of its own.")
+        self._write(json.dumps(trial._asdict()))
+        self._size = self.path.stat().st_size
+
+    def _trial(self, number: int, record: dict[str, Any]) -> Trial:
+        loss = record.get("loss")
+        if record.keys() != set(Trial._fields) or not (
+            loss is None or (type(loss) in (int, float) and math.isfinite(loss))
+        ):
+            raise InputError(f"{self.path}: the line of trial {number} is damaged. Mend it or remove it.")
+        return Trial(**record)._replace(number=number)
+
+    def _write(self, line: str) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _record(line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -1,0 +1,220 @@
+"""Hyper-parameter search."""
+
+import json
+import math
+import random
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import data_equivalence
+
+from helpers import DATA, needs_data
+from lit_rl import DDPG, DQN, PPO, SAC, TD3, InputError, SearchEnv, tune
+from lit_rl.cli import main
+from lit_rl.tuning.space import SearchSpace
+from lit_rl_envs.graphs import signals
+from lit_rl_envs.graphs.forecast import DEFAULTS, GraphForecast
+
+SPACE = {
+    "kind": {"choices": ["a", [1, 2], None]},
+    "rate": {"low": 1e-5, "high": 1e-1, "log": True},
+    "share": {"low": -2, "high": 6},
+    "width": {"low": 32, "high": 35, "integer": True},
+}
+START = {"kind": None, "rate": 1e-3, "share": 0, "width": 33}
+
+
+class Bowl:
+    def __init__(self, scale=1.0, offset=0.0, stop_at=None):
+        self.scale, self.offset, self.stop_at, self.calls = scale, offset, stop_at, 0
+
+    def __call__(self, settings):
+        self.calls += 1
+        if self.calls == self.stop_at:
+            signal.raise_signal(signal.SIGINT)
+        error = (math.log10(settings["rate"]) + 2) ** 2 + (settings["share"] / 2) ** 2 + (settings["kind"] != "a")
+        return self.offset + self.scale * (error + 1e-3 * random.random())
+
+
+def history(search):
+    return [trial[:4] for trial in search.trials]
+
+
+def test_actions_map_to_each_kind_of_range_and_back():
+    space = SearchSpace(SPACE)
+    assert space.settings([-1] * 4) == {"kind": "a", "rate": 1e-5, "share": -2, "width": 32}
+    assert space.settings([0, 0, 0, 0.1]) == {"kind": [1, 2], "rate": 1e-3, "share": 2, "width": 34}
+    assert space.settings([9] * 4) == {"kind": None, "rate": 0.1, "share": 6, "width": 35}
+    drawn = [space.settings([action] * 4) for action in np.linspace(-0.999, 0.999, 120)]
+    assert np.bincount([each["width"] - 32 for each in drawn]).tolist() == [30] * 4
+    assert all(space.settings(space.action(each)) == each for each in drawn)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"low": 0, "high": 1, "log": True}, "above 0"),
+        ({"low": 2, "high": 1}, "x.high"),
+        ({"low": 0.5, "high": 2, "integer": True}, "whole"),
+        ({"min": 0, "max": 1}, "'min'"),
+        ({"choices": [print]}, "JSON"),
+        ([0, 1], "low"),
+    ],
+)
+def test_a_bad_range_is_named(given, message):
+    with pytest.raises(InputError, match=message):
+        tune(Bowl(), {"x": given})
+
+
+def test_rewards_and_observations_by_hand():
+    def play(reward):
+        losses = iter([3.0, 1.0, math.nan, 2.0])
+        env = SearchEnv(lambda _: next(losses), {"x": {"low": 0, "high": 1}}, 4, reward=reward)
+        env.reset()
+        steps = [env.step(np.float32([action])) for action in (0.5, -0.5, 0, 1)]
+        with pytest.raises(InputError, match="budget of 4"):
+            env.step(np.float32([0]))
+        return steps
+
+    observation, reward, ended, _, _ = zip(*play("inverse"), strict=True)
+    assert (reward, ended) == (pytest.approx((0.75, 1, -0.5, 1 / 3)), (False, False, False, True))
+    assert observation[-1] == pytest.approx([1, 1 / 3, -0.5, 0.5])
+    assert [step[1] for step in play("rank")] == [0.5**2 + 0.5, 0.75**2 + 0.5, -0.5, 0.625**2]
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC, TD3, DDPG])
+@pytest.mark.parametrize("budget", [1, 21])
+def test_the_budget_is_spent_exactly_and_the_best_ever_wins(algorithm, budget):
+    search = tune(bowl := Bowl(), SPACE, budget, algorithm=algorithm, initial=START)
+    assert (bowl.calls, len(search.trials), search.trials[0].settings) == (budget, budget, START)
+    assert search.best.loss == min(trial.loss for trial in search.trials)
+
+
+def test_it_beats_random_search_whatever_the_losses_scale_and_sign():
+    found = [tune(Bowl(), SPACE, 100, seed=seed) for seed in range(3)]
+    space, rng = SearchSpace(SPACE), np.random.default_rng(0)
+    chance = [min(Bowl()(space.settings(rng.uniform(-1, 1, 4))) for _ in range(100)) for _ in range(20)]
+    assert np.mean([search.best.loss for search in found]) < np.mean(chance) / 2
+    assert [t.settings for t in tune(Bowl(1e6, -1e9), SPACE, 100).trials] == [t.settings for t in found[0].trials]
+
+
+def test_failures_count_as_bad_and_the_search_moves_away_from_them():
+    def brittle(settings):
+        return 1 / 0 if settings["share"] > 3 else -math.inf if settings["share"] > 2 else Bowl()(settings)
+
+    search = tune(brittle, SPACE, 80)
+    errors = [trial.error for trial in search.trials]
+    assert {error[:17] for error in errors if error} == {"ZeroDivisionError", "The loss is -inf."}
+    assert sum(map(bool, errors[40:])) < sum(map(bool, errors[:40]))
+    with pytest.raises(InputError, match=r"All 3 trials failed.*KeyError"):
+        tune(lambda settings: settings["typo"], SPACE, 3)
+
+
+def test_a_stopped_search_goes_on_as_if_it_never_stopped():
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        tune(Bowl(stop_at=14), SPACE, 30, log="log", initial=START)
+    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored
+    with Path("log").open("a") as file:
+        file.write('{"number": 14, "sett')
+    whole = history(tune(Bowl(), SPACE, 40, initial=START))
+    for budget, calls in ((30, 17), (30, 0), (40, 10)):
+        assert history(tune(bowl := Bowl(), SPACE, budget, log="log", initial=START)) == whole[:budget]
+        assert bowl.calls == calls
+    other = tune(bowl := Bowl(), SPACE, 45, log="log", seed=1)
+    assert (history(other)[:40], bowl.calls, len(Path("log").read_text().splitlines())) == (whole, 5, 46)
+
+
+def test_another_file_or_search_is_refused_and_left_alone():
+    tune(Bowl(), SPACE, 2, log="log")
+    Path("notes").write_text("mine")
+    Path("damaged").write_text(Path("log").read_text().replace('"loss"', "loss", 1))
+    for objective, space, log, message in (
+        (Bowl(), SPACE, "notes", "no log of trials"),
+        (Bowl(), SPACE, "damaged", "trial 1 is damaged"),
+        (Bowl(), SPACE | {"share": {"low": 0, "high": 1}}, "log", "another space"),
+        (len, SPACE, "log", "another objective"),
+    ):
+        before = Path(log).read_text()
+        with pytest.raises(InputError, match=message):
+            tune(objective, space, 5, log=log)
+        assert Path(log).read_text() == before
+
+
+def test_the_objective_keeps_the_callers_modes_and_the_caller_its_generators():
+    seen, before = set(), torch.get_rng_state()
+    tune(lambda _: seen.add((torch.is_grad_enabled(), torch.get_num_threads())) or torch.rand(()), SPACE, 9)
+    assert (seen, torch.equal(before, torch.get_rng_state())) == ({(True, torch.get_num_threads())}, True)
+    with pytest.raises(InputError, match="Box"):
+        tune(Bowl(), SPACE, algorithm=DQN)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return lambda *flags: main(["tune", *flags]) or json.loads(capsys.readouterr().out)
+
+
+def test_the_command_searches_a_users_function(run):
+    Path("my_loss.py").write_text("def loss(settings):\n    return abs(settings['rate'] - 0.01)\n")
+    Path("search.yaml").write_text("objective: my_loss:loss\nspace:\n  rate: {low: 1e-4, high: 1, log: true}\n")
+    first = run("--config=search.yaml", "--trials=2e1")
+    assert (first["trials"], first["loss"]) == (20, abs(first["settings"]["rate"] - 0.01))
+    assert run("--config=search.yaml", "--trials=24", "--model=sac")["loss"] <= first["loss"]
+
+
+# The graph objective
+
+
+def test_the_command_reports_the_winners_test_loss(run):
+    found = run("--objective=graph_attention", "--objective_kwargs.steps=5", "--trials=3")
+    objective = GraphForecast(steps=5)
+    assert (found["loss"], found["test_loss"]) == (objective(found["settings"]), objective.test(found["settings"]))
+    assert found["loss"] != found["test_loss"]
+
+
+def test_the_network_learns_from_its_neighbours():
+    objective = GraphForecast()
+    loss = objective(good := DEFAULTS | {"learning_rate": 1e-2})
+    objective.edges = torch.arange(20).expand(2, -1)
+    assert loss < objective(good) < objective(DEFAULTS | {"learning_rate": 1e-5}) / 2
+
+
+def written(**record):
+    Path("graph.json").write_text(json.dumps({"edges": [[0, 1]], "FX": [[step, 5] for step in range(24)]} | record))
+    return Path("graph.json")
+
+
+def test_the_split_is_in_time_order_and_later_values_do_not_leak():
+    objective = GraphForecast(written())
+    known = torch.arange(18.0)
+    times = [
+        (part[:, 0, -1] * known.std() + known.mean()).round().tolist()
+        for part in vars(objective).values()
+        if getattr(part, "ndim", 0) == 3
+    ]
+    assert times == [[*range(4, 18)], [18, 19, 20], [21, 22, 23]]
+    assert math.isfinite(objective(DEFAULTS))
+
+
+def test_edges_may_name_nodes_and_faults_are_named():
+    for names in (["u", "v"], {"v": 1, "u": 0}):
+        assert data_equivalence(signals.read(written(edges=[["u", "v"]], node_ids=names)), signals.read(written()))
+    for record, message in (
+        ({"edges": [[0, 2]]}, "names 2"),
+        ({"FX": [[1, None]]}, "row 0"),
+        ({"FX": [[1, 2]]}, "needs 14"),
+    ):
+        with pytest.raises(InputError, match=message):
+            GraphForecast(written(**record))
+
+
+@needs_data
+def test_the_public_signal_is_forecast_better_than_by_its_mean():
+    objective = GraphForecast(DATA / "graphs" / "chickenpox.json")
+    assert sum(map(len, (objective.training, objective.validation, objective.testing))) == 521 - 4
+    assert objective(DEFAULTS) < 0.8 * objective.validation[..., -1].square().mean()
