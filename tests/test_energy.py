@@ -164,6 +164,8 @@ def finer(**columns):
         ([text(date_format="%Y-%m-%dT%H:%M:%S+01:00")], {}),
         ([text(table(TIMES - pd.Timedelta(hours=1)), date_format="%Y-%m-%dT%H:%MZ")], {"timezone": "Europe/Berlin"}),
         ([text(table(TIMES + pd.Timedelta(hours=1)))], {"stamps": "end"}),
+        ([text(table().iloc[:, ::-1])], {}),
+        ([text().replace("price\n", "price\n,kW,[kW],EUR/kWh\n") + "Total,1,2,3"], {}),
         ([text(float_format="{:,.2f}".format)], {}),
         ([text(table()[::-1]) + text(header=False)], {}),
         ([text(table(TIMES.date).assign(hour=TIMES.strftime("%H:%M")))], {}),
@@ -199,7 +201,7 @@ def test_a_file_as_people_save_it_reads_the_same(texts, settings):
         ([text(table(load=1, pv=1), date_format="%Y-%m-%d %H:%MZ"), text(table(price=1))], "`timezone`"),
         ([text(table(load=1, pv=1)), text(table(TIMES + pd.Timedelta(days=9), price=1))], "no whole day in common"),
         ([text(table()[::2])], "no whole day"),
-        ([""], "no row has a date"),
+        (["time,load"], "no row has a date"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

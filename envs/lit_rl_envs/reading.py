@@ -31,6 +31,8 @@ def text_of(path: Path) -> str:
         raise InputError(f"the file cannot be read ({error.strerror}).") from None
     if "\0" in text:
         raise InputError("the file is not UTF-8 text. Save it as that.")
+    if not text.strip():
+        raise InputError("the file is empty.")
     return text
 
 

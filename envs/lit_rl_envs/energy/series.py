@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,6 +24,9 @@ Days: TypeAlias = dict[np.datetime64, Floats]
 
 NAMES = {"load": r"(?<!net.)(?<!net)(load|demand|consumption)", "pv": "pv|solar|photovolt", "price": "price|tariff"}
 _OTHER_UNIT = r"(?<![a-z])([mg]wh?|wh?)(?![a-z])"
+_DATE_AND_VALUE = rf"(?:{cells.DATE}).*[;,\t|]\W*\d|\d\W*[;,\t|]\W*(?:{cells.DATE})"
+_UNIT = r"(?i)\W*(|[kmg]?wh?|\w*/[kmg]?wh|units?)\W*"
+_TOTAL = r"(?i)(totals?|sum|average|mean)\b"
 _MINUTES = 60 * HOURS
 
 
@@ -75,7 +78,7 @@ def common_dates(series: Mapping[str, Days]) -> list[np.datetime64]:
 def _table(text: str) -> tuple[pd.DataFrame, str]:
     """The rows from the first with a date on, under the row before them, and their separator."""
     head = text[:20_000].splitlines()
-    start = next((n for n, line in enumerate(head) if re.search(rf"(?:{cells.DATE}).*[;,\t|]\W*\d", line)), None)
+    start = next((n for n, line in enumerate(head) if re.search(_DATE_AND_VALUE, line)), None)
     if start is None:
         raise InputError("no row has a date and then a value, separated by a comma, semicolon, tab or bar.")
     unquoted = re.sub('"[^"]*"', "", head[start])
@@ -87,8 +90,10 @@ def _table(text: str) -> tuple[pd.DataFrame, str]:
         raise InputError(f"line {reader.line_num}: {error}.") from None
     dated = (line for line, row in rows.items() if any(re.match(cells.DATE, cell) for cell in row) and any(row[1:]))
     first = next(dated, start + 1)
-    header = next((row for line, row in reversed(rows.items()) if line < first and any(row[1:])), [])
-    body = {line: row for line, row in rows.items() if line >= first and row != header}
+    *_, above, named = [[], [], *(row for line, row in rows.items() if line < first and any(row[1:]))]
+    has_units = all(re.fullmatch(_UNIT, cell) for cell in named[1:]) and any(above)
+    header = [" ".join(pair).strip() for pair in zip_longest(above, named, fillvalue="")] if has_units else named
+    body = {line: row for line, row in rows.items() if line >= first and row != named and not re.match(_TOTAL, row[0])}
     if header and (line := next((line for line, row in body.items() if any(row[len(header) :])), None)):
         raise InputError(f"line {line} has more values than the header has names.")
     table = pd.DataFrame.from_dict(body, orient="index").fillna("").astype(str)

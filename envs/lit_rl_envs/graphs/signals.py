@@ -54,7 +54,7 @@ def read(path: Path) -> Signal:
 
 
 def _column(end: Any, names: dict[str, Any], count: int) -> int:
-    column = names.get(end, end) if isinstance(end, str) else end
+    column = names.get(end, int(end) if end.isdecimal() else end) if isinstance(end, str) else end
     if column not in range(count):
         raise InputError(f"an edge names {end!r}, which is neither in `node_ids` nor a column from 0 to {count - 1}.")
     return int(column)
