@@ -53,6 +53,7 @@ def _as_message() -> Iterator[None]:
             errno.EDQUOT,
             errno.EEXIST,
             errno.EFBIG,
+            errno.EISDIR,
             errno.ENOSPC,
             errno.ENOTDIR,
             errno.EROFS,

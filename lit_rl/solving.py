@@ -159,8 +159,9 @@ def solve(
     samples: Count = 0,
     decoding: Decoding = "augmented",
     seed: Count = 0,
+    **data: Any,
 ) -> list[Result]:
-    """A result for each problem in one or more files. See `Solver.solve`."""
-    solver = Solver.load(checkpoint_path)
+    """A result for each problem in one or more files. See `Solver.solve` and `Solver.load`."""
+    solver = Solver.load(checkpoint_path, **data)
     paths = [instances] if isinstance(instances, str | os.PathLike) else instances
     return [solver.solve(problem, samples, decoding, seed) for problem in solver.read(*paths)]

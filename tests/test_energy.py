@@ -164,6 +164,9 @@ def finer(**columns):
         ([text(date_format="%Y-%m-%dT%H:%M:%S+01:00")], {}),
         ([text(table(TIMES - pd.Timedelta(hours=1)), date_format="%Y-%m-%dT%H:%MZ")], {"timezone": "Europe/Berlin"}),
         ([text(table(TIMES + pd.Timedelta(hours=1)))], {"stamps": "end"}),
+        ([text(finer(**COLUMNS)).replace("load", "Whole building load (kW)")], {}),
+        ([text(table(TIMES + pd.Timedelta(hours=1)).assign(Start=TIMES))], {}),
+        ([text(table(TIMES - pd.Timedelta(hours=1))).replace("time", "HourUTC")], {"timezone": "Europe/Berlin"}),
         ([text(table().iloc[:, ::-1])], {}),
         ([text().replace("price\n", "price\n,kW,[kW],EUR/kWh\n") + "Total,1,2,3"], {}),
         ([text(float_format="{:,.2f}".format)], {}),
@@ -188,13 +191,15 @@ def test_a_file_as_people_save_it_reads_the_same(texts, settings):
     ("texts", "message"),
     [
         ([text(table(TIMES - pd.Timedelta(days=9)), date_format="%d/%m/%Y %H:%M")], "line 2.*`day_first`"),
-        ([text(sep=";").replace("1203.5", "1.203").replace(".5;", ";")], "line 3.*`decimal`"),
+        ([text(table(load=["950", "1.050"] * 24, pv=0, price=2), sep="\t")], "line 3.*`decimal`"),
         ([text().replace("1203.5", "12o3")], "line 3: '12o3' is not a number"),
         ([text().replace("1203.5", "inf")], "line 3: 'inf' is not a number"),
         ([text().replace("1203.5", "1203,5")], "line 3 has more values"),
         ([text().replace("03-13 01", "03-33 01")], "line 3.*not a date"),
         ([text().replace("03-14 00", "03-13 24")], "`stamps`"),
         ([text().replace("load", "Load (MW)")], "`load_scale`"),
+        ([text().replace("price", "PriceEURperMWh")], "`price_scale`"),
+        ([text(table().assign(local=TIMES))], "all hold times"),
         ([text().replace("pv", "load 2")], "Name its column"),
         ([text(table(pv=1, price=2))], "no column for the load"),
         ([text(), text()], "an earlier file also has the load"),
@@ -226,6 +231,17 @@ def test_a_clock_change_is_named_and_shifts_nothing(zoned, day, fault):
     assert [problem.source.load.tolist() for problem in problems] == [[*range(24)]] * 2
 
 
+def test_one_column_shows_the_decimal_mark_for_all():
+    (problem,) = read(text(table(TIMES[:24], load=["950", "1.050"] * 12, pv="10,5", price=3), sep="\t"))
+    assert problem.source.load[:2].tolist() == [950, 1050]
+
+
+def test_training_never_makes_up_a_series_whose_header_it_does_not_know():
+    Path("site.csv").write_text(text().replace("load", "Verbrauch"))
+    with pytest.raises(InputError, match="no column for the load"):
+        seeded(EnergyDispatch("site.csv"), [0])
+
+
 def test_a_missing_value_is_named_and_costs_only_its_day():
     with pytest.warns(UserWarning, match="2024-03-13") as notes:
         (problem,) = read(text().replace("1203.5", "n/a"))
@@ -248,7 +264,9 @@ def test_the_public_year_reads_whole():
 @pytest.mark.parametrize("cls", [PPO, DDPG, TD3, SAC])
 def test_each_algorithm_solves_days_beside_the_optimum(cls, capsys):
     Path("train.csv").write_text(text())
-    _, path = saved(small(cls), task("lit_rl/EnergyDispatch-v0", env_kwargs={"series": "train.csv", "horizon": 2}))
+    _, path = saved(
+        small(cls), task("lit_rl/EnergyDispatch-v0", env_kwargs={"series": Path("train.csv"), "horizon": 2})
+    )
     Path("train.csv").unlink()
     Path("day.csv").write_text(text(table(TIMES[:25], load=0.4, pv=0, price=2)))
     flags = ["--data.env_kwargs.load_scale=1000", *(["--plot=day.png"] if cls is PPO else ["--samples=3"])]

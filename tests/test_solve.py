@@ -113,10 +113,11 @@ def test_other_algorithms_solve_too_at_the_sizes_that_their_networks_read(cls, s
         assert sorted(lit_rl.solve(path, cities(6))[0].solution) == [*range(6)]
 
 
-def test_a_users_task_is_named_again(run):
+def test_a_users_task_is_named_again(run, capsys):
     Path("my_tours.py").write_text("from lit_rl_envs.routing.tsp import TSP\nclass Mine(TSP): pass\n")
     main(["fit", "--model=POMO", "--model.total_instances=1", "--data.env=my_tours:Mine", "--run_dir=run"])
     del sys.modules["my_tours"]
+    capsys.readouterr()
     with pytest.raises(SystemExit, match=r"--data\.env"):
         run("run/checkpoints/best.ckpt", "--instances", written(SQUARE))
     assert run("run/checkpoints/best.ckpt", "--instances=instance", "--data.env=my_tours:Mine")[0]["cost"] >= 400

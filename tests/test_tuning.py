@@ -5,6 +5,7 @@ import math
 import random
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from lit_rl_envs.graphs import signals
 from lit_rl_envs.graphs.forecast import DEFAULTS, GraphForecast
 
 SPACE = {
-    "kind": {"choices": ["a", [1, 2], None]},
+    "kind": {"choices": ["a", (1, 2), None]},
     "rate": {"low": 1e-5, "high": 1e-1, "log": True},
     "share": {"low": -2, "high": 6},
     "width": {"low": 32, "high": 35, "integer": True},
@@ -41,13 +42,13 @@ class Bowl:
 
 
 def history(search):
-    return [trial[:4] for trial in search.trials]
+    return json.loads(json.dumps([trial[:4] for trial in search.trials]))
 
 
 def test_actions_map_to_each_kind_of_range_and_back():
     space = SearchSpace(SPACE)
     assert space.settings([-1] * 4) == {"kind": "a", "rate": 1e-5, "share": -2, "width": 32}
-    assert space.settings([0, 0, 0, 0.1]) == {"kind": [1, 2], "rate": 1e-3, "share": 2, "width": 34}
+    assert space.settings([0, 0, 0, 0.1]) == {"kind": (1, 2), "rate": 1e-3, "share": 2, "width": 34}
     assert space.settings([9] * 4) == {"kind": None, "rate": 0.1, "share": 6, "width": 35}
     drawn = [space.settings([action] * 4) for action in np.linspace(-0.999, 0.999, 120)]
     assert np.bincount([each["width"] - 32 for each in drawn]).tolist() == [30] * 4
@@ -145,6 +146,25 @@ def test_another_file_or_search_is_refused_and_left_alone():
         assert Path(log).read_text() == before
 
 
+def test_partials_and_graphs_have_logs_of_their_own():
+    for log, (first, second) in enumerate(
+        [(partial(len), partial(print)), (GraphForecast(steps=1), GraphForecast(steps=2))]
+    ):
+        tune(first, GraphForecast.space, 1, log=str(log))
+        with pytest.raises(InputError, match="another objective"):
+            tune(second, GraphForecast.space, 1, log=str(log))
+
+
+def test_a_script_that_exits_and_a_failing_test_lose_nothing():
+    def script(settings):
+        return sys.exit(2) if settings["share"] > 2 else 1.0
+
+    script.test = lambda settings: 1 / 0
+    with pytest.warns(UserWarning, match="ZeroDivision"):
+        search = tune(script, SPACE, 10)
+    assert ({trial.loss for trial in search.trials}, search.test_loss) == ({1, None}, None)
+
+
 def test_the_objective_keeps_the_callers_modes_and_the_caller_its_generators():
     seen, before = set(), torch.get_rng_state()
     tune(lambda _: seen.add((torch.is_grad_enabled(), torch.get_num_threads())) or torch.rand(()), SPACE, 9)
@@ -202,6 +222,7 @@ def test_the_split_is_in_time_order_and_later_values_do_not_leak():
 
 
 def test_edges_may_name_nodes_and_faults_are_named():
+    assert signals.read(written(edges=[[1, 2]], node_ids=[1, 2])).edges.tolist() == [[0], [1]]
     for names in (["u", "v"], {"v": 1, "u": 0}):
         assert data_equivalence(signals.read(written(edges=[["u", "v"]], node_ids=names)), signals.read(written()))
     for record, message in (

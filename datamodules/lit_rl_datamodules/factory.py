@@ -107,8 +107,8 @@ class EnvFactory:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
-            if self._evaluates and isinstance(inner := getattr(env, "unwrapped", None), TaskEnv):
-                inner.task = inner.task.held_out()
+            if self._evaluates:
+                _hold_out(env)
             for wrapper, kwargs in self._wrappers:
                 env = wrapper(env, **kwargs)
         except (gym.error.Error, TypeError) as error:
@@ -118,6 +118,13 @@ class EnvFactory:
         if not isinstance(env, gym.Env | VectorEnv):
             raise _not_gymnasium(env)
         return env
+
+
+def _hold_out(env: Any) -> None:
+    inner = getattr(env, "unwrapped", None)
+    for member in inner.envs if isinstance(inner, SyncVectorEnv) else [inner]:
+        if isinstance(task_env := getattr(member, "unwrapped", None), TaskEnv):
+            task_env.task = task_env.task.held_out()
 
 
 def check_separate(training: Envs, evaluation: Envs) -> None:

@@ -1,6 +1,7 @@
 """Arguments as plain data, which `torch.load(weights_only=True)` accepts."""
 
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ def to_plain(arguments: Mapping[str, Any], code: Collection[str]) -> dict[str, A
 def _plain(value: Any, classes: bool) -> Any:
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
+    if isinstance(value, PurePath):
+        value = str(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (list, tuple):

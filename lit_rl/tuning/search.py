@@ -17,7 +17,7 @@ from lit_rl.algorithms.ppo import PPO
 from lit_rl.arguments import keywords
 from lit_rl.off_policy import OffPolicy
 from lit_rl.tuning.env import BudgetSpent, SearchEnv
-from lit_rl.tuning.trials import Objective, Trial
+from lit_rl.tuning.trials import Objective, Trial, name_of, run
 from lit_rl_datamodules import EnvDataModule, InputError
 from lit_rl_datamodules.adapters.base import seed_globals
 from lit_rl_datamodules.checks import Count
@@ -82,7 +82,7 @@ def tune(
     )
     if defaults is None:
         raise InputError(f"`algorithm` must be PPO, SAC, TD3 or DDPG, not {algorithm!r}.")
-    options.setdefault("name", getattr(objective, "__name__", type(objective).__name__))
+    options.setdefault("name", name_of(objective))
     space = getattr(objective, "space", {}) if space is None else space
     env = SearchEnv(objective, space, trials, **options)
     arguments = {key: value for key, value in defaults.items() if key in keywords(algorithm)}
@@ -101,9 +101,16 @@ def tune(
         if len(env.trials) < env.budget:
             trainer.fit(model, EnvDataModule(env, eval_episodes=0))
     if (best := env.best) is None:
-        raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}")
-    test = getattr(objective, "test", None)
-    return Search(best, env.trials, float(test(dict(best.settings))) if callable(test) else None)
+        advice = f" Once that is mended, remove {env.log.path}, which keeps these failures." if env.log else ""
+        raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}.{advice}")
+    tested = (
+        run(test, best.number, best.settings, env.trial_seed)
+        if callable(test := getattr(objective, "test", None))
+        else None
+    )
+    if tested and tested.error:
+        warnings.warn(f"The objective's `test` failed: {tested.error}", stacklevel=2)
+    return Search(best, env.trials, tested.loss if tested else None)
 
 
 class _KeepSignals(Callback):

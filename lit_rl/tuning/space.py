@@ -52,7 +52,12 @@ class Range:
 
     def action(self, name: str, value: Any) -> float:
         if self.choices:
-            value = self.choices.index(checks.choice(name, value, *self.choices))
+            logged = json.loads(json.dumps(self.choices))  # in which tuples have become lists
+            value = (
+                logged.index(value)
+                if value in logged
+                else self.choices.index(checks.choice(name, value, *self.choices))
+            )
         check: Any = checks.count if self.integer else checks.number
         number, (first, last) = check(name, value, self.low, self.high), self._ends()
         return (

@@ -7,6 +7,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,12 +36,32 @@ def run(objective: Objective, number: int, settings: dict[str, Any], seed: int) 
         seed_globals((seed * 1_000_003 + number) % 2**32)
         try:
             loss = float(objective(copy.deepcopy(settings)))
-        except Exception as failure:
+        except (Exception, SystemExit) as failure:
+            if isinstance(failure, SystemExit) and _was_stopped(failure):
+                raise
             place = traceback.extract_tb(failure.__traceback__)[-1]
             error = f"{type(failure).__name__}: {failure} ({Path(place.filename).name}, line {place.lineno})"
     if loss is not None and not math.isfinite(loss):
         loss, error = None, f"The loss is {loss}."
     return Trial(number, settings, loss, error, round(time.perf_counter() - started, 4))
+
+
+def _was_stopped(leaving: SystemExit) -> bool:
+    """Whether a Trainer inside the objective left on a signal, as opposed to a script that gave up."""
+    return leaving.code in (None, 130, 143) or isinstance(leaving.__context__, KeyboardInterrupt)
+
+
+def name_of(objective: Any) -> str:
+    """What tells the logs of two objectives apart: its `name`, or its code's, with a partial's plain arguments."""
+    if isinstance(objective, partial):
+        given = json.dumps(
+            [objective.args, objective.keywords], default=lambda value: type(value).__name__, skipkeys=True
+        )
+        return f"{name_of(objective.func)} {given}"
+    if isinstance(name := getattr(objective, "name", None), str):
+        return name
+    name = getattr(objective, "__name__", type(objective).__name__)
+    return f"{name} {objective.__code__.co_names}" if name == "<lambda>" else str(name)
 
 
 class Log:

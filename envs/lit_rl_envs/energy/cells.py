@@ -53,10 +53,9 @@ def _year_first(texts: Texts, day_first: bool | None) -> Texts:
     return (year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + rest).reindex(texts.index).fillna(texts)
 
 
-def numbers(texts: Texts, decimal: str | None, separator: str) -> "pd.Series[float]":
+def numbers(texts: Texts, decimal: str) -> "pd.Series[float]":
     """NaN where a value is missing."""
-    plain = texts.str.replace("[\\s'\u2019]", "", regex=True).str.replace("\u2212", "-")
-    decimal = decimal or _decimal_mark(plain, separator)
+    plain = _bare(texts)
     grouping = "," if decimal == "." else "."
     grouped = plain.str.fullmatch(rf"[+-]?\d{{1,3}}(?:\{grouping}\d{{3}})+(?:\{decimal}\d*)?")
     stray = plain.str.contains(grouping, regex=False) & ~grouped
@@ -66,13 +65,18 @@ def numbers(texts: Texts, decimal: str | None, separator: str) -> "pd.Series[flo
     return values
 
 
-def _decimal_mark(plain: Texts, separator: str) -> str:
-    marked = plain[plain.str.contains("[.,]")]
+def _bare(texts: Texts) -> Texts:
+    return texts.str.replace("[\\s'\u2019]", "", regex=True).str.replace("\u2212", "-")
+
+
+def decimal_mark(texts: Texts, separator: str) -> str:
+    """The one that a file's numbers show."""
+    marked = _bare(texts[texts.str.contains("[.,]")])
     telling = marked[~marked.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")]
     if not telling.empty:
         last = max(".,", key=telling.iloc[0].rfind)
         return last if telling.iloc[0].count(last) == 1 else ".,".replace(last, "")
-    if marked.empty or (separator != ";" and not marked.str.contains(",").any()):
+    if marked.empty or (separator == "," and not marked.str.contains(",").any()):
         return "."
     return _refuse(marked, "may have a decimal or a thousands mark. Set `decimal`")
 

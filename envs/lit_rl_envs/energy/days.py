@@ -21,10 +21,14 @@ class Calendar:
 
     sources: Sequence[tuple[Path, str | None]]
     form: series.Format
+    fill_in: bool
 
     @cached_property
     def measured(self) -> dict[str, series.Days]:
-        return series.read(self.sources, self.form)
+        found = series.read(self.sources, self.form)
+        if any(only is None for _, only in self.sources):  # or a header that is not understood would go unnoticed
+            self._lacking(found)
+        return found
 
     @cached_property
     def _dates(self) -> Dates:
@@ -45,21 +49,24 @@ class Calendar:
         """[B, 24] of each series."""
         return {name: self._series(name, self.measured, dates, rng) for name in series.NAMES}
 
-    def to_solve(self, paths: Sequence[Path], fill_in: bool) -> dict[str, dict[str, Floats]]:
+    def to_solve(self, paths: Sequence[Path]) -> dict[str, dict[str, Floats]]:
         """The series of each whole day in other files."""
         found = series.read([(path, None) for path in paths], self.form)
-        if lacking := [name for name in series.NAMES if name not in found and self.form.scales[name] != 0]:
-            if not fill_in:
-                raise InputError(
-                    f"The files have no column for the {' or '.join(lacking)}. Add one, name it in `columns`, set its "
-                    "scale to 0 if there is none, or set `fill_in` to use the series that training used."
-                )
-            found |= {name: self.measured[name] for name in lacking if name in self.measured}
+        found |= {name: self.measured[name] for name in self._lacking(found) if name in self.measured}
         days = {}
         for date in series.common_dates(found):
             rng = np.random.default_rng(abs(date.astype(int)))
             days[str(date)] = {name: self._series(name, found, np.array([date]), rng)[0] for name in series.NAMES}
         return days
+
+    def _lacking(self, found: Mapping[str, series.Days]) -> list[str]:
+        lacking = [name for name in series.NAMES if name not in found and self.form.scales[name] != 0]
+        if lacking and not self.fill_in:
+            raise InputError(
+                f"The files have no column for the {' or '.join(lacking)}. Add one, name it in `columns`, set its "
+                "scale to 0 if there is none, or set `fill_in` to use a generated series or the one from training."
+            )
+        return lacking
 
     def _series(self, name: str, found: Mapping[str, series.Days], dates: Dates, rng: np.random.Generator) -> Floats:
         if name in found:

@@ -23,7 +23,7 @@ Days: TypeAlias = dict[np.datetime64, Floats]
 """The 24 values of each date."""
 
 NAMES = {"load": r"(?<!net.)(?<!net)(load|demand|consumption)", "pv": "pv|solar|photovolt", "price": "price|tariff"}
-_OTHER_UNIT = r"(?<![a-z])([mg]wh?|wh?)(?![a-z])"
+_POWER = r"(?:[kmg]wh?|(?<![a-z])wh?|(?:kilo)?watts?)(?![a-z])"
 _DATE_AND_VALUE = rf"(?:{cells.DATE}).*[;,\t|]\W*\d|\d\W*[;,\t|]\W*(?:{cells.DATE})"
 _UNIT = r"(?i)\W*(|[kmg]?wh?|\w*/[kmg]?wh|units?)\W*"
 _TOTAL = r"(?i)(totals?|sum|average|mean)\b"
@@ -52,8 +52,10 @@ def read(sources: Sequence[tuple[Path, str | None]], form: Format) -> dict[str, 
         with located(path):
             table, separator = _table(text_of(path))
             when, clocks[path] = _clock(table, form)
-            for name, column in _columns(table, only, form).items():
-                values = cells.numbers(table[column], form.decimal, separator)
+            columns = _columns(table, only, form)
+            decimal = form.decimal or cells.decimal_mark(pd.concat([table[c] for c in columns.values()]), separator)
+            for name, column in columns.items():
+                values = cells.numbers(table[column], decimal)
                 days = _days(when, values, name, column, form, path)
                 if twice := days.keys() & found.setdefault(name, {}).keys():
                     raise InputError(f"an earlier file also has the {name} of {min(twice)}.")
@@ -90,7 +92,8 @@ def _table(text: str) -> tuple[pd.DataFrame, str]:
         raise InputError(f"line {reader.line_num}: {error}.") from None
     dated = (line for line, row in rows.items() if any(re.match(cells.DATE, cell) for cell in row) and any(row[1:]))
     first = next(dated, start + 1)
-    *_, above, named = [[], [], *(row for line, row in rows.items() if line < first and any(row[1:]))]
+    before: list[list[str]] = [[], [], *(row for line, row in rows.items() if line < first and any(row[1:]))]
+    above, named = before[-2:]
     has_units = all(re.fullmatch(_UNIT, cell) for cell in named[1:]) and any(above)
     header = [" ".join(pair).strip() for pair in zip_longest(above, named, fillvalue="")] if has_units else named
     body = {line: row for line, row in rows.items() if line >= first and row != named and not re.match(_TOTAL, row[0])}
@@ -109,18 +112,29 @@ def _clock(table: pd.DataFrame, form: Format) -> tuple["pd.Series[pd.Timestamp]"
     dated, timed = ([c for c in table if re.match(kind, table[c].iloc[0])] for kind in (cells.DATE, r"\d\d?:\d\d"))
     if not dated:
         raise InputError(f"line {table.index[0]} has no column that starts with a date.")
-    texts = table[dated[0]]
-    if timed and not texts.str.contains(":").any():
-        texts = texts + " " + table[timed[0]]
-    for column in dated + timed:
-        del table[column]
+    whole = [column for column in dated if table[column].str.contains(":").any()]
+    column = _time_column([*map(str, whole or timed or dated)], form)
+    texts = table[dated[0]] + " " + table[column] if column in timed else table[column]
+    for other in dated + timed:
+        del table[other]
     when, offsets = cells.times(texts, form.day_first)
+    if offsets is None and re.search(r"(?i)(utc|gmt)(?! ?[+-])", column):
+        offsets = when - when
     if form.stamps != "end" and (late := texts.str.contains(r"[ T]24:00")).any():
         raise InputError(f"line {late.idxmax()} has 24:00, so times mark the readings' ends. Set `stamps` to 'end'.")
     if offsets is not None and form.timezone:
         when = (when - offsets).dt.tz_localize("UTC").dt.tz_convert(form.timezone).dt.tz_localize(None)
     when = when.dt.round("min") - pd.Timedelta(minutes=int(form.stamps == "end"))
     return when, None if offsets is None else set(offsets)
+
+
+def _time_column(names: list[str], form: Format) -> str:
+    wanted = "end|to$" if form.stamps == "end" else "start|begin|from"
+    pattern = rf"^{re.escape(form.columns['time'])}$" if "time" in form.columns else wanted
+    chosen = names if len(names) == 1 else [name for name in names if re.search(pattern, name, re.IGNORECASE)]
+    if len(chosen) != 1:
+        raise InputError(f"{names} all hold times. Name the one to use as `time` in `columns`.")
+    return chosen[0]
 
 
 def _columns(table: pd.DataFrame, only: str | None, form: Format) -> dict[str, str]:
@@ -140,10 +154,10 @@ def _columns(table: pd.DataFrame, only: str | None, form: Format) -> dict[str, s
 
 
 def _days(when: Any, values: Any, name: str, column: str, form: Format, path: Path) -> Days:
-    scale, header = form.scales[name], column.lower()
-    if scale is None and re.search(_OTHER_UNIT, header):
+    scale, (*_, unit) = form.scales[name], ["kw", *re.findall(_POWER, column.lower())]
+    if scale is None and not unit.startswith("k"):
         raise InputError(f"{column!r} is not in kW or kWh. Set `{name}_scale`.")
-    sums = name != "price" and (form.readings == "energy" if form.readings else "wh" in header)
+    sums = name != "price" and (form.readings == "energy" if form.readings else unit.endswith("wh"))
     days, faults = {}, []
     for date, minutes, readings in _by_date(when, values * (1.0 if scale is None else scale)):
         if fault := _fault(minutes):

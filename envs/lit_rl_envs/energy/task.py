@@ -36,20 +36,20 @@ class EnergyDispatch(TensorTask):
 
     Args:
         series: CSV files with any of the three series, in columns whose names say which.
-        load: A CSV file of the load alone. A series that no file has is generated.
+        load: A CSV file of the load alone. Without `series`, one that has no file is generated.
         pv: Likewise.
         price: Likewise.
         load_scale: What turns the load into kW (or kWh, for `readings` of energy).
         pv_scale: Likewise. 0 stands for no PV.
         price_scale: What turns prices into the generators' currency for a kWh.
         price_floor: Lower prices are raised to this, after scaling.
-        columns: The header of each of `load`, `pv` and `price` whose name does not tell.
+        columns: The header of each of `time`, `load`, `pv` and `price` whose name does not tell.
         readings: Whether values finer than hourly are averaged or summed. By default summed if the header has "Wh".
         stamps: Whether a time marks the start or the end of its reading.
         timezone: Where the site is, such as "Europe/Berlin". Times with a UTC offset are converted to it.
         day_first: Whether 01/02/2024 is in February. Needed only where a file does not show it.
         decimal: The decimal mark. Likewise.
-        fill_in: When solving, take a series that the files lack from `series`, `load`, `pv`, `price` or the generator.
+        fill_in: Generate a series that `series` lacks. When solving, take one that the files lack as training did.
         days: "auto" trains on days 1 to 19 of each month, and evaluates on the rest.
         horizon: For how many coming hours the observation has prices and a forecast of the net load.
         forecast_error: The forecast's deviation, as a share of the load and of the PV.
@@ -103,7 +103,10 @@ class EnergyDispatch(TensorTask):
         form = Format(
             {name: scale and checks.number(f"{name}_scale", scale, -math.inf) for name, scale in scales.items()},
             price_floor and checks.number("price_floor", price_floor, -math.inf),
-            {checks.choice("a key of columns", name, *NAMES): str(header) for name, header in (columns or {}).items()},
+            {
+                checks.choice("a key of columns", name, "time", *NAMES): str(header)
+                for name, header in (columns or {}).items()
+            },
             checks.choice("readings", readings, None, "power", "energy"),
             checks.choice("stamps", stamps, "start", "end"),
             timezone,
@@ -112,8 +115,8 @@ class EnergyDispatch(TensorTask):
         )
         shared = [(path, None) for path in ([series] if isinstance(series, str | Path) else series)]
         own = zip((load, pv, price), NAMES, strict=True)
-        self.calendar = Calendar([(Path(path), name) for path, name in (*shared, *own) if path], form)
-        self.fill_in, self.days = fill_in, checks.choice("days", days, "auto", "training", "evaluation", "all")
+        self.calendar = Calendar([(Path(path), name) for path, name in (*shared, *own) if path], form, fill_in)
+        self.days = checks.choice("days", days, "auto", "training", "evaluation", "all")
         self.horizon = checks.count("horizon", horizon, 0, HOURS - 1)
         self.forecast_error = checks.number("forecast_error", forecast_error)
         units = GENERATORS if generators is None else tuple(map(Generator.of, generators))
@@ -232,7 +235,7 @@ class EnergyDispatch(TensorTask):
     def read_all(self, paths: Sequence[Path]) -> Sequence[Problem]:
         """One problem for each whole day. The files may each hold other series or other days."""
         charge, problems = sum(self.charges) / 2, []
-        for date, values in self.calendar.to_solve(paths, self.fill_in).items():
+        for date, values in self.calendar.to_solve(paths).items():
             rows, rng = {name: part[None] for name, part in values.items()}, np.random.default_rng([*date.encode()])
             problems.append(Problem(date, self._instance(rows, np.array([charge]), rng), Day(**values, charge=charge)))
         return problems

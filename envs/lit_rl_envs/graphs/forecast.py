@@ -1,6 +1,7 @@
 """A graph attention network (Veličković et al. 2018) that forecasts each node's next value."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -71,6 +72,8 @@ class GraphForecast:
         self.lags, self.steps = checks.count("lags", lags), checks.count("steps", steps)
         self.batch_size, self.seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0, 2**32)
         signal = signals.generate(0) if data is None else signals.read(Path(data))
+        checksum = zlib.crc32(signal.edges.tobytes() + signal.values.tobytes())
+        self.name = f"GraphForecast(data {checksum}, {lags=}, {steps=}, {batch_size=}, {seed=})"
         values, count = torch.from_numpy(signal.values), len(signal.values) - self.lags
         if count < 10:
             raise InputError(f"The series has {len(values)} times. With {self.lags} lags it needs {self.lags + 10}.")

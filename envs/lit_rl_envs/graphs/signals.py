@@ -49,12 +49,15 @@ def read(path: Path) -> Signal:
             names if isinstance(names, dict) else {str(name): at for at, name in enumerate(listed(names, "`node_ids`"))}
         )
         pairs = [listed(edge, "an edge", 2) for edge in listed(need(record, "edges"), "`edges`")]
+        ends = {str(end) for pair in pairs for end in pair}
+        if ends - names.keys() and any(str(names[end]) != end for end in ends & names.keys() if end.isdecimal()):
+            raise InputError(f"`node_ids` are numbers, so edges must use them, but {min(ends - names.keys())} is none.")
         edges = [[_column(end, names, count) for end in pair] for pair in pairs]
     return Signal(np.array(edges, np.int64).reshape(-1, 2).T, np.array(values))
 
 
 def _column(end: Any, names: dict[str, Any], count: int) -> int:
-    column = names.get(end, int(end) if end.isdecimal() else end) if isinstance(end, str) else end
+    column = names.get(str(end), int(end) if str(end).isdecimal() else end)
     if column not in range(count):
         raise InputError(f"an edge names {end!r}, which is neither in `node_ids` nor a column from 0 to {count - 1}.")
     return int(column)

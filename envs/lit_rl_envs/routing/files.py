@@ -64,6 +64,8 @@ def read(path: Path, kind: str) -> list[Map]:
 
 def _from_json(name: str, record: dict[str, Any], kind: str) -> Map:
     _check_kind("CVRP" if "demand" in record else "TSP", kind)
+    if extra := [key for key in (*_CONSTRAINTS, "time_windows") if record.get(key)]:
+        raise InputError(f"`{extra[0]}` is a constraint that solutions would not keep. Remove it to go without.")
     found = Map(name, np.array([point(each, "a point") for each in listed(need(record, "coords"), "`coords`")]))
     if kind == "CVRP":
         found.demand = [whole(each, "a demand") for each in listed(record["demand"], "`demand`", len(found.points))]

@@ -83,7 +83,7 @@ def _outlook(instance: Batch, state: Batch, end: Tensor, machines: Tensor) -> Te
     """[B, K, M] The soonest that all could end by way of a candidate's `heir`, given what is placed already."""
     task = state["candidate"]
     heir = instance["heir"].gather(1, task)
-    edge = instance["transfer"].flatten(1).gather(1, task * instance["rank"].shape[1] + heir)[..., None, None]
+    edge = instance["transfer"][torch.arange(len(task), device=task.device).unsqueeze(1), task, heir, None, None]
     ready = torch.maximum(rows(state["arrival"], heir), state["free"].unsqueeze(1)).unsqueeze(2)
     rest = (rows(instance["run"], heir) + rows(instance["ahead"], heir)).unsqueeze(2)
     by_heir = (torch.maximum(ready, end.unsqueeze(3) + edge * (machines.unsqueeze(1) != machines)) + rest).amin(3)

@@ -1,0 +1,18 @@
+model:
+  class_path: PPO
+  init_args:
+    total_timesteps: 24_000_000
+    learning_rate: {kind: linear, start: 1.5e-3}
+    n_steps: 24
+    batch_size: 1024
+    n_epochs: 5
+    gamma: 0.97
+    gae_lambda: 0.85
+    net_arch: [64, 64]
+    activation_fn: ReLU
+    log_std_init: -1
+data:
+  env: lit_rl/EnergyDispatch-v0
+  env_kwargs: {horizon: 4}
+  num_envs: 512
+  eval_episodes: 256
