@@ -1,13 +1,15 @@
 model:
   class_path: PPO
   init_args:
-    total_timesteps: 24_000_000
-    learning_rate: {kind: linear, start: 1.5e-3}
+    total_timesteps: 20_000_000
+    learning_rate: {kind: cosine, start: 2e-3}
     n_steps: 24
     batch_size: 1024
-    n_epochs: 5
+    n_epochs: 4
     gamma: 0.97
-    gae_lambda: 0.85
+    gae_lambda: 0.8
+    ent_coef: {kind: linear, start: 0.03, end_fraction: 0.7}
+    squash_output: true
     net_arch: [64, 64]
     activation_fn: ReLU
     log_std_init: -1
