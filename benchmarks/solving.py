@@ -99,7 +99,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     parser.add_argument("--ckpt_path", help="in place of the pretrained weights")
-    parser.add_argument("--samples", type=int, default=4096, help="for coalitions")
+    parser.add_argument("--samples", type=int, default=3072, help="for coalitions")
     options = parser.parse_args()
     for chosen in options.tasks:
         print(chosen)
