@@ -17,7 +17,7 @@ from lit_rl_envs.graphs import signals
 try:
     from torch_geometric.nn import GATConv
 except ImportError as error:
-    raise InputError('The graph objective needs PyTorch Geometric: pip install "lit-rl[graphs]".') from error
+    raise InputError("The graph objective needs torch-geometric, which the extra `graphs` installs.") from error
 
 SHARES = (0.7, 0.85)
 """Where the training times end, and where the validation times do."""
