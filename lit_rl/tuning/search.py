@@ -5,7 +5,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -90,14 +90,14 @@ def tune(
     arguments |= {"total_timesteps": env.budget, "compile": False, "num_threads": torch.get_num_threads()}
     if unknown := set(algorithm_kwargs or ()).difference(keywords(algorithm)):
         raise InputError(f"{algorithm.__name__} has no argument `{min(unknown)}`.")
-    with isolate_rng(), suppress(BudgetSpent):
+    with isolate_rng(), closing(_KeepSignals()) as signals, suppress(BudgetSpent):
         seed_globals(env.trial_seed)
         model = algorithm(**arguments | dict(algorithm_kwargs or {}))
         with _quiet():
             off: dict[str, Any] = dict.fromkeys(
                 ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
             )
-            trainer = Trainer(accelerator="cpu", devices=1, callbacks=[_KeepSignals()], **off)
+            trainer = Trainer(accelerator="cpu", devices=1, callbacks=[signals], **off)
         if len(env.trials) < env.budget:
             trainer.fit(model, EnvDataModule(env, eval_episodes=0))
     if (best := env.best) is None:
@@ -120,6 +120,10 @@ class _KeepSignals(Callback):
         self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def on_train_epoch_start(self, *args: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Put the caller's handlers back. After Ctrl-C, Lightning would leave it ignored."""
         for number, handler in self._handlers.items() if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, handler)
 
