@@ -124,9 +124,9 @@ class Algorithm(LightningModule, ABC):
         """Go back to step 0, with the weights as they are."""
         self.env_steps, self.policy.needs_mask = 0, False
 
-    def compiled_method(self, method: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
+    def compiled_method(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """During `fit`, a bound method of tensors that is compiled if the updates are."""
-        return self._compiler.wrap(method, differentiable)
+        return self._compiler.wrap(method)
 
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
         """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""

@@ -18,7 +18,7 @@ from lit_rl_datamodules.datamodule import TRAINING_SEEDS
 from lit_rl_datamodules.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.rollout import Episode
 from lit_rl_datamodules.spaces import Tree, tree_map
-from lit_rl_datamodules.tasks import joined
+from lit_rl_datamodules.tasks import joined, reversed_axes
 
 SAMPLED_SIZE = 8
 """Episodes in a sampled group, by default."""
@@ -42,9 +42,9 @@ class Decisions(NamedTuple):
         """Up to `rows` of each instance's at a time, or if `padded` just so many, column-major."""
 
         def cut(part: Tensor) -> Tensor:
-            piece = _reversed(part[:, first : first + rows].transpose(0, 1))  # [..., B, rows]
+            piece = reversed_axes(part[:, first : first + rows].transpose(0, 1))  # [..., B, rows]
             filling = piece[..., -1:].expand(*piece.shape[:-1], rows - piece.shape[-1] if padded else 0)
-            return _reversed(torch.cat([piece, filling], -1)).transpose(0, 1)
+            return reversed_axes(torch.cat([piece, filling], -1)).transpose(0, 1)
 
         for first in range(0, self.real.shape[1], rows):
             piece: Decisions = tree_map(cut, self)
@@ -67,7 +67,7 @@ class Groups:
     @staticmethod
     def of(constant: Tree, turns: Sequence[Turn], size: int, skip_forced: bool) -> "Groups":
         """Gather turns. With `skip_forced`, a step whose mask allows one action is left out: it has no gradient."""
-        steps: Turn = tree_map(lambda *parts: torch.cat([_reversed(part) for part in parts], -1), *turns)
+        steps: Turn = tree_map(lambda *parts: torch.cat([reversed_axes(part) for part in parts], -1), *turns)
         matters = live = steps.live.view(len(turns), -1)
         if skip_forced and steps.mask is not None:
             matters = live & (steps.mask.sum(0, dtype=torch.int32) > 1).view_as(live)
@@ -77,7 +77,7 @@ class Groups:
         order = (~matters).argsort(dim=1, stable=True)[:, :rows]
         chosen = place.gather(1, order).flatten()
         seen, mask, sample = tree_map(
-            lambda part: _reversed(part.gather(-1, chosen.expand(*part.shape[:-1], -1))).unflatten(0, order.shape),
+            lambda part: reversed_axes(part.gather(-1, chosen.expand(*part.shape[:-1], -1))).unflatten(0, order.shape),
             steps[:3],
         )
         decisions = Decisions(seen, mask, sample, order % size, matters.gather(1, order))
@@ -178,10 +178,6 @@ class GroupDataset(IterableDataset[Groups]):
         if self._distinct and not self.size:
             size = max(2, self.collector.envs.masks.width if mask is None else int(mask.sum(1).max()))
         return Grouping(size, self.generator, self._distinct)
-
-
-def _reversed(tensor: Tensor) -> Tensor:
-    return tensor.permute(list(range(tensor.ndim))[::-1])
 
 
 def _joined(waves: Sequence[Groups], instances: int) -> Groups:

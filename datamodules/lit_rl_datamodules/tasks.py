@@ -143,8 +143,11 @@ def moved(instance: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
 
 def column_major(tensor: Tensor) -> Tensor:
     """With the rows adjacent in memory, where they fill the processor's vectors however short the other axes are."""
-    axes = list(range(tensor.ndim))[::-1]
-    return stored(tensor.permute(axes)).permute(axes)
+    return reversed_axes(stored(reversed_axes(tensor)))
+
+
+def reversed_axes(tensor: Tensor) -> Tensor:
+    return tensor.permute(list(range(tensor.ndim))[::-1])
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -155,8 +158,7 @@ def stored(tensor: Tensor) -> Tensor:
 
 def columns(parts: Sequence[Tensor]) -> Tensor:
     """`torch.stack(parts, -1)`, column-major."""
-    axes = list(range(parts[0].ndim + 1))[::-1]
-    return torch.stack([part.permute(axes[1:]) for part in parts]).permute(axes)
+    return reversed_axes(torch.stack([reversed_axes(part) for part in parts]))
 
 
 def joined(batches: Sequence[Tree]) -> Tree:

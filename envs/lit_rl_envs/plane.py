@@ -12,8 +12,8 @@ MAX_NODES = 2000
 """The policy's time grows with the square of this number."""
 
 
-def features(*shape: int, low: float = -1e6, high: float = 1e6) -> spaces.Box:
-    return spaces.Box(low, high, shape, np.float32)
+def features(*shape: int) -> spaces.Box:
+    return spaces.Box(-1e6, 1e6, shape, np.float32)
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
