@@ -1,53 +1,24 @@
-"""Reinforcement learning as PyTorch Lightning modules."""
+"""Reinforcement learning as PyTorch Lightning modules.
 
-from lit_rl.algorithm import Algorithm, load
-from lit_rl.algorithms.ddpg import DDPG
-from lit_rl.algorithms.dqn import DQN
-from lit_rl.algorithms.pomo import POMO
-from lit_rl.algorithms.ppo import PPO
-from lit_rl.algorithms.sac import SAC
-from lit_rl.algorithms.td3 import TD3
-from lit_rl.run_dir import RunDir
-from lit_rl.solving import Solver, solve
-from lit_rl.tuning.env import SearchEnv
-from lit_rl.tuning.search import tune
-from lit_rl_datamodules import (
-    Cycle,
-    EnvDataModule,
-    Episode,
-    Groups,
-    InputError,
-    Problem,
-    Rollout,
-    TaskEnv,
-    TensorTask,
-    Transitions,
-    register_task,
-)
+The names of `lit_rl.public` are imported on first use, so that `lit-rl --help` does not wait for PyTorch.
+"""
 
-__all__ = [
-    "DDPG",
-    "DQN",
-    "POMO",
-    "PPO",
-    "SAC",
-    "TD3",
-    "Algorithm",
-    "Cycle",
-    "EnvDataModule",
-    "Episode",
-    "Groups",
-    "InputError",
-    "Problem",
-    "Rollout",
-    "RunDir",
-    "SearchEnv",
-    "Solver",
-    "TaskEnv",
-    "TensorTask",
-    "Transitions",
-    "load",
-    "register_task",
-    "solve",
-    "tune",
-]
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lit_rl.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # `from lit_rl import engine` asks here first, while that module may be what `public` is waiting for.
+        if name == "__all__" or not (name.startswith("_") or find_spec(f"lit_rl.{name}")):
+            public = import_module("lit_rl.public")
+            globals().update({key: getattr(public, key) for key in (*public.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

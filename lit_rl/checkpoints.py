@@ -2,8 +2,8 @@
 
 import copy
 import os
-import sys
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -46,7 +46,7 @@ def _packed_callbacks(states: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _class_name(cls: type) -> str:
-    return cls.__name__ if getattr(sys.modules["lit_rl"], cls.__name__, None) is cls else name_of(cls)
+    return cls.__name__ if getattr(import_module("lit_rl.algorithms"), cls.__name__, None) is cls else name_of(cls)
 
 
 def _header(model: "Algorithm") -> dict[str, Any]:
@@ -71,7 +71,7 @@ def algorithm_class(checkpoint: Mapping[str, Any], wanted: type[A], base: type) 
     """The class to load as. An unknown class gives way to `wanted`, unless that is the abstract `base`."""
     load_plugins()
     name = checkpoint[KEY]["algorithm"]
-    saved = find_imported(name, base, sys.modules["lit_rl"])
+    saved = find_imported(name, base, import_module("lit_rl.algorithms"))
     if saved is None and wanted is base:
         raise InputError(
             f"The checkpoint was trained with {name}, which is not imported, and a checkpoint never imports "
@@ -119,7 +119,7 @@ def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, 
 def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
     """Refuse arguments under which the saved weights would mean something else."""
     saved, name = checkpoint[MODEL_KEY], checkpoint[KEY]["algorithm"]
-    if name in vars(sys.modules["lit_rl"]) and name != _family(type(model)):
+    if name in vars(import_module("lit_rl.algorithms")) and name != _family(type(model)):
         raise InputError(f"The checkpoint holds a {name}, not a {type(model).__name__}. Use `lit_rl.load`.")
     for name in model.fixed_arguments:
         old, new = saved.get(name), model.arguments.get(name)
@@ -157,7 +157,7 @@ def options_differ(model: "Algorithm", checkpoint: Mapping[str, Any]) -> bool:
 
 def _family(cls: type) -> str:
     """The name of the nearest class that lit_rl exports. DDPG is built on TD3, but is another algorithm."""
-    return next(base.__name__ for base in cls.__mro__ if _class_name(base) == base.__name__)
+    return next((base.__name__ for base in cls.__mro__ if _class_name(base) == base.__name__), "Algorithm")
 
 
 def _differ(name: str, old: Any, new: Any) -> bool:

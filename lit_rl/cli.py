@@ -1,280 +1,50 @@
-"""The command `lit-rl`."""
+"""The command `lit-rl`. It imports PyTorch only once it knows which subcommand to run."""
 
 import argparse
-import errno
-import os
-import re
+import gc
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-import torch
-import yaml
-from lightning import Trainer
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
-
-from lit_rl import checkpoints, solve_command
-from lit_rl.algorithm import Algorithm
-from lit_rl.callbacks.config import SaveResolvedConfig
-from lit_rl.callbacks.files import Best, Last
-from lit_rl.internals import PlainCLI
-from lit_rl.run_dir import RunDir
-from lit_rl.tuning import command as tune_command
-from lit_rl_datamodules import EnvDataModule, InputError, checks
-from lit_rl_datamodules.factory import different_tasks
-from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
-from lit_rl_datamodules.plain import UNSAVED
-
-COMMANDS = {
-    "fit": "Train an agent, or continue from --ckpt_path. `--model.help PPO` lists an algorithm's options.",
-    "validate": "Play the validation episodes with the agent in --ckpt_path.",
-    "test": "The same on other seeds.",
-}
-OTHER_COMMANDS = {"solve": solve_command, "tune": tune_command}
-"""Those that are no method of the Trainer."""
-PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
-
-
-@contextmanager
-def _as_message() -> Iterator[None]:
-    """End with a user's mistake in words, without a traceback."""
-    try:
-        yield
-    except (InputError, MisconfigurationException) as error:
-        sys.exit(f"lit-rl: error: {error}")
-    except OSError as error:
-        if error.errno not in (
-            errno.EACCES,
-            errno.EDQUOT,
-            errno.EEXIST,
-            errno.EFBIG,
-            errno.EISDIR,
-            errno.ENOSPC,
-            errno.ENOTDIR,
-            errno.EROFS,
-        ):
-            raise
-        sys.exit(f"lit-rl: error: {error}")
+from lit_rl.commands import COMMANDS
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Run the command line, with the working folder importable."""
+    """Run the command line, or `args`, with the working folder importable."""
+    given = sys.argv[1:] if args is None else list(args)
+    command = COMMANDS[_parser().parse_args(given[:1]).command]
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
-    pages = {name: {"description": text, "usage": f"lit-rl {name} [options]"} for name, text in COMMANDS.items()}
-    more = " ".join(f"`lit-rl {name}`: {command.DESCRIPTION}" for name, command in OTHER_COMMANDS.items())
-    given = sys.argv[1:] if args is None else list(args)
-    with _as_message():
-        if given and given[0] in OTHER_COMMANDS:
-            OTHER_COMMANDS[given[0]].main(given[1:])
-            return
-        CLI(
-            Algorithm,
-            EnvDataModule,
-            subclass_mode_model=True,
-            save_config_callback=SaveResolvedConfig,
-            save_config_kwargs={"save_to_log_dir": False},
-            parser_kwargs={
-                "prog": "lit-rl",
-                "description": "Reinforcement learning with PyTorch Lightning.",
-                "epilog": more,
-                **pages,
-            },
-            seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            args=None if args is None else list(args),
-        )
+    with _kept_for_good() if args is None else nullcontext():
+        module = import_module(f"lit_rl.commands.{command.module}")
+        from lit_rl.commands.errors import as_message
+    with as_message():
+        if command.module == "trainer":
+            module.main(None if args is None else given)  # LightningCLI wants to read `sys.argv` for itself
+        else:
+            module.main(given[1:])
 
 
-class CLI(PlainCLI):
-    """LightningCLI, where a checkpoint supplies whatever the flags and configs leave out.
-
-    A checkpoint's values never pass through the parser, which imports what strings name.
-    """
-
-    best: Best | None = None
-    last: Last | None = None
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        stock = LightningCLI.subcommands()
-        return {name: stock[name] | {"weights_only"} for name in COMMANDS}
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add = parser.add_argument
-        add("--init_from", type=str | None, help="For fit: start a new run from this checkpoint's weights.")
-        add("--run_dir", type=str | None, help="For fit: the run's folder. If it holds a run, that continues.")
-        add("--best.monitor", type=str | None, help="The logged value that picks best.ckpt (val/return).")
-        add("--best.mode", choices=("max", "min"), default="max", help="Whether more or less of it is better.")
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        assert args is None or isinstance(args, list)
-        given = sys.argv[1:] if args is None else args
-        command, flags = given[:1], given[1:]
-        found = _peek(flags)
-        self.run_dir = RunDir(str(found["run_dir"])) if found.get("run_dir") and command == ["fit"] else None
-        if self.run_dir and (last := self.run_dir.last):
-            if given_source := found.get("ckpt_path") or found.get("init_from"):
-                rank_zero_info(f"{self.run_dir.path} already holds a run, which continues in place of {given_source}.")
-            found.update(ckpt_path=last, init_from=None)
-            flags = [*flags, "--init_from=null"]
-        if found.get("ckpt_path") and found.get("init_from"):
-            raise InputError("Give --ckpt_path to continue a run or --init_from to start one, not both.")
-        self.source = str(found.get("ckpt_path") or found.get("init_from") or "")
-        if command in (["validate"], ["test"]):
-            if not found.get("ckpt_path") and not {"-h", "--help", "--print_config"} & set(flags):
-                raise InputError(f"`{command[0]}` needs --ckpt_path.")
-            flags = ["--trainer.logger=false", *flags]
-        if self.source:
-            self.checkpoint, self.flags = read_checkpoint(self.source), flags
-            self.checkpoint.pop(RUN_KEY, None)
-            # The source comes last, where a config's null cannot cancel it.
-            source = f"--{'ckpt_path' if found.get('ckpt_path') else 'init_from'}={self.source}"
-            flags = [*_saved_flags(self.checkpoint, found, command == ["fit"]), *flags, source]
-            self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
-        self.config = parser.parse_args(command + flags)
-        self.options = self.config[self.config.subcommand]
-
-    def before_instantiate_classes(self) -> None:
-        self.parser.add_instantiator(self._make_model, Algorithm)
-        if self.source:
-            self.parser.add_instantiator(self._load_task, EnvDataModule)
-
-    @_as_message()  # before the parser can bury the error in one of its own
-    def _make_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
-        if not self.source:
-            return cls(**kwargs)
-        load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
-        return load(self.checkpoint, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
-
-    def _load_task(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
-        saved = self.checkpoint[DATA_KEY]
-        chosen = self._chosen("data", kwargs, saved)
-        if "env" in chosen and self.options.init_from:
-            return cls(**chosen)
-        task = cls.load_from_checkpoint(self.checkpoint, **chosen)
-        changed = "env_kwargs" in chosen or different_tasks(self.checkpoint[KEY]["task"], task.factory.identity)
-        for name in ("eval_env", "eval_env_kwargs"):
-            if changed and self.subcommand != "fit" and saved[name] and name not in chosen:
-                raise InputError(f"The saved `{name}` would override your flags. Set --data.{name}, if only to null.")
-        return task
-
-    def _chosen(self, section: str, parsed: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that the user gave. A flag for one key of a dict leaves its other saved keys."""
-        chosen = {}
-        for name in vars(self.explicit.get(section) or argparse.Namespace()).keys() & parsed.keys():
-            one_key = re.compile(rf"--{section.split('.')[0]}(\.init_args)?\.{name}\.")
-            if isinstance(saved.get(name), dict) and any(map(one_key.match, self.flags)):
-                chosen[name] = saved[name] | parsed[name]
-            elif parsed[name] != UNSAVED:
-                chosen[name] = parsed[name]
-        return chosen
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = self.config_init[self.subcommand].trainer
-        callbacks = settings.callbacks or []
-        callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
-        folder = self.run_dir.checkpoints if self.run_dir else None
-        if self.run_dir:
-            if settings.enable_checkpointing is False or settings.barebones:
-                raise InputError("--run_dir needs checkpoints, but the Trainer's settings turn them off.")
-            kwargs["default_root_dir"] = self.run_dir.path
-            if settings.logger in (None, True):
-                kwargs["logger"] = self.run_dir.logger()
-        if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
-            best = self.options.best
-            if (best.monitor or "").startswith("val/") and not self.datamodule.validates:
-                raise InputError(f"--best.monitor is {best.monitor}, but validation is off.")
-            if best.monitor or self.datamodule.validates:
-                self.best = Best(best.monitor or "val/return", best.mode, folder)
-            self.last = Last(folder)
-            callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
-        try:
-            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"The Trainer refuses its settings: {error}") from error
-        if self.last and not (folder or trainer.loggers):  # or each run would overwrite the one before
-            fresh = Path(CSVLogger(trainer.default_root_dir).log_dir) / "checkpoints"
-            for callback in filter(None, (self.last, self.best)):
-                callback.dirpath = str(fresh.resolve())
-        return trainer
-
-    def fit(self, **kwargs: Any) -> None:
-        self.checkpoint = {}  # which would keep the old file open
-        self.trainer.fit(weights_only=True, **kwargs)
-
-    def validate(self, ckpt_path: str, **kwargs: Any) -> None:
-        self.trainer.validate(**kwargs)
-
-    def test(self, ckpt_path: str, **kwargs: Any) -> None:
-        self.trainer.test(**kwargs)
-
-    @rank_zero_only
-    def after_fit(self) -> None:
-        metrics = self.trainer.callback_metrics
-        shown = [f"{name} {metrics[name]:.6g}" for name in ("val/return", "train/return") if name in metrics]
-        print(", ".join([f"Finished at {self.model.env_steps:,} steps", *shown]))
-        if self.best and self.best.best_model_score is not None:
-            print(f"best: {self.best.best_model_path} ({self.best.monitor} {self.best.best_model_score:.6g})")
-        if self.last and self.last.best_model_path:
-            print(f"last: {self.last.best_model_path}")
-        if self.best and metrics and self.best.monitor not in metrics:
-            raise InputError(f"There is no best.ckpt, because {self.best.monitor} was never logged.")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "lit-rl",
+        description="Reinforcement learning with PyTorch Lightning.",
+        epilog="Each command has its own --help. `lit-rl fit --model.help PPO` lists an algorithm's options.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.description)
+    return parser
 
 
-def _peek(flags: Sequence[str]) -> dict[str, Any]:
-    """The checkpoint and the model that flags and configs name, before the real parser can run."""
-    found: dict[str, Any] = {}
-
-    class Note(argparse.Action):
-        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-            if self.dest != "config":
-                found[self.dest] = None if value == "null" else value
-                return
-            try:
-                config = yaml.safe_load(Path(value).read_bytes())
-            except (OSError, yaml.YAMLError):
-                return  # the real parser reports it
-            found.update({key: item for key, item in config.items() if item} if isinstance(config, dict) else {})
-
-    parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
-    for names in (("--config", "-c"), ("--ckpt_path",), ("--init_from",), ("--run_dir",), ("--model",)):
-        parser.add_argument(*names, action=Note)
-    parser.parse_known_args(flags)
-    return found
-
-
-def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) -> list[str]:
-    """Flags for the few saved settings that the parser needs. The user's own come later, and win."""
-    header = checkpoint[KEY]
-    flags = [f"--data.env={UNSAVED}"]
-    model = found.get("model")
-    if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-        cls = checkpoints.algorithm_class(checkpoint, Algorithm, Algorithm)  # type: ignore[type-abstract]
-        flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
-    if found.get("ckpt_path"):
-        flags.append(f"--trainer.precision={checks.choice('precision', header['precision'], *PRECISIONS)}")
-        if fits:
-            flags += _device_flags(header)
-        if header["seed"] is not None:
-            flags.append(f"--seed_everything={int(header['seed'])}")
-        for state in checkpoint.get("callbacks", {}).values():
-            choice = state.get("choice", {}) if isinstance(state, dict) else {}
-            if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
-                flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
-    return flags
-
-
-def _device_flags(header: dict[str, Any]) -> list[str]:
-    """The saved run's devices, if this machine has them. Several machines need their launcher's flags."""
-    kind, devices = header.get("accelerator", "cpu"), int(header["devices"])
-    available = {"cpu": os.cpu_count() or 1, "cuda": torch.cuda.device_count()}.get(kind, 0)
-    if header["num_nodes"] > 1 or devices > available:
-        return []
-    return [f"--trainer.accelerator={kind}", f"--trainer.devices={devices}"]
+@contextmanager
+def _kept_for_good() -> Iterator[None]:
+    """Hide what is made here from the garbage collector, whose searches take a third of the imports' time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

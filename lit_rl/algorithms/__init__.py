@@ -1,1 +1,10 @@
-"""One file for each algorithm: its networks, its losses and the order of its updates."""
+"""One file for each algorithm."""
+
+from lit_rl.algorithms.ddpg import DDPG
+from lit_rl.algorithms.dqn import DQN
+from lit_rl.algorithms.pomo import POMO
+from lit_rl.algorithms.ppo import PPO
+from lit_rl.algorithms.sac import SAC
+from lit_rl.algorithms.td3 import TD3
+
+__all__ = ["DDPG", "DQN", "POMO", "PPO", "SAC", "TD3"]

@@ -9,12 +9,12 @@ from typing import Any, get_args
 
 from jsonargparse import ArgumentParser
 
+from lit_rl.commands import COMMANDS
 from lit_rl.solving import Decoding, Solver
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.names import import_named
 
-DESCRIPTION = "Solve the instances in files with the agent in --ckpt_path, and print a line of JSON for each."
 PLOT_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
@@ -40,7 +40,7 @@ def main(args: Sequence[str]) -> None:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="lit-rl solve", description=DESCRIPTION)
+    parser = ArgumentParser(prog="lit-rl solve", description=COMMANDS["solve"].description)
     add = parser.add_argument
     add("--ckpt_path", required=True, help="A checkpoint that was trained on a tensor task.")
     add("--instances", required=True, nargs="+", metavar="FILE", help="Files in the task's format.")

@@ -8,13 +8,13 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
+from lit_rl import algorithms
+from lit_rl.commands import COMMANDS
 from lit_rl.tuning.search import tune
 from lit_rl.tuning.trials import Objective, Trial
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.names import import_named
-
-DESCRIPTION = "Search an objective's settings within a budget of trials, and print the best as JSON."
 
 
 def main(args: Sequence[str]) -> None:
@@ -24,7 +24,7 @@ def main(args: Sequence[str]) -> None:
         _objective(options.objective, keywords),
         options.space,
         options.trials,
-        algorithm=import_named("model", options.model, sys.modules["lit_rl"]),
+        algorithm=import_named("model", options.model, algorithms),
         algorithm_kwargs=options.model_kwargs,
         name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
         on_trial=_show,
@@ -54,7 +54,7 @@ def _show(trial: Trial, best: Trial | None) -> None:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="lit-rl tune", description=DESCRIPTION)
+    parser = ArgumentParser(prog="lit-rl tune", description=COMMANDS["tune"].description)
     add = parser.add_argument
     table: dict[str, Any] = {"type": dict[str, Any], "metavar": "YAML"}
     names = ", ".join(entry.name for entry in entry_points(group="lit_rl.objectives"))

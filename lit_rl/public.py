@@ -1,0 +1,48 @@
+"""The names that `lit_rl` offers."""
+
+from lit_rl.algorithm import Algorithm, load
+from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
+from lit_rl.run_dir import RunDir
+from lit_rl.solving import Solver, solve
+from lit_rl.tuning.env import SearchEnv
+from lit_rl.tuning.search import tune
+from lit_rl_datamodules import (
+    Cycle,
+    EnvDataModule,
+    Episode,
+    Groups,
+    InputError,
+    Problem,
+    Rollout,
+    TaskEnv,
+    TensorTask,
+    Transitions,
+    register_task,
+)
+
+__all__ = [
+    "DDPG",
+    "DQN",
+    "POMO",
+    "PPO",
+    "SAC",
+    "TD3",
+    "Algorithm",
+    "Cycle",
+    "EnvDataModule",
+    "Episode",
+    "Groups",
+    "InputError",
+    "Problem",
+    "Rollout",
+    "RunDir",
+    "SearchEnv",
+    "Solver",
+    "TaskEnv",
+    "TensorTask",
+    "Transitions",
+    "load",
+    "register_task",
+    "solve",
+    "tune",
+]
