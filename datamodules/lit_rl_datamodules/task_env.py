@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from lit_rl_datamodules.adapters.base import on_host
-from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.checks import InputError, choice
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.spaces import categories, leaves, nest
@@ -23,13 +23,18 @@ ILLEGAL_REWARD = -1.0
 class TaskEnv(gym.Env[Any, Any]):
     """One episode of `task` at a time. An action that the mask forbids changes nothing, and earns -1."""
 
-    def __init__(self, task: TensorTask) -> None:
+    def __init__(self, task: TensorTask, render_mode: str | None = None) -> None:
         self.task, self.observation_space, self.action_space = task, task.observation_space, task.action_space
         self._leaves = leaves(task.observation_space)
         self._masked = has_mask_key(task.observation_space) and MaskFormat(task.action_space).width > 0
         self._instance: Batch = {}
         self._state: Batch = {}
         self._steps, self._ended = 0, True
+        draws = type(task).render is not TensorTask.render
+        self.metadata = {**self.metadata, "render_modes": ["rgb_array"] if draws else [], "render_fps": task.render_fps}
+        if render_mode and not draws:
+            raise cannot_render(task)
+        self.render_mode = choice("render_mode", render_mode, None, "rgb_array")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -50,6 +55,13 @@ class TaskEnv(gym.Env[Any, Any]):
         self._ended = bool(terminated)
         info = self.task.info(self._instance, self._state) if self._ended or truncated else {}
         return self._observe(), float(reward), self._ended, truncated, {key: float(info[key]) for key in info}
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        if not self._state:
+            raise InputError("There is nothing to draw yet. Call `reset`.")
+        return on_host(self.task.render(self._instance, self._state), None)
 
     def _observe(self) -> Any:
         seen = self.task.observe(self._instance, self._state)
@@ -84,10 +96,17 @@ class TaskEnv(gym.Env[Any, Any]):
         return settable
 
 
+def cannot_render(task: TensorTask) -> InputError:
+    return InputError(
+        f"{type(task).__name__} has no `render`, so its episodes cannot be shown. "
+        "`lit-rl solve --plot` draws the solutions of a task that has `plot`."
+    )
+
+
 def register_task(id: str, task: str | Callable[..., TensorTask]) -> None:
     """Give a task's class, or its name as `module:Class`, a Gymnasium id. A name is imported on first use."""
     gym.register(id, partial(_make, task))
 
 
-def _make(task: str | Callable[..., TensorTask], /, **kwargs: Any) -> TaskEnv:
-    return TaskEnv((pkgutil.resolve_name(task) if isinstance(task, str) else task)(**kwargs))
+def _make(task: str | Callable[..., TensorTask], /, render_mode: str | None = None, **kwargs: Any) -> TaskEnv:
+    return TaskEnv((pkgutil.resolve_name(task) if isinstance(task, str) else task)(**kwargs), render_mode)

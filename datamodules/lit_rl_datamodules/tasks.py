@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
@@ -48,6 +49,8 @@ class TensorTask(ABC):
     """Where an episode is truncated."""
     distinct_starts: bool = False
     """Whether every legal first action can lead to the best return, so that it pays to try them all."""
+    render_fps: float = 30
+    """How many steps a video shows in a second."""
 
     @abstractmethod
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
@@ -80,6 +83,10 @@ class TensorTask(ABC):
     def augment(self, instance: Batch) -> Sequence[Batch]:
         """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
         return [instance]
+
+    def render(self, instance: Batch, state: Batch) -> NDArray[np.uint8] | Tensor:
+        """An [H, W, 3] picture in bytes of a batch of one, on the CPU. `lit-rl play` shows these."""
+        raise NotImplementedError
 
     def read(self, path: Path) -> Sequence[Problem]:
         """The problems in a file. A malformed or infeasible one raises `InputError`."""
