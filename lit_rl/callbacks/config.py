@@ -1,42 +1,71 @@
-"""The `config.yaml` that a run from the command line leaves in its folder."""
+"""The `config.yaml` that a run leaves in its folder."""
 
 import copy
+import os
+from collections.abc import Mapping
 from typing import Any
 
-import fsspec
 import yaml
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lit_rl.run_dir import RunDir
-from lit_rl_datamodules.plain import UNSAVED
+from lit_rl.callbacks.record import Record
+from lit_rl.callbacks.safe_io import write_whole
+from lit_rl.run_files import CONFIG, read_bytes
+from lit_rl_datamodules.plain import UNSAVED, to_plain
 
 
 class SaveResolvedConfig(SaveConfigCallback):
-    """Writes `config.yaml`, from which `--config` repeats the run."""
+    """Writes the config of a run from the command line, from which `--config` repeats the run."""
+
+    def __init__(self, *args: Any, record: Record, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._record = record
 
     def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        # Not `trainer.log_dir`, which waits for the other ranks. Only the first one gets here.
-        folder = trainer.logger and (trainer.logger.log_dir or trainer.logger.save_dir)
-        if stage != "fit" or not folder:
+        if not self._record.active:
             return
         config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
         for section, owner in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
             section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
-        path, run_dir = f"{folder}/{self.config_filename}", config.pop("run_dir", None)
-        if (
-            run_dir and config["ckpt_path"] and config["ckpt_path"] == RunDir(run_dir).last
-        ):  # what repeats it is how it first began
-            config |= {"ckpt_path": None} | _sources(path)
-        with fsspec.open(path, "w", encoding="utf-8") as file:
-            yaml.safe_dump({key: value for key, value in config.items() if value is not None}, file, sort_keys=False)
+        config.pop("run_dir", None)
+        if config["ckpt_path"] == f"{self._record.folder}/checkpoints/last.ckpt":
+            config |= {"ckpt_path": None} | _sources(self._record)  # what repeats it is how it first began
+        _write(self._record, config)
 
 
-def _sources(config_path: str) -> dict[str, Any]:
-    """The checkpoint that an earlier config starts from."""
-    try:
-        with fsspec.open(config_path, "rb") as file:
-            config = yaml.safe_load(file) or {}
-    except FileNotFoundError:
-        return {}
+class SaveArguments(Callback):
+    """Writes the config of a run from Python, in the same form.
+
+    Args:
+        record: The callback that owns the folder. It must come first.
+        trainer_arguments: Those that the user gave. Objects among them are left out.
+    """
+
+    def __init__(self, record: Record, trainer_arguments: Mapping[str, Any]) -> None:
+        self._record = record
+        self._trainer = {name: value for name, value in to_plain(trainer_arguments, ()).items() if value != UNSAVED}
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._record.active:
+            return
+        cls, seed = type(pl_module), os.environ.get("PL_GLOBAL_SEED")
+        arguments = {name: value for name, value in pl_module.arguments.items() if name in pl_module.own_arguments}
+        config = {
+            "seed_everything": None if seed is None else int(seed),
+            "trainer": self._trainer or None,
+            "model": {"class_path": f"{cls.__module__}.{cls.__qualname__}", "init_args": arguments},
+            "data": pl_module.task.arguments,
+        }
+        _write(self._record, config | (_sources(self._record) if trainer.ckpt_path else {}))
+
+
+def _write(record: Record, config: Mapping[str, Any]) -> None:
+    given = {key: value for key, value in config.items() if value is not None}
+    write_whole(f"{record.folder}/{CONFIG}", yaml.safe_dump(given, sort_keys=False, encoding="utf-8"))
+
+
+def _sources(record: Record) -> dict[str, Any]:
+    """The checkpoint that the folder's earlier config starts from."""
+    config = yaml.safe_load(read_bytes(f"{record.folder}/{CONFIG}")) or {}
     return {key: config[key] for key in ("ckpt_path", "init_from") if key in config}

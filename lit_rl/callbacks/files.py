@@ -1,13 +1,17 @@
-"""The two checkpoints that a run keeps."""
+"""The checkpoints that a run keeps."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl_datamodules import checks
 from lit_rl_datamodules.files import KEY, read_checkpoint
+
+if TYPE_CHECKING:
+    from lit_rl.callbacks.record import Record
 
 
 class Best(ModelCheckpoint):
@@ -53,3 +57,22 @@ class Last(ModelCheckpoint):
 
     def __init__(self, folder: str | None = None) -> None:
         super().__init__(folder, filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
+
+
+class Snapshots(Callback):
+    """Keeps the weights in `snapshots/` after each cycle that reaches a multiple of `every` environment steps."""
+
+    def __init__(self, every: checks.Count, record: "Record") -> None:
+        self.every, self._record = checks.count("snapshot_every", every), record
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._steps = pl_module.env_steps
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        before, self._steps = self._steps, pl_module.env_steps
+        if self._steps // self.every > before // self.every and not pl_module.is_dev_run:
+            path = f"{self._record.folder}/snapshots/step_{self._steps:09d}.ckpt"  # only rank 0's is used
+            trainer.save_checkpoint(path, weights_only=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"snapshot_every": self.every}  # for the command line, which takes it from the checkpoint

@@ -1,9 +1,11 @@
-"""Checkpoint writes that leave either the old file or the whole new one, and reads that run no code."""
+"""Writes that leave either the old file or the whole new one, and checkpoint reads that run no code."""
 
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -13,32 +15,57 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lit_rl_datamodules.files import read_plain
 
 
+def local_path(path: str | os.PathLike[str]) -> Path | None:
+    """The path on this machine, or None for a URL."""
+    filesystem, inside = fsspec.url_to_fs(os.fspath(path))
+    return Path(inside) if isinstance(filesystem, LocalFileSystem) else None
+
+
+def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
+    """Replace a file or URL, so that a reader finds either the old content or all of the new."""
+    target = local_path(path)
+    try:
+        with _replacing(target) if target else fsspec.open(path, "wb") as file:
+            file.write(content)
+    except OSError as error:
+        raise _unwritten("The file", path, error) from error
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for left_by_a_kill in target.parent.glob(f".{glob.escape(target.name)}.*.part"):
+        left_by_a_kill.unlink(missing_ok=True)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _unwritten(what: str, path: str | os.PathLike[str], cause: OSError) -> OSError:
+    return OSError(cause.errno, f"{what} cannot be written: {cause.strerror or cause}", os.fspath(path))
+
+
 class SafeCheckpointIO(TorchCheckpointIO):
     """Writes beside the target and renames. Lightning's own writer copies, and hides a `PermissionError`."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        filesystem, local = fsspec.url_to_fs(os.fspath(path))
-        if storage_options is not None or not isinstance(filesystem, LocalFileSystem):
+        if storage_options is not None or (target := local_path(path)) is None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        target = Path(local)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        for left_by_a_kill in target.parent.glob(f".{glob.escape(target.name)}.*.part"):
-            left_by_a_kill.unlink(missing_ok=True)
-        partial = target.with_name(f".{target.name}.{os.getpid()}.part")
         try:
-            with partial.open("wb") as file:
+            with _replacing(target) as file:
                 torch.save(checkpoint, file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__  # PyTorch buries a full disk
             if not isinstance(cause, OSError):
                 raise
-            raise type(cause)(cause.errno, f"The checkpoint cannot be written: {cause.strerror}", local) from error
-        finally:
-            partial.unlink(missing_ok=True)
+            raise _unwritten("The checkpoint", target, cause) from error
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
         """Lightning's own reader unpickles anything that comes from a URL."""

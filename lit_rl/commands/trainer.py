@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 import yaml
-from lightning import Trainer
+from jsonargparse import get_loader, set_loader
+from lightning import Callback, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from lit_rl import algorithms, checkpoints  # noqa: F401 (--model finds the subclasses that are imported)
+from lit_rl import algorithms, checkpoints
 from lit_rl.algorithm import Algorithm
 from lit_rl.callbacks.config import SaveResolvedConfig
-from lit_rl.callbacks.files import Best, Last
+from lit_rl.callbacks.episodes import SaveEpisodes
+from lit_rl.callbacks.files import Best, Last, Snapshots
+from lit_rl.callbacks.lock import claim
+from lit_rl.callbacks.record import Record
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import as_message
 from lit_rl.internals import PlainCLI
@@ -34,14 +38,18 @@ PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 def main(args: Sequence[str] | None) -> None:
     """`args` begin with the command's name. None stands for the command line."""
-    pages = {name: {"description": COMMANDS[name].description, "usage": f"lit-rl {name} [options]"} for name in METHODS}
+    set_loader("lit_rl", _load_yaml, exceptions=(yaml.YAMLError,))
+    pages = {
+        name: {"description": COMMANDS[name].description, "usage": f"lit-rl {name} [options]", "parser_mode": "lit_rl"}
+        for name in METHODS
+    }
     CLI(
         Algorithm,
         EnvDataModule,
         subclass_mode_model=True,
         save_config_callback=SaveResolvedConfig,
         save_config_kwargs={"save_to_log_dir": False},
-        parser_kwargs={"prog": "lit-rl", **pages},
+        parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", **pages},
         seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
         auto_configure_optimizers=False,
         load_from_checkpoint_support=False,
@@ -69,11 +77,13 @@ class CLI(PlainCLI):
         add("--run_dir", type=str | None, help="For fit: the run's folder. If it holds a run, that continues.")
         add("--best.monitor", type=str | None, help="The logged value that picks best.ckpt (val/return).")
         add("--best.mode", choices=("max", "min"), default="max", help="Whether more or less of it is better.")
+        add("--snapshot_every", type=checks.Count | None, help="For fit: keep the weights every this many steps.")
+        add("--episodes_file", type=str | None, help="For validate and test: write each episode's result as JSON.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert args is None or isinstance(args, list)
         given = sys.argv[1:] if args is None else args
-        command, flags = given[:1], given[1:]
+        command, flags = given[:1], _with_exact_model(given[1:])
         found = _peek(flags)
         self.run_dir = RunDir(str(found["run_dir"])) if found.get("run_dir") and command == ["fit"] else None
         if self.run_dir and (last := self.run_dir.last):
@@ -97,6 +107,8 @@ class CLI(PlainCLI):
             self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
         self.config = parser.parse_args(command + flags)
         self.options = self.config[self.config.subcommand]
+        if command == ["fit"] and self.options.episodes_file:
+            raise InputError("--episodes_file is for `validate` and `test`. Run one of them after `fit`.")
 
     def before_instantiate_classes(self) -> None:
         self.parser.add_instantiator(self._make_model, Algorithm)
@@ -135,15 +147,23 @@ class CLI(PlainCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[self.subcommand].trainer
-        callbacks = settings.callbacks or []
-        callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
+        callbacks: list[Callback] = []
         folder = self.run_dir.checkpoints if self.run_dir else None
         if self.run_dir:
             if settings.enable_checkpointing is False or settings.barebones:
                 raise InputError("--run_dir needs checkpoints, but the Trainer's settings turn them off.")
+            _refuse_if_busy(self.run_dir)
             kwargs["default_root_dir"] = self.run_dir.path
             if settings.logger in (None, True):
                 kwargs["logger"] = self.run_dir.logger()
+        record = Record(self.run_dir.path if self.run_dir else None)
+        self.save_config_kwargs["record"] = record
+        if self.subcommand == "fit" and not settings.barebones:
+            callbacks.append(record)
+            if self.options.snapshot_every is not None:
+                callbacks.append(Snapshots(self.options.snapshot_every, record))
+        if self.options.episodes_file:
+            callbacks.append(SaveEpisodes(self.options.episodes_file))
         if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
             best = self.options.best
             if (best.monitor or "").startswith("val/") and not self.datamodule.validates:
@@ -152,14 +172,16 @@ class CLI(PlainCLI):
                 self.best = Best(best.monitor or "val/return", best.mode, folder)
             self.last = Last(folder)
             callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
+        given = settings.callbacks or []
+        callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
         try:
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (TypeError, ValueError) as error:
             raise InputError(f"The Trainer refuses its settings: {error}") from error
-        if self.last and not (folder or trainer.loggers):  # or each run would overwrite the one before
-            fresh = Path(CSVLogger(trainer.default_root_dir).log_dir) / "checkpoints"
+        if record in callbacks and not (folder or trainer.loggers):  # or each run would overwrite the one before
+            record.folder = str(Path(CSVLogger(trainer.default_root_dir).log_dir).resolve())
             for callback in filter(None, (self.last, self.best)):
-                callback.dirpath = str(fresh.resolve())
+                callback.dirpath = f"{record.folder}/checkpoints"
         return trainer
 
     def fit(self, **kwargs: Any) -> None:
@@ -183,6 +205,37 @@ class CLI(PlainCLI):
             print(f"last: {self.last.best_model_path}")
         if self.best and metrics and self.best.monitor not in metrics:
             raise InputError(f"There is no best.ckpt, because {self.best.monitor} was never logged.")
+
+
+@rank_zero_only
+def _refuse_if_busy(run_dir: RunDir) -> None:
+    """`Record` would do so too, but only after the other ranks have started and the logger has written."""
+    claim(run_dir.path).close()
+
+
+def _exact(name: Any) -> Any:
+    """A bundled algorithm's name as its class has it, whatever the case of its letters."""
+    return next((known for known in algorithms.__all__ if known.lower() == str(name).lower()), name)
+
+
+def _with_exact_model(flags: Sequence[str]) -> list[str]:
+    names, exact = ("--model", "--model.class_path", "--model.help"), []
+    for before, flag in zip(["", *flags], flags, strict=False):
+        name, equals, value = flag.partition("=")
+        exact.append(
+            _exact(flag) if before in names else f"{name}={_exact(value)}" if equals and name in names else flag
+        )
+    return exact
+
+
+def _load_yaml(text: str) -> Any:
+    """The parser's own reader, which then spells a config's algorithm exactly."""
+    config = get_loader("yaml")(text)
+    if isinstance(config, dict) and isinstance(model := config.get("model"), dict) and "class_path" in model:
+        model["class_path"] = _exact(model["class_path"])
+    elif isinstance(config, dict) and "model" in config and "data" in config:  # not a flag's own dict
+        config["model"] = _exact(config["model"])
+    return config
 
 
 def _peek(flags: Sequence[str]) -> dict[str, Any]:
@@ -225,6 +278,8 @@ def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) 
             choice = state.get("choice", {}) if isinstance(state, dict) else {}
             if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
                 flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
+            if fits and isinstance(state, dict) and "snapshot_every" in state:
+                flags.append(f"--snapshot_every={int(state['snapshot_every'])}")
     return flags
 
 

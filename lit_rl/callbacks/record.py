@@ -1,0 +1,160 @@
+"""The callback through which a run can be followed from outside."""
+
+import os
+import signal
+import socket
+import time
+import traceback
+from collections import deque
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from lit_rl.callbacks.files import Best, Last
+from lit_rl.callbacks.lock import claim
+from lit_rl.callbacks.rows import RowLogger
+from lit_rl.callbacks.safe_io import local_path, write_whole
+from lit_rl.run_files import METRICS, SECONDS, STATUS, STEPS, strict_json
+from lit_rl_datamodules import InputError
+
+RECORD_KEY = "lit_rl_record"
+"""The checkpoint's entry with the seconds so far and the open row."""
+LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
+"""The least time between two updates of the files."""
+_SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
+
+
+class Record(Callback):
+    """During `fit`, rank 0 locks the run's folder and keeps `metrics.jsonl` and `status.json` in it.
+
+    Args:
+        folder: The run's folder. The default is that of the first logger.
+    """
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder = folder
+        self._held: ExitStack | None = None
+        self._rows: RowLogger | None = None
+        self._saved: dict[str, Any] = {}
+        self._due = 0.0
+        self._pace: deque[tuple[float, int]] = deque(maxlen=300)
+        """The time and the budget spent at the latest updates."""
+
+    @property
+    def active(self) -> bool:
+        """Whether this process writes to the folder now."""
+        return self._held is not None
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and self._open(trainer):
+            self._write_status(trainer, "training")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved = checkpoint.get(RECORD_KEY, {})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._held:
+            self._rows = RowLogger(f"{self.folder}/{METRICS}", trainer, self._saved)
+            self._held.callback(setattr, trainer, "loggers", trainer.loggers)
+            trainer.loggers = [*trainer.loggers, self._rows]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        if self._rows and (now := time.monotonic()) >= self._due:
+            self._due = now + self._period
+            self._pace.append((now, pl_module.budget.spent))
+            self._rows.flush()
+            self._write_status(trainer, "training")
+
+    on_train_epoch_start = on_train_batch_end  # validation and saving may have taken long
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._rows:
+            checkpoint[RECORD_KEY] = self._rows.state()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end(trainer, "completed")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # What goes wrong here must not hide the exception. The folder may be full, or another process's.
+        with suppress(OSError, InputError):
+            if trainer.state.fn == "fit" and self._open(trainer):
+                self._end(trainer, *_outcome(exception))
+
+    def _open(self, trainer: Trainer) -> bool:
+        if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.folder = self.folder or _logger_folder(trainer)
+            self._period = LOCAL_SECONDS if local_path(self.folder) else REMOTE_SECONDS
+            self._held, self._saved, self._due = claim(self.folder), {}, 0.0
+            self._pace.clear()
+        return self.active
+
+    def _end(self, trainer: Trainer, state: str, error: str | None = None) -> None:
+        if not self._held:
+            return
+        with self._held:
+            self._held.callback(self._forget)
+            try:
+                if self._rows:
+                    self._rows.flush(ending=True)
+            finally:
+                self._write_status(trainer, state, error)
+
+    def _forget(self) -> None:
+        self._held = self._rows = None
+
+    def _write_status(self, trainer: Trainer, state: str, error: str | None = None) -> None:
+        model: Any = trainer.lightning_module
+        rows, budget = self._rows, model.budget
+        savers: dict[type, Any] = {type(saver): saver for saver in trainer.checkpoint_callbacks}
+        status = {
+            "state": state,
+            "error": error,
+            STEPS: model.env_steps,
+            "progress": min(1.0, budget.spent / budget.total),
+            "budget": {"unit": budget.unit, "spent": budget.spent, "total": budget.total},
+            SECONDS: rows.seconds if rows else None,
+            "seconds_left": self._seconds_left(budget.total) if state == "training" else None,
+            "best": _best(savers.get(Best)),
+            "last": (Last in savers and savers[Last].best_model_path) or None,
+            "metrics": rows.latest if rows else {},
+            "accelerator": trainer.strategy.root_device.type,
+            "ranks": trainer.world_size,
+            "precision": trainer.precision,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "updated": round(time.time(), 3),
+        }
+        write_whole(f"{self.folder}/{STATUS}", strict_json(status, indent=2))
+
+    def _seconds_left(self, total: int) -> float | None:
+        """At the pace of the last few minutes. The first cycle, which may compile, does not count."""
+        if len(self._pace) < 3:
+            return None
+        (then, before), (now, spent) = self._pace[1], self._pace[-1]
+        return round(max(0, total - spent) * (now - then) / (spent - before), 1) if spent > before else None
+
+
+def _logger_folder(trainer: Trainer) -> str:
+    """A logger that has no folder of its own gets the one under which Lightning puts its checkpoints."""
+    if not (logger := trainer.logger):
+        return trainer.default_root_dir
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    folder = logger.log_dir or f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
+    return str(local_path(folder) or folder)
+
+
+def _best(saver: Best | None) -> dict[str, Any] | None:
+    if saver is None or saver.best_model_score is None:
+        return None
+    score = float(saver.best_model_score)
+    return {"path": saver.best_model_path, "monitor": saver.monitor, "mode": saver.mode, "score": score}
+
+
+def _outcome(exception: BaseException) -> tuple[str, str]:
+    """The state in which an exception leaves the run, and its cause."""
+    if isinstance(exception, KeyboardInterrupt):
+        return "interrupted", "SIGINT"
+    if isinstance(exception, SystemExit) and exception.code in (None, 0, *_SIGNALS):
+        return "interrupted", _SIGNALS.get(int(exception.code or 0), type(exception).__name__)
+    return "failed", "".join(traceback.format_exception_only(exception)).strip()
