@@ -40,7 +40,7 @@ def record(instance):
     return {"speed": speed, "agents": agents, "tasks": tasks}
 
 
-@pytest.mark.parametrize("name", ["TSP", "CVRP", "Coalition", "EnergyDispatch", "Workflow"])
+@pytest.mark.parametrize("name", ["CartPole", "Pendulum", "TSP", "CVRP", "Coalition", "EnergyDispatch", "Workflow"])
 def test_it_is_a_gymnasium_environment(name):
     check_env(env := gym.make(f"lit_rl/{name}-v0").unwrapped, skip_render_check=True)
     assert isinstance(env, TaskEnv)

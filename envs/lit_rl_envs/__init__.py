@@ -2,6 +2,8 @@
 
 from lit_rl_datamodules import register_task
 
+register_task("lit_rl/CartPole-v0", "lit_rl_envs.control.cartpole:CartPole")
+register_task("lit_rl/Pendulum-v0", "lit_rl_envs.control.pendulum:Pendulum")
 register_task("lit_rl/TSP-v0", "lit_rl_envs.routing.tsp:TSP")
 register_task("lit_rl/CVRP-v0", "lit_rl_envs.routing.cvrp:CVRP")
 register_task("lit_rl/Coalition-v0", "lit_rl_envs.coalition.task:Coalition")

@@ -1,0 +1,1 @@
+"""Two classic control problems, with the dynamics of their Gymnasium namesakes."""

@@ -1,0 +1,43 @@
+"""Swinging a pendulum up with a motor that is too weak to lift it."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lit_rl_datamodules.tasks import Batch, TensorTask
+
+MAX_SPIN, MAX_TORQUE, SECONDS = 8.0, 2.0, 0.05
+
+
+class Pendulum(TensorTask):
+    """A rod of 1 m and 1 kg, whose angle is 0 when it is upright. Angle, spin and torque all cost.
+
+    Args:
+        g: Gravity.
+    """
+
+    max_steps = 200
+
+    def __init__(self, g: float = 10.0) -> None:
+        high = np.array([1, 1, MAX_SPIN], np.float32)
+        self.observation_space, self.action_space = spaces.Box(-high, high), spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,))
+        self.g = g
+
+    def generate(self, count: int, rng: np.random.Generator) -> Batch:
+        return {"start": torch.from_numpy(rng.uniform([-math.pi, -1], [math.pi, 1], (count, 2)))}
+
+    def reset(self, instance: Batch) -> Batch:
+        return {"angle": instance["start"][:, 0], "spin": instance["start"][:, 1]}
+
+    def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
+        angle, spin, torque = state["angle"], state["spin"], action[:, 0].clamp(-MAX_TORQUE, MAX_TORQUE)
+        off_upright = (angle + math.pi) % (2 * math.pi) - math.pi
+        cost = off_upright**2 + 0.1 * spin**2 + 0.001 * torque**2
+        spin = (spin + SECONDS * (1.5 * self.g * angle.sin() + 3 * torque)).clamp(-MAX_SPIN, MAX_SPIN)
+        return {"angle": angle + SECONDS * spin, "spin": spin}, -cost, torch.zeros_like(cost, dtype=torch.bool)
+
+    def observe(self, instance: Batch, state: Batch) -> Tensor:
+        return torch.stack([state["angle"].cos(), state["angle"].sin(), state["spin"]], 1)

@@ -1,0 +1,43 @@
+"""The classic control tasks, step by step against Gymnasium's."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+from lit_rl_datamodules.tasks import seeded
+from lit_rl_envs.control.cartpole import CartPole
+from lit_rl_envs.control.pendulum import Pendulum
+
+
+def balancing(observation):
+    return int(observation @ [0.1, 0.5, 10, 2] > 0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("task", "name", "kwargs"),
+    [(CartPole(), "CartPole-v1", {}), (Pendulum(), "Pendulum-v1", {}), (Pendulum(3.0), "Pendulum-v1", {"g": 3.0})],
+)
+def test_each_step_is_gymnasiums(task, name, kwargs, seed):
+    theirs, instance = gym.make(name, **kwargs), seeded(task, [seed])
+    assert (task.observation_space, task.action_space) == (theirs.observation_space, theirs.action_space)
+    assert task.max_steps == theirs.spec.max_episode_steps
+    theirs.action_space.seed(seed)
+    (observation, _), state, ended = theirs.reset(seed=seed), task.reset(instance), False
+    while not ended:
+        np.testing.assert_allclose(task.observe(instance, state)[0], observation, atol=1e-5)
+        state = dict(zip(state, torch.tensor(np.array(theirs.unwrapped.state))[:, None], strict=True))  # no drift
+        action = theirs.action_space.sample()
+        action = 1.5 * action if name == "Pendulum-v1" else balancing(observation) if seed % 2 else action
+        observation, reward, terminated, truncated, _ = theirs.step(action)
+        state, own_reward, own_end = task.step(instance, state, torch.tensor(np.array([action])))
+        assert (own_reward.item(), own_end.item()) == (pytest.approx(reward, abs=1e-5), terminated)
+        ended = terminated or truncated
+    assert truncated == (name == "Pendulum-v1" or seed % 2 == 1)
+
+
+@pytest.mark.parametrize("position", [-2.39, 2.39])
+def test_the_track_ends(position):
+    task, start = CartPole(), {"start": torch.tensor([[position, position / 2, 0, 0], [position, 0, 0, 0]])}
+    assert task.step(start, task.reset(start), torch.tensor([0, 0]))[2].tolist() == [True, False]
