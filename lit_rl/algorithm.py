@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lit_rl import checkpoints
+from lit_rl.acting import Acting
 from lit_rl.arguments import CODE, outermost_arguments
 from lit_rl.callbacks.run import Run
 from lit_rl.compiler import CompileChoice, Compiler
@@ -23,6 +25,7 @@ from lit_rl.resume import Progress
 from lit_rl.schedules import ScheduleLike, schedule
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.datasets import Rollouts
 from lit_rl_datamodules.files import KEY, RUN_KEY, Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
 from lit_rl_datamodules.ranks import sum_over_ranks
@@ -45,6 +48,7 @@ class Algorithm(LightningModule, ABC):
     The arguments of its constructor are saved for it.
     """
 
+    _acting: Acting | None
     default_num_envs: int = 1
     training_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments without which a loaded model can still act."""
@@ -52,7 +56,7 @@ class Algorithm(LightningModule, ABC):
     """Arguments that the weights depend on."""
     run_state: ClassVar[tuple[str, ...]] = ("reward_normalizer",)
     """Submodules that `init_from` does not take over."""
-    transient: ClassVar[tuple[str, ...]] = ("_compiler", "report")
+    transient: ClassVar[tuple[str, ...]] = ("_compiler", "_acting", "report")
     """Attributes that belong to one call of `fit`, and that a copy of the model goes without."""
 
     def __init__(
@@ -127,6 +131,17 @@ class Algorithm(LightningModule, ABC):
     def compiled_method(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """During `fit`, a bound method of tensors that is compiled if the updates are."""
         return self._compiler.wrap(method)
+
+    def acting(self, collector: Collector) -> Acting:
+        """For `dataset`: what samples from the policy, in one graph with a tensor task if the updates are compiled."""
+        self._acting = Acting(self.policy, collector)
+        return self._acting
+
+    def rollouts(self, collector: Collector, n_steps: int) -> Rollouts:
+        """For `dataset`: rollouts of `n_steps` steps of each environment."""
+        steps = collector.envs.num_envs * n_steps * self.trainer.world_size
+        collect = partial(self.acting(collector).collect, n_steps, self.generator)
+        return Rollouts(collect, self.task.cycles_per_epoch(self.total_timesteps, steps))
 
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
         """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
@@ -216,6 +231,7 @@ class Algorithm(LightningModule, ABC):
         # One draw from the global generator decides the run. Ranks and resumed runs get streams of their own.
         entropy = [int(torch.randint(2**62, ())), self.global_rank, self.env_steps]
         env_seed, own_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
+        self._acting = None
         self.generator = torch.Generator().manual_seed(own_seed)
         self.rng = np.random.default_rng([*entropy, 1])
         if self.reward_normalizer is not None:
@@ -234,6 +250,8 @@ class Algorithm(LightningModule, ABC):
         planned = 0 if self.is_dev_run else self.planned_updates()
         self._compiler = Compiler(self.compile_choice, planned, self.device)
         self.updates = self.configure_updates(self._compiler)
+        if self._acting:
+            self._acting.compile(self._compiler)
         self._last_log = self.global_step, self.env_steps, time.perf_counter()
         argument, unit, spent, total = self.budget
         if spent >= total:

@@ -1,5 +1,6 @@
 """Whether and how updates are compiled."""
 
+import copy
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import internals
+from lit_rl.kernels import DECOMPOSITIONS
 from lit_rl.shortcut import Shortcut
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
@@ -26,7 +28,8 @@ BREAK_EVEN_UPDATES = 20_000
 
 CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
-    "cpp.use_decompose_tanh": True,  # a tanh made of exp is three times as fast, and within 2e-7
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+    "pattern_matcher": False,  # which would undo `lit_rl.kernels`
     "size_asserts": False,  # the guards have checked the sizes
 }
 
@@ -48,15 +51,21 @@ class Compiler:
         self._insists, self._device = choice is True, device
         self.active = self._insists or (choice == "auto" and planned_updates >= BREAK_EVEN_UPDATES)
         self._shortcuts: list[Shortcut] = []
-        self._trusted = False
+        self._trusted, self._subject = False, "updates"
         needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
             self._fail(f"the C++ compiler {needed} was not found")
 
+    def for_steps(self) -> "Compiler":
+        """One for a task's steps, which leaves the updates compiled if these do not trace."""
+        steps = copy.copy(self)
+        steps._insists, steps._shortcuts, steps._subject = False, [], "task's steps"  # noqa: SLF001
+        return steps
+
     def give_up(self, reason: str) -> None:
         """Run eagerly from now on."""
         if self.active:
-            rank_zero_info(f"Updates run without compilation, because {reason}.")
+            rank_zero_info(f"The {self._subject} run without compilation, because {reason}.")
         self.active = False
 
     def recheck(self, trusted: bool | None = None) -> None:
@@ -82,7 +91,7 @@ class Compiler:
                 if compiled is None:
                     if not self._shortcuts:
                         rank_zero_info(
-                            "Compiling the updates. This takes from 20 s to a minute, and later runs reuse them."
+                            f"Compiling the {self._subject}. This may take a minute, and later runs reuse them."
                         )
                     compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
                 try:
@@ -99,10 +108,11 @@ class Compiler:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
+        forms = DECOMPOSITIONS if self._device.type == "cpu" else {}
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-                return watch(internals.compile_graph(self.backend, graph, examples, options))
+                return watch(internals.compile_graph(self.backend, graph, examples, options, forms))
 
             compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
             return types.MethodType(compiled, method.__self__)

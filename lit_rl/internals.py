@@ -1,6 +1,8 @@
 """Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
 
+import inspect
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +12,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
+from torch._higher_order_ops.scan import scan as _scan
 from torch.optim import Optimizer, optimizer
 
 
@@ -118,10 +121,23 @@ def tracing_gradients() -> AbstractContextManager[Any]:
     return patch
 
 
-def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any) -> Any:
-    """What `torch.compile` does with a traced graph. Only Inductor takes `options`."""
+def scan(step: Any, carry: Any, inputs: Any) -> Any:
+    """Traces as one loop of `carry, output = step(carry, inputs[t])`. Returns the last carry and all outputs."""
+    return _scan(step, carry, inputs)
+
+
+def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any) -> Any:
+    """What `torch.compile` does with a traced graph. Inductor takes `options`, and `forms` of some operators."""
     compile: Any = torch._dynamo.lookup_backend(backend)
-    return compile(graph, examples, **{"config_patches": options} if backend == "inductor" else {})
+    if backend != "inductor":
+        return compile(graph, examples)
+    from torch._inductor.decomposition import select_decomp_table  # slow to import
+
+    # The cache's keys leave out the table.
+    tag = "".join(sorted({inspect.getsource(sys.modules[form.__module__]) for form in forms.values()}))
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=config.cache_key_tag + tag):
+        return compile(graph, examples, config_patches=options, decompositions=select_decomp_table() | forms)
 
 
 def compile_error() -> type[Exception]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import CatMetric
 
 from lit_rl_datamodules import Episode
-from lit_rl_datamodules.ranks import gather
+from lit_rl_datamodules.ranks import connected, gather
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -76,6 +76,8 @@ class Report:
 
     def _over_ranks(self, values: Tensor) -> Tensor:
         """The 1-D `values` of all ranks, joined."""
+        if not connected():
+            return values.float()
         if self._all.device != values.device:
             self._all.to(values.device)
         self._all.reset()

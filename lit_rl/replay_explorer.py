@@ -24,6 +24,7 @@ class ReplayExplorer:
 
     def __init__(self, model: "OffPolicy[Any]", collector: Collector, replay: Replay) -> None:
         self._model, self._collector, self._replay = model, collector, replay
+        self._acting = model.acting(collector)
         self._head, rows = model.policy.head, collector.envs.num_envs
         self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
         """The latest step's. It starts from 0 in each episode."""
@@ -35,7 +36,7 @@ class ReplayExplorer:
 
     def prepare(self) -> None:
         """Take in what may have changed in the policy since the last cycle."""
-        self._sample = self._model.policy.sampler(*self._collector.inputs)
+        self._sample = self._acting.sampler()
 
     def act(self) -> Sequence[Array]:
         model = self._model

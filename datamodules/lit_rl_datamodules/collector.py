@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import Array, Ending, Envs, writable
+from lit_rl_datamodules.adapters.base import Array, Ending, Envs, on_host, writable
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.packing import pack
-from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step
+from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step, Trace
 from lit_rl_datamodules.spaces import Tree, nest
-from lit_rl_datamodules.values import value_checks
+from lit_rl_datamodules.values import is_finite, value_checks
 
 Actor: TypeAlias = Callable[[], Sequence[Array]]
 """Returns the [N, ...] samples to store and the actions to take, for what `Collector.inputs` hold now.
@@ -48,14 +48,14 @@ class Collector:
         """Handles on `envs.seen`."""
         moved = [tensor.to(self.device) for tensor in envs.seen]
         self._moves = [(copy, tensor) for copy, tensor in zip(moved, envs.seen, strict=True) if copy is not tensor]
-        self.inputs = self._split(moved)
+        self.inputs = self.split(moved)
         """The observations and masks on the actor's device. Until the next reset, steps overwrite them."""
         self._returns = np.zeros(envs.num_envs)
         self._steps, self._starts = 0, [0] * envs.num_envs
         self._idle = [] if only is None else sorted(set(range(envs.num_envs)) - set(only))
         """The rows whose next step counts for nothing."""
         self._free_idle()
-        self._check_seen()
+        self._check_seen(self.arrays)
 
     def collect(self, act: Actor, n_steps: int) -> Rollout:
         """Continue the running episodes for `n_steps` steps of each environment."""
@@ -77,7 +77,7 @@ class Collector:
                 history[index] = final[field]
         samples = [step.sample for step in steps]
         action = torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples))
-        (observation, mask), (final_observation, final_mask) = self._split(seen), self._split(last)
+        (observation, mask), (final_observation, final_mask) = self.split(seen), self.split(last)
         return Rollout(
             **vars(Cycle.of(steps, envs)),
             observation=observation,
@@ -86,6 +86,37 @@ class Collector:
             final_observation=final_observation,
             final_mask=final_mask,
         )
+
+    def account(self, trace: Trace) -> Rollout:
+        """Check and count steps that were taken elsewhere, after which the environments show what they do now."""
+        seen = [torch.cat([steps, now[None]]) for steps, now in zip(trace.seen, self.envs.seen, strict=True)]
+        rewards, done = on_host(trace.reward, np.float64), on_host(trace.done, bool)
+        (times, rows), first = done.nonzero(), self._steps
+        finals = [field[trace.done] for field in trace.final]
+        self._check_trace(rewards, done, [writable(field) for field in seen], [*map(writable, trace.final)])
+        infos = {key: values[trace.done].double().tolist() for key, values in trace.info.items()}
+        episodes, counted = [], [0] * self.envs.num_envs
+        for index, (time, row) in enumerate(zip(times.tolist(), rows.tolist(), strict=True)):
+            self._returns[row] += rewards[counted[row] : time + 1, row].sum()
+            self._steps, counted[row] = first + time + 1, time + 1
+            episodes.append(self._finish(row, {key: values[index] for key, values in infos.items()}))
+        self._returns += rewards.sum(0, where=np.arange(len(rewards))[:, None] >= counted)
+        self._steps = first + len(rewards)
+        ends = trace.reward.to(self.dtype), trace.terminated, trace.done & ~trace.terminated
+        return Rollout(*ends, None, episodes, done.size, *self.split(seen), trace.sample, *self.split(finals))
+
+    def _check_trace(self, rewards: Array, done: Array, seen: list[Array], finals: list[Array]) -> None:
+        """If any value is bad, go through the steps as `step` would have, which fails at the first."""
+        good = all(passes(fields[field]) for field, _, passes in self._checks for fields in (seen, finals))
+        if good and is_finite(rewards) and not (self.envs.mask_source and self.envs.masks.stuck(seen[-1]).any()):
+            return
+        for time, ended in enumerate(done):
+            self._steps += 1
+            rows = ended.nonzero()[0].tolist()
+            self._check_step(rewards[time], [Ending(row, True, [f[time, row] for f in finals], {}) for row in rows])
+            for row in rows:
+                self._finish(row, {})
+            self._check_seen([field[time + 1] for field in seen])
 
     def step(self, act: Actor) -> Step:
         """Continue the running episodes for one step. Call this inside `plain_modes`."""
@@ -97,7 +128,7 @@ class Collector:
         if self.envs.pauses_after_end:
             self._idle = [ending.row for ending in endings]
             self._free_idle()
-        self._check_seen()
+        self._check_seen(self.arrays)
         return Step(sample, rewards, endings, episodes, idle)
 
     def play(self, act: Actor, rows: Sequence[int], max_steps: int) -> list[Episode]:
@@ -118,7 +149,7 @@ class Collector:
             if len(idle) == self.envs.num_envs:
                 return
             self._free_idle()
-            self._check_seen()
+            self._check_seen(self.arrays)
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes in progress, as plain data."""
@@ -153,6 +184,10 @@ class Collector:
         rewards, endings = self.envs.step(action)
         self._returns += rewards
         self._steps += 1
+        self._check_step(rewards, endings)
+        return sample, rewards, endings
+
+    def _check_step(self, rewards: NDArray[np.float64], endings: list[Ending]) -> None:
         if not math.isfinite(rewards.dot(rewards)):
             row = int(np.abs(np.nan_to_num(rewards, nan=math.inf)).argmax())
             self._fail(row, f"reward is {rewards[row]}")
@@ -160,7 +195,6 @@ class Collector:
             for field, problem, passes in self._checks:
                 if not passes(ending.final[field]):
                     self._fail(ending.row, problem)
-        return sample, rewards, endings
 
     def _finish(self, row: int, info: dict[str, float]) -> Episode:
         episode = Episode(float(self._returns[row]), self._steps - self._starts[row], info)
@@ -173,18 +207,19 @@ class Collector:
             stuck = self.envs.masks.stuck(self.arrays[-1]).tolist()
             self.arrays[-1][[row for row in self._idle if stuck[row]]] = True
 
-    def _check_seen(self) -> None:
+    def _check_seen(self, arrays: Sequence[Array]) -> None:
         for field, problem, passes in self._checks:
-            if not passes(self.arrays[field]):
-                self._fail([bool(passes(row)) for row in self.arrays[field]].index(False), problem)
-        if self.envs.mask_source and (stuck := self.envs.masks.stuck(self.arrays[-1])).any():
+            if not passes(arrays[field]):
+                self._fail([bool(passes(row)) for row in arrays[field]].index(False), problem)
+        if self.envs.mask_source and (stuck := self.envs.masks.stuck(arrays[-1])).any():
             self._fail(stuck.tolist().index(True), "the action mask allows no action, but the episode has not ended")
 
     def _fail(self, row: int, problem: str) -> NoReturn:
         step = self._steps - self._starts[row]
         raise InputError(f"{self.envs.name} (environment {row}), at step {step} of its episode: {problem}.")
 
-    def _split(self, fields: list[Tensor]) -> tuple[Tree, Tensor | None]:
+    def split(self, fields: Sequence[Tensor]) -> tuple[Tree, Tensor | None]:
+        """The observations and the masks in tensors that have the order of `Envs.seen`."""
         return nest(self.envs.observation_space, fields), fields[-1] if self.envs.mask_source else None
 
     def plain_modes(self) -> AbstractContextManager[Any]:

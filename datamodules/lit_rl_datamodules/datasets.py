@@ -41,6 +41,21 @@ class RolloutDataset(IterableDataset[Rollout]):
 
 
 @dataclass
+class Rollouts(IterableDataset[Rollout]):
+    """On-policy rollouts, each made by `collect` when the Trainer asks for it. An epoch has `length`."""
+
+    collect: Callable[[], Rollout]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Rollout]:
+        for _ in range(self.length):
+            yield self.collect()
+
+
+@dataclass
 class EvaluationDataset(IterableDataset[list[Episode]]):
     """One batch: this rank's share of `episodes` episodes, where episode `i` has the seed `seed + i`.
 

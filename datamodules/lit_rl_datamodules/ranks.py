@@ -17,7 +17,7 @@ MAX_PIPE_BYTES = 2**23
 _pipes: list[Connection] = []
 
 
-def _connected() -> bool:
+def connected() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
@@ -25,7 +25,7 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks."""
     if _pipes and tensor.is_cpu and 0 < tensor.nbytes * distributed.get_world_size() <= MAX_PIPE_BYTES:
         _sum_through_pipes(tensor)
-    elif _connected():
+    elif connected():
         distributed.all_reduce(tensor)
     return tensor
 
@@ -69,7 +69,7 @@ def _sum_through_pipes(tensor: Tensor) -> None:
 
 def gather(items: Sequence[T]) -> list[T]:
     """The items of all ranks."""
-    if not _connected():
+    if not connected():
         return list(items)
     parts: list[Sequence[T]] = [()] * distributed.get_world_size()
     distributed.all_gather_object(parts, items)
@@ -78,7 +78,7 @@ def gather(items: Sequence[T]) -> list[T]:
 
 def send_to_first(item: T) -> list[T]:
     """On rank 0 the items of all ranks, and elsewhere none. They travel in turn and never by a GPU, so may be large."""
-    if not _connected():
+    if not connected():
         return [item]
     on_host = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
     items: list[Any] = [item]

@@ -37,6 +37,20 @@ class Step(NamedTuple):
     """The rows in which a next-step vector environment reset instead of stepping."""
 
 
+class Trace(NamedTuple):
+    """Steps that were taken without the collector. Each tensor is [T, N, ...], or [N, ...] for a single step."""
+
+    seen: tuple[Tensor, ...]
+    """What `sample` was chosen on, in the order of `Envs.seen`."""
+    sample: Tensor
+    reward: Tensor
+    terminated: Tensor
+    done: Tensor
+    final: tuple[Tensor, ...]
+    """What the step led to, before any restart."""
+    info: dict[str, Tensor]
+
+
 @dataclass
 class Cycle:
     """What every batch tells of its `T` consecutive steps of `N` environments, during which `K` episodes ended."""

@@ -1,5 +1,6 @@
 """Gymnasium spaces: their leaves, the tensors that hold them, and their plain description."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -77,15 +78,26 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return tree
 
 
+def own_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int = 2**21) -> Tree:
-    """Apply `function` to a few rows of `batch` at a time, which bounds the memory it takes."""
+    """Apply `function` to a few rows of `batch` at a time, which bounds the memory it takes.
+
+    The last chunk overlaps the one before, so that all have one shape and share a compiled graph.
+    """
     tensors: list[Tensor] = []
     tree_map(tensors.append, batch)
     total = len(tensors[0])
-    rows = max(1, min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors)))
-    if rows >= total:
+    count = math.ceil(total / max(1, min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors))))
+    if count <= 1:
         return function(batch)
-    parts = [function(tree_map(itemgetter(slice(i, i + rows)), batch)) for i in range(0, total, rows)]
+    rows = math.ceil(total / count)
+    starts = range(0, total, rows)
+    parts = [function(tree_map(itemgetter(slice(end - rows, end)), batch)) for end in (*starts[1:], total)]
+    parts[-1] = tree_map(itemgetter(slice(starts[-1] - total, None)), parts[-1])
     return tree_map(lambda *pieces: torch.cat(pieces), *parts)
 
 

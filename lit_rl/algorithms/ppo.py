@@ -1,8 +1,7 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from lit_rl.networks.sets import set_networks
 from lit_rl.optimizers import make_optimizer
 from lit_rl.returns import VALUE_ERRORS, advantages
 from lit_rl.schedules import ScheduleLike
-from lit_rl_datamodules import Collector, Rollout, RolloutDataset, checks
+from lit_rl_datamodules import Collector, Rollout, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
 
@@ -107,6 +106,7 @@ class PPO(Algorithm):
     """
 
     default_num_envs = 8
+    transient = (*Algorithm.transient, "_assess")
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
         *("optimizer", "optimizer_kwargs"),
@@ -217,7 +217,7 @@ class PPO(Algorithm):
         steps, envs = rollout.reward.shape
         seen = tree_map(lambda a: a.flatten(0, 1), rollout.observation)
         seen, size = self.networks.normalize(seen), steps * envs
-        outputs, value = in_chunks(self.networks, seen)
+        outputs, value = in_chunks(self._assess, seen)
         final_value = value.new_zeros(len(rollout.episodes))
         if rollout.truncated.any():
             final_value = in_chunks(self.networks, self.networks.normalize(rollout.final_observation))[1]
@@ -311,11 +311,9 @@ class PPO(Algorithm):
     def policy(self) -> Policy[Density]:
         return self.networks.policy
 
-    def dataset(self, collector: Collector) -> RolloutDataset:
+    def dataset(self, collector: Collector) -> Iterable[Rollout]:
         self._rollout_size = collector.envs.num_envs * self.n_steps
-        length = self.task.cycles_per_epoch(self.total_timesteps, self._rollout_size * self.trainer.world_size)
-        explore = partial(self.policy.explorer, self.n_steps, self.generator)
-        return RolloutDataset(collector, explore, self.n_steps, length)
+        return self.rollouts(collector, self.n_steps)
 
     def planned_updates(self) -> float:
         cycles = self.total_timesteps / (self._rollout_size * self.trainer.world_size)
@@ -337,7 +335,11 @@ class PPO(Algorithm):
                 Clip("grad_norm", actor, self.max_grad_norm),
                 Clip("critic_grad_norm", critic, self.critic_max_grad_norm),
             ]
+        self._assess = compiler.wrap(self._outputs)
         return [Update(self, self._loss_of_rows, optimizer, clips, compiler)]
+
+    def _outputs(self, observation: Tree) -> Tree:
+        return self.networks(observation)
 
     def _loss_of_rows(self, samples: Samples, rows: Tensor) -> tuple[Tensor, Stats]:
         return self.loss(_select(samples, rows))  # inside the update, where it is compiled

@@ -102,21 +102,24 @@ class PointerPolicy(AnySizePolicy):
         constant, changing = self.split(observation)
         return self.decide(self.encode(constant), changing, flags, noise)
 
-    def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
-        constant, changing = self.split(observation)
-        with torch.inference_mode():
+    def memory_for(self, observation: Tree) -> Callable[[], Tree]:
+        constant = self.split(observation)[0]
+        with torch.no_grad():
             known, memory = tree_map(torch.clone, constant), self.encode(constant)
 
-        @torch.inference_mode()
-        def act(noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        def recall() -> Tree:
             # Only a row whose constant part has changed, as at a new episode, is encoded again.
             new = torch.stack([(constant[key] != known[key]).flatten(1).any(1) for key in known]).any(0)
             if new.any():
                 parts = tree_map(lambda part: part[new], constant)
                 tree_map(lambda old, part: old.index_put_((new,), part), (known, memory), (parts, self.encode(parts)))
-            return self.decide(memory, changing, flags, noise)
+            return memory
 
-        return act
+        return recall
+
+    def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+        recall, changing = self.memory_for(observation), self.split(observation)[1]
+        return torch.inference_mode()(lambda noise=None: self.decide(recall(), changing, flags, noise))
 
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
         space: Any = self.observation_space

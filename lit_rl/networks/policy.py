@@ -89,6 +89,10 @@ class Policy(nn.Module, Generic[H]):
         """The memory of `B` instances."""
         return {}
 
+    def memory_for(self, observation: Tree) -> Callable[[], Tree]:
+        """A function that gives the memory of what the tensors of `observation` hold when it is called."""
+        return dict
+
     def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
         """The head's inputs for [B * R, ...] rows, of which `R` adjacent ones belong to each instance."""
         outputs: Tensor = self.actor(self.encoder(self.normalizer(changing)))

@@ -1,18 +1,37 @@
 """A tensor task as a batch of environments, on the model's device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_host, writable
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.packing import pack, unpack
-from lit_rl_datamodules.spaces import tree_map
+from lit_rl_datamodules.spaces import own_copy, tree_map
 from lit_rl_datamodules.tasks import Batch, TensorTask, choose, follow, moved, seeded
+
+
+class Stepped(NamedTuple):
+    """What an action leads to. It may be given to `TensorEnvs.step` in that action's place."""
+
+    state: Batch
+    reward: Tensor
+    terminated: Tensor
+    seen: tuple[Tensor, ...]
+    """In the order of `Envs.seen`."""
+
+
+class Running(NamedTuple):
+    """`N` episodes in progress."""
+
+    instance: Batch
+    state: Batch
+    age: Tensor
 
 
 class TensorEnvs(Envs):
@@ -32,27 +51,65 @@ class TensorEnvs(Envs):
         """The source of training instances."""
         self._seed = None if only is None else seed
         if only is None:
-            self._instance = self.draw(self.num_envs)
+            self.instance = self.draw(self.num_envs)
         else:
             if self._latest[0] != seed:
                 self._latest = seed, seeded(self.task, range(seed, seed + self.num_envs))
-            self._instance = moved(self._latest[1], self.device, self.dtype)
-        self._state = self.task.reset(self._instance)
+            self.instance = moved(self._latest[1], self.device, self.dtype)
+        self.states = self.task.reset(self.instance)
         self._ages = np.zeros(self.num_envs, np.int64)
-        observation = self.task.observe(self._instance, self._state)
-        self._check_reset((observation, {}), (self.num_envs,))
+        self._check_reset((self.task.observe(self.instance, self.states), {}), (self.num_envs,))
         self._allocate(self.device)
-        self._write(observation)
+        self._take(self.instance, self.states)
 
     def draw(self, count: int) -> Batch:
         """New training instances."""
         return moved(self.task.generate(count, self.rng), self.device, self.dtype)
 
-    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        task, before = self.task, self._state
-        self._state, reward, flags = task.step(self._instance, before, as_tensor(actions).to(self.device, copy=True))
+    def replacements(self, count: int) -> Batch:
+        """New training instances, for rows whose episodes end."""
+        fresh = self.draw(count)
+        if any(fresh[key].shape[1:] != part.shape[1:] for key, part in self.instance.items()):
+            raise InputError(f"{self.name}'s instances have changed size during the run, which only POMO allows.")
+        return fresh
+
+    # Pure functions, which may be compiled
+
+    def fields(self, instance: Batch, state: Batch) -> tuple[Tensor, ...]:
+        """The values of `seen` for a state."""
+        observation = self.task.observe(instance, state)
+        parts = [leaf.of(observation).to(own.dtype) for leaf, own in zip(self.leaves, self.seen, strict=False)]
+        if self.mask_source:
+            self.masks.write(observation[MASK_KEY], flags := torch.empty_like(self.seen[-1]))
+            parts.append(flags)
+        return tuple(parts)
+
+    def advance(self, instance: Batch, state: Batch, action: Tensor) -> Stepped:
+        state, reward, terminated = self.task.step(instance, state, action)
+        return Stepped(state, reward, terminated.bool(), self.fields(instance, state))
+
+    def restarted(self, before: Running, stepped: Stepped, spare: Batch) -> tuple[Tensor, Running]:
+        """Which episodes a step has ended, and all rows after it. Those that ended begin their `spare` instance."""
+        age = before.age + 1
+        done = stepped.terminated | (age == (self.task.max_steps or -1))
+        fresh = Running(spare, self.task.reset(spare), torch.zeros_like(age))
+        return done, choose(done, fresh, Running(before.instance, stepped.state, age))
+
+    # The episodes in progress
+
+    def running(self) -> Running:
+        return Running(self.instance, self.states, torch.tensor(self._ages, device=self.device))
+
+    def go_on_from(self, running: Running) -> None:
+        self._ages = on_host(running.age, np.int64)
+        self._take(running.instance, running.state)
+
+    def step(self, actions: Array | Stepped) -> tuple[NDArray[np.float64], list[Ending]]:
+        if not isinstance(actions, Stepped):
+            actions = self.advance(self.instance, self.states, as_tensor(actions).to(self.device, copy=True))
+        task, (self.states, reward, flags, seen) = self.task, actions
         self._ages += 1
-        self._write(task.observe(self._instance, self._state))
+        self._write(seen)
         terminated = on_host(flags, bool)
         done = terminated | (self._ages == task.max_steps)
         endings = self._endings(np.flatnonzero(done).tolist(), terminated) if done.any() else []
@@ -63,7 +120,7 @@ class TensorEnvs(Envs):
 
     def _endings(self, rows: list[int], terminated: NDArray[np.bool_]) -> list[Ending]:
         finals = [writable(tensor[rows]) for tensor in self.seen]
-        info = {key: values.double().tolist() for key, values in self.task.info(self._instance, self._state).items()}
+        info = {key: values.double().tolist() for key, values in self.task.info(self.instance, self.states).items()}
         if "cost" in info and (baseline := self._baseline_costs()):
             ratios = [cost / other if other else np.nan for cost, other in zip(info["cost"], baseline, strict=True)]
             info |= {"baseline_cost": baseline, "cost_ratio": ratios}
@@ -76,24 +133,24 @@ class TensorEnvs(Envs):
         if self._seed is None:
             return None
         if self._seed not in self._baselines:
-            rule = self.task.baseline(self._instance)
-            self._baselines[self._seed] = rule and follow(self.task, self._instance, rule).info["cost"].tolist()
+            rule = self.task.baseline(self.instance)
+            self._baselines[self._seed] = rule and follow(self.task, self.instance, rule).info["cost"].tolist()
         return self._baselines[self._seed]
 
     def _restart(self, done: torch.Tensor, count: int) -> None:
         if self._seed is None:  # an evaluation ignores what follows, and keeps its instances
-            fresh = self.draw(count)
-            if any(fresh[key].shape[1:] != part.shape[1:] for key, part in self._instance.items()):
-                raise InputError(f"{self.name}'s instances have changed size during the run, which only POMO allows.")
-            self._instance = tree_map(lambda old, new: old.index_put((done,), new), self._instance, fresh)
-        self._state = choose(done, self.task.reset(self._instance), self._state)
-        self._write(self.task.observe(self._instance, self._state))
+            fresh = self.replacements(count)
+            self.instance = tree_map(lambda old, new: old.index_put((done,), new), self.instance, fresh)
+        self._take(self.instance, choose(done, self.task.reset(self.instance), self.states))
 
-    def _write(self, observation: Any) -> None:
-        for leaf, tensor in zip(self.leaves, self.seen, strict=False):
-            tensor.copy_(leaf.of(observation))
-        if self.mask_source:
-            self.masks.write(observation[MASK_KEY], self.seen[-1])
+    def _take(self, instance: Batch, state: Batch) -> None:
+        # With one layout and no two names for a tensor, one graph serves every step, and a resumed run too.
+        self.instance, self.states = tree_map(own_copy, (instance, state))
+        self._write(self.fields(instance, state))
+
+    def _write(self, fields: Sequence[Tensor]) -> None:
+        for tensor, field in zip(self.seen, fields, strict=True):
+            tensor.copy_(field)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return [getattr(self.task, name)(*args, **kwargs)] * self.num_envs
@@ -106,13 +163,13 @@ class TensorEnvs(Envs):
         setattr(self.task, name, value)
 
     def state(self) -> list[Any]:
-        episodes = pack((self._instance, self._state, self._ages, self.rng))
+        episodes = pack((self.instance, self.states, self._ages, self.rng))
         return [{"own": {"layers": []}, "episode": episodes}]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
         if episodes:
             instance, state, self._ages, self.rng = unpack(states[0]["episode"])
-            self._instance, self._state = (moved(batch, self.device, self.dtype) for batch in (instance, state))
+            self.instance, self.states = (moved(batch, self.device, self.dtype) for batch in (instance, state))
         return {}
 
     def close(self) -> None:

@@ -1,0 +1,61 @@
+"""Forms of a few operators that compile to faster code for a CPU. Networks and losses do not know of them.
+
+A BLAS call is slow for a thin matrix, and stands between loops that could be one.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rl_datamodules.tasks import stored
+
+THIN = 8
+"""Sums of up to this many terms are written out."""
+
+TANH_LIMIT = 8.0
+_TANH_NUMERATOR = (1.529244648e-08, 2.193911427e-05, 0.003574312731, 0.1344679482, 1.0)
+_TANH_DENOMINATOR = (8.547688613e-07, 0.000341571763, 0.02617480157, 0.4678012413, 1.0)
+"""Polynomials in x², highest power first: a minimax fit of tanh(x) / x up to the limit."""
+
+
+def tanh(values: Tensor) -> Any:
+    """Within 4e-7, in a tenth of the time."""
+    if values.dtype != torch.float32:
+        return NotImplemented
+    square = values * values
+    ratio = values * _polynomial(_TANH_NUMERATOR, square) / _polynomial(_TANH_DENOMINATOR, square)
+    return torch.where(values > TANH_LIMIT, 1.0, torch.where(values < -TANH_LIMIT, -1.0, ratio))
+
+
+def _polynomial(coefficients: Sequence[float], values: Tensor) -> Any:
+    total: Any = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * values + coefficient
+    return total
+
+
+def mm(left: Tensor, right: Tensor) -> Any:
+    """A layer with few inputs, or the gradient of one with few outputs, joins the loop that follows."""
+    if left.dtype != torch.float32 or not 0 < left.shape[1] <= THIN:
+        return NotImplemented
+    right = stored(right)
+    return reduce(add, (left[:, term, None] * right[term] for term in range(left.shape[1])))
+
+
+def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    """The bias joins the loop that follows, where BLAS would first copy it to every row."""
+    if left.dtype != torch.float32 or (beta, alpha) != (1, 1):
+        return NotImplemented
+    return left @ right + bias
+
+
+aten = torch.ops.aten
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.tanh.default: tanh,
+    aten.mm.default: mm,
+    aten.addmm.default: addmm,
+}
