@@ -2,6 +2,9 @@
 
 from lit_rl.algorithm import Algorithm, load
 from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
+from lit_rl.callbacks.video import ValidationVideo
+from lit_rl.exporting.files import export
+from lit_rl.playback.episodes import play
 from lit_rl.run_dir import RunDir
 from lit_rl.solving import Solver, solve
 from lit_rl.tuning.env import SearchEnv
@@ -41,7 +44,10 @@ __all__ = [
     "TaskEnv",
     "TensorTask",
     "Transitions",
+    "ValidationVideo",
+    "export",
     "load",
+    "play",
     "register_task",
     "solve",
     "tune",

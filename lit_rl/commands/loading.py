@@ -1,0 +1,30 @@
+"""The flags with which a command finds a checkpoint's model, and the user's code in it."""
+
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from lit_rl.algorithm import Algorithm
+from lit_rl.arguments import CODE
+from lit_rl_datamodules.files import Source
+from lit_rl_datamodules.names import import_named
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ckpt_path", required=True, help="A checkpoint of any algorithm.")
+    add("--model", dest="algorithm", help="Your own algorithm as module:Class, which a checkpoint cannot import.")
+    for name in CODE:
+        if name != "optimizer":
+            add(f"--model.{name}", dest=f"code.{name}", metavar="NAME", help=f"Your own `{name}`, likewise.")
+
+
+def given(section: Namespace) -> dict[str, Any]:
+    """The flags of a section that were set."""
+    return {name: value for name, value in vars(section).items() if value is not None}
+
+
+def load_model(checkpoint: Source, options: Namespace) -> Algorithm:
+    named = import_named("model", options.algorithm)
+    cls = named if isinstance(named, type) and issubclass(named, Algorithm) else Algorithm
+    return cls.load_from_checkpoint(checkpoint, **given(options.code))

@@ -1,0 +1,21 @@
+"""The check of a path that a command is to write, made before the work that it would waste."""
+
+import os
+from collections.abc import Collection
+from pathlib import PurePath
+
+from lit_rl.callbacks.safe_io import local_path
+from lit_rl_datamodules import InputError
+
+
+def output_format(path: str | os.PathLike[str], suffixes: Collection[str]) -> str:
+    """Which of `suffixes` a file or URL ends in."""
+    if (suffix := PurePath(path).suffix.lower()) not in suffixes:
+        raise InputError(f"The output must end in {' or '.join(suffixes)}, which {path} does not.")
+    if target := local_path(path):
+        folder = next(parent for parent in target.parents if parent.exists())
+        if target.is_dir():
+            raise InputError(f"The output {path} is a folder.")
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"{path} cannot be written, because {folder} is not a folder that takes new files.")
+    return suffix
