@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from helpers import saved, small, task
-from lit_rl import RunDir
 from manual import DOCS, blocks
 
 POINTS = "NODE_COORD_SECTION\n1 0 0\n2 30 40\n3 60 0\n4 20 10\n"
@@ -54,11 +53,6 @@ def checkpoint(path):
     saved(small(total_timesteps=32, batch_size=32, n_epochs=1), task(eval_episodes=2), path)
 
 
-def run_folder(path):
-    trainer = RunDir(path).trainer(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
-    trainer.fit(small(n_epochs=1), task(eval_episodes=1, eval_every=32))
-
-
 FILES = {
     "last.ckpt": checkpoint,
     "best.ckpt": checkpoint,
@@ -85,8 +79,6 @@ def supply(words):
         path, make = Path(word), next((make for name, make in FILES.items() if fnmatch(word, name)), None)
         if module in MODULES:
             path, make = Path(*module.split(".")).with_suffix(".py"), MODULES[module]
-        elif words[1] == "plot" and word.startswith("runs/"):
-            path, make = Path(word.replace("*", "0")), run_folder
         if make and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             make(path)

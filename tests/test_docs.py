@@ -5,7 +5,6 @@ import importlib
 import inspect
 import re
 import shutil
-from glob import glob
 from pathlib import Path
 
 import gymnasium as gym
@@ -59,7 +58,6 @@ def run_command(words):
     assert words[0] == "lit-rl", f"List `{words[0]}` in NOT_RUN, with the reason."
     supply(words)
     importlib.invalidate_caches()
-    words = [match for word in words for match in ("*" in word and sorted(glob(word))) or [word]]  # noqa: PTH207
     before = files()
     try:
         main(shortened(words))
