@@ -1,5 +1,6 @@
 """Whole processes: kills, signals, full disks and several machines."""
 
+import json
 import os
 import random
 import resource
@@ -66,6 +67,15 @@ def steps_logged(folder, name):
     return [event.step for event in EventAccumulator(folder).Reload().Scalars(name)]
 
 
+def rows(folder, name="val/return"):
+    """The steps and values of one name in `metrics.jsonl`, after a check that no row repeats or goes back in time."""
+    found = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    seconds = [row["seconds"] for row in found]
+    assert seconds == sorted(seconds)
+    assert len({row["env_steps"] for row in found}) == len(found)
+    return [(row["env_steps"], row[name]) for row in found if name in row]
+
+
 def test_one_command_survives_sigterm_to_the_whole_job_and_a_kill_and_ends_the_same():
     main([*JOB, "--run_dir=whole"])
     for number, code in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
@@ -76,10 +86,12 @@ def test_one_command_survives_sigterm_to_the_whole_job_and_a_kill_and_ends_the_s
         (os.killpg if number == signal.SIGTERM else os.kill)(job.pid, number)
         assert "Traceback" not in finish(job)
         assert (job.returncode, len(workers) >= 4, all_gone(workers)) == (code, True, True)
+        assert RunDir("run").status()["state"] == ("interrupted" if number == signal.SIGTERM else "killed")
     main(["fit", "--run_dir=run"])
     for name in ("last", "best"):
         assert same(*(lit_rl.load(f"{folder}/checkpoints/{name}.ckpt") for folder in ("whole", "run")))
     assert set(steps_logged("run", "val/return")) == set(range(500, 3001, 500))
+    assert rows("run") == rows("whole")
 
 
 def train_until_killed():
@@ -90,18 +102,43 @@ def train_until_killed():
     place.trainer(**options).fit(model, task(eval_every=2), ckpt_path=place.last)  # it saves most of the time
 
 
+def start_training():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lit_rl.public", "torch._dynamo", "torch.utils.tensorboard"])
+    (job := context.Process(target=train_until_killed)).start()
+    return job
+
+
 def test_after_twenty_kills_the_last_checkpoint_always_loads():
-    context, chance, steps = multiprocessing.get_context("forkserver"), random.Random(0), 0
-    context.set_forkserver_preload(["lit_rl", "torch._dynamo"])
+    chance, steps = random.Random(0), 0
     for _ in range(20):
-        (job := context.Process(target=train_until_killed)).start()
+        job = start_training()
         wait_for(lambda steps=steps: Path(LAST).exists() and lit_rl.load(LAST).env_steps > steps)
         time.sleep(chance.uniform(0, 0.1))
         job.kill()
         job.join()
         steps = lit_rl.load(LAST).env_steps
     assert steps >= 40
+    logged = [at for at, _ in rows("run", "train/steps_per_second")]
+    assert logged == list(range(logged[0], logged[-1] + 1, logged[0]))  # no kill has left a gap
+    assert abs(logged[-1] - steps) <= logged[0]
     assert len(list(Path(LAST).parent.iterdir())) <= 2
+
+
+def test_a_second_process_is_refused_and_changes_nothing():
+    job = start_training()
+    try:
+        wait_for(Path(LAST).exists)
+        config = Path("run/config.yaml").read_bytes()
+        with pytest.raises(SystemExit, match=f"Process {job.pid} on .* is training in"):
+            main(["fit", "--run_dir=run"])
+        with pytest.raises(lit_rl.InputError, match="is training in"):
+            RunDir("run").trainer(accelerator="cpu").fit(small(), task())
+        status = RunDir("run").status()
+        assert (status["state"], status["pid"], Path("run/config.yaml").read_bytes()) == ("training", job.pid, config)
+    finally:
+        job.kill()
+        job.join()
 
 
 def test_a_full_disk_is_a_message_and_the_last_checkpoint_stays():
@@ -142,6 +179,7 @@ def test_two_ranks_stop_on_one_ranks_signal_and_go_on_exactly_on_two_machines():
     nodes = [start(*flags, launcher=[*torchrun.split(), f"--node-rank={node}"]) for node in (0, 1)]
     assert "Finished at 2,000 steps" in "".join(map(finish, nodes))
     assert same(lit_rl.load(LAST), lit_rl.load("whole/checkpoints/last.ckpt"))
+    assert rows("run") == rows("whole")
 
 
 def test_a_crash_on_one_rank_ends_both_and_names_the_environment():
@@ -155,3 +193,4 @@ def test_a_crash_on_one_rank_ends_both_and_names_the_environment():
     job = start(*JOB, "--trainer.devices=2", "--data.env=flaky:Flaky")
     assert "while stepping flaky:Flaky" in finish(job)
     assert job.returncode != 0
+    assert RunDir("lightning_logs/version_0").status()["state"] in ("failed", "killed")

@@ -195,6 +195,13 @@ def test_a_failure_before_training_is_recorded_and_keeps_the_rows(cli):
     assert (status["state"], "spaces do not match" in status["error"], len(rows())) == ("failed", True, 2)
 
 
+def test_an_environment_that_cannot_be_made_is_a_failure():
+    with pytest.raises(lit_rl.InputError, match="wings"):
+        RunDir("run").trainer(accelerator="cpu").fit(small(), task(env_kwargs={"wings": 2}))
+    status = RunDir("run").status()
+    assert (status["state"], "wings" in status["error"]) == ("failed", True)
+
+
 def test_a_python_runs_config_repeats_it_and_all_seeds_are_one_group_however_they_ran(cli):
     model = train(folder="runs/python", total=128)
     cli("fit --config runs/python/config.yaml --run_dir again")
@@ -228,12 +235,31 @@ def test_episodes_come_in_seed_order(cli):
     assert tested[0]["seed"] > 6
 
 
-def test_two_ranks_write_what_one_does():
+@pytest.fixture
+def forking(monkeypatch):
+    """Forked ranks start at once, but would hang in threads that this process has used."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield {"devices": 2, "strategy": "ddp_fork"}
+    torch.set_num_threads(threads)
+
+
+def test_the_parent_of_two_ranks_says_how_they_ended(forking):
+    def stop():
+        if torch.distributed.get_rank() == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(torch.multiprocessing.ProcessExitedException):
+        train(At(64, stop), **forking)
+    status = RunDir("run").status()
+    assert (status["state"], status["error"], status["ranks"]) == ("interrupted", "SIGTERM", 2)
+
+
+def test_two_ranks_write_what_one_does(forking):
     model, data = small(), task(eval_episodes=5, eval_every=64)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    two = RunDir("run").trainer(
-        snapshot_every=64, callbacks=SaveEpisodes("two.jsonl"), devices=2, strategy="ddp_fork", **quiet
-    )
+    two = RunDir("run").trainer(snapshot_every=64, callbacks=SaveEpisodes("two.jsonl"), **forking, **quiet)
     two.fit(model, data)
     trainer(callbacks=SaveEpisodes("one.jsonl")).validate(lit_rl.load("run/snapshots/step_000000064.ckpt"), data)
     assert [row["seed"] for row in rows("two.jsonl")] == [0, 1, 2, 3, 4]

@@ -10,12 +10,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from lit_rl.callbacks.files import Best, Last
 from lit_rl.callbacks.lock import claim
 from lit_rl.callbacks.rows import RowLogger
 from lit_rl.callbacks.safe_io import local_path, write_whole
-from lit_rl.run_files import METRICS, SECONDS, STATUS, STEPS, strict_json
+from lit_rl.run_files import METRICS, SECONDS, STATUS, STEPS, read_status, strict_json
 from lit_rl_datamodules import InputError
 
 RECORD_KEY = "lit_rl_record"
@@ -23,6 +24,8 @@ RECORD_KEY = "lit_rl_record"
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
 """The least time between two updates of the files."""
 _SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
+_SEEN_BY_A_PARENT = (ProcessExitedException, ProcessRaisedException, KeyboardInterrupt)
+"""Under `ddp_spawn`, only the ranks' parent is told of an exception."""
 
 
 class Record(Callback):
@@ -76,10 +79,15 @@ class Record(Callback):
         self._end(trainer, "completed")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if trainer.state.fn != "fit":
+            return
         # What goes wrong here must not hide the exception. The folder may be full, or another process's.
         with suppress(OSError, InputError):
-            if trainer.state.fn == "fit" and self._open(trainer):
+            if self.active or not isinstance(exception, _SEEN_BY_A_PARENT):
+                self._open(trainer)  # an environment can fail before `setup`
                 self._end(trainer, *_outcome(exception))
+            elif self.folder and trainer.is_global_zero:
+                _conclude(self.folder, *_outcome(exception))
 
     def _open(self, trainer: Trainer) -> bool:
         if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -135,6 +143,12 @@ class Record(Callback):
         return round(max(0, total - spent) * (now - then) / (spent - before), 1) if spent > before else None
 
 
+def _conclude(folder: str, state: str, error: str) -> None:
+    """Say how a run ended whose rank 0 could not, and keep the progress that it last wrote."""
+    if (status := read_status(folder)) and status["state"] == "killed":
+        write_whole(f"{folder}/{STATUS}", strict_json(status | {"state": state, "error": error}, indent=2))
+
+
 def _logger_folder(trainer: Trainer) -> str:
     """A logger that has no folder of its own gets the one under which Lightning puts its checkpoints."""
     if not (logger := trainer.logger):
@@ -155,6 +169,8 @@ def _outcome(exception: BaseException) -> tuple[str, str]:
     """The state in which an exception leaves the run, and its cause."""
     if isinstance(exception, KeyboardInterrupt):
         return "interrupted", "SIGINT"
+    if isinstance(exception, ProcessExitedException) and exception.exit_code in _SIGNALS:
+        return "interrupted", _SIGNALS[exception.exit_code]
     if isinstance(exception, SystemExit) and exception.code in (None, 0, *_SIGNALS):
         return "interrupted", _SIGNALS.get(int(exception.code or 0), type(exception).__name__)
     return "failed", "".join(traceback.format_exception_only(exception)).strip()
