@@ -1,0 +1,46 @@
+"""The command `lit-rl plot`."""
+
+import sys
+import warnings
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from typing import get_args
+
+from lit_rl.commands import COMMANDS
+from lit_rl.curves.figure import draw
+from lit_rl.curves.summary import Axis, Curve, learning_curves
+from lit_rl.run_files import strict_json
+
+
+def main(args: Sequence[str]) -> None:
+    options = vars(_parser().parse_intermixed_args(args))
+    output, title = options.pop("output"), options.pop("title")
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+        curves = learning_curves(**options)
+        draw(curves, output, options["x"], options["confidence"], title)
+    for note in dict.fromkeys(str(note.message) for note in notes):
+        print(f"lit-rl: {note}", file=sys.stderr)
+    for curve in curves:
+        print(strict_json(_last_point(curve, options["x"])).decode(), end="")
+
+
+def _last_point(curve: Curve, axis: Axis) -> dict[str, object]:
+    columns = {axis: curve.x, "iqm": curve.iqm, "low": curve.low, "high": curve.high}
+    last = {name: float(values[-1]) if len(values) else None for name, values in columns.items()}
+    if len(curve.runs) == 1:
+        last |= {"low": None, "high": None}
+    return {"label": curve.label, "task": curve.task, "metric": curve.metric, "runs": len(curve.runs), **last}
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lit-rl plot", description=COMMANDS["plot"].description)
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="FOLDER", help="Run folders, or folders with runs at any depth.")
+    add("--output", default="curves.png", metavar="FILE", help="A .png, .svg, .pdf or .jpg file (curves.png).")
+    add("--metrics", nargs="+", action="extend", metavar="NAME", help="Logged names (val/return, else train/return).")
+    add("--x", choices=get_args(Axis), default="steps", help="Environment steps (the default) or the time of training.")
+    add("--labels", nargs="+", action="extend", metavar="TEXT", help="One for each folder, whose runs become a group.")
+    add("--title", metavar="TEXT", help="Goes above the panels.")
+    add("--confidence", type=float, default=0.95, metavar="SHARE", help="Of the interval (0.95).")
+    add("--seed", type=int, default=0, metavar="N", help="Decides the bootstrap's resamples (0).")
+    return parser

@@ -1,0 +1,1 @@
+"""Learning curves from run folders: reading runs, grouping them, summarising seeds and drawing."""

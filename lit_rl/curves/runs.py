@@ -1,0 +1,114 @@
+"""Finding and reading run folders."""
+
+import inspect
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from lightning import Trainer
+from numpy.typing import NDArray
+
+from lit_rl.run_files import AXES, CONFIG, METRICS, Row, is_number, parse_row, read_status
+from lit_rl_datamodules import InputError
+
+Array = NDArray[np.float64]
+
+_INCIDENTAL = re.compile(
+    r"seed_everything|run_dir|snapshot_every|best\..*|ckpt_path"
+    r"|trainer\.(default_root_dir|logger(\..*)?|log_every_n_steps|enable_.*|profiler.*|(max|min)_(epochs|steps|time))"
+    r"|trainer\.(accelerator|devices|num_nodes|precision|strategy)(\..*)?"  # `status.json` has what these came to
+    r"|trainer\.callbacks\..*(dirpath|_dir|folder|filename)"
+)
+"""Settings that say where a run writes, what it shows or when it is cut short, and not how it learns."""
+
+
+@dataclass
+class Run:
+    """What one folder holds."""
+
+    folder: Path
+    rows: list[Row]
+    settings: dict[str, Any]
+    """Dotted names, without the seed and other incidental ones. A folder without a config has only its own name."""
+    seed: int | None
+
+    @property
+    def task(self) -> str:
+        return str(self.settings.get("data.env", ""))
+
+    @property
+    def names(self) -> set[str]:
+        """The metrics that have a value."""
+        return {name for row in self.rows for name, value in row.items() if is_number(value)} - set(AXES)
+
+    def series(self, metric: str, axis: str) -> tuple[Array, Array]:
+        """A metric's finite values and where on the axis they lie, in rising order."""
+        points = {row[axis]: row[metric] for row in self.rows if is_number(row.get(metric))}
+        x, y = np.array(sorted(points.items()), dtype=np.float64).reshape(-1, 2).T
+        return x, y
+
+
+def find_runs(place: str | os.PathLike[str]) -> list[Path]:
+    """The `metrics.jsonl` files at any depth under a folder, with `version_2` before `version_10`."""
+    path = Path(place).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not (files := [path] if path.is_file() else list(path.rglob(METRICS))):
+        raise InputError(f"There is no run in {path}: no folder in it has a {METRICS}.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def read_run(file: Path) -> Run:
+    config = _read_config(file.with_name(CONFIG))
+    settings = _settings(config, read_status(str(file.parent)) or {}) if config else {"folder": str(file.parent)}
+    return Run(file.parent, _read_rows(file), settings, config.get("seed_everything"))
+
+
+def _read_rows(file: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(file.read_bytes().splitlines(keepends=True), 1):
+        if row := parse_row(line):
+            rows.append(row)
+        elif line.strip() and line.endswith((b"\n", b"\r")):  # a last line without an end is still being written
+            shown = line.strip()[:60].decode(errors="replace")
+            raise InputError(f"Line {number} of {file} is not a JSON object with {' and '.join(AXES)}: {shown!r}")
+    return rows
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(file.read_bytes()) if file.exists() else None
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {error}") from error
+    return config if isinstance(config, dict) else {}
+
+
+def _settings(config: dict[str, Any], status: dict[str, Any]) -> dict[str, Any]:
+    """Equal for equal runs, whether they came from Python or the command line, and were resumed or not."""
+    defaults = {f"trainer.{name}": given.default for name, given in inspect.signature(Trainer).parameters.items()}
+    settings = {
+        name: value
+        for name, value in _flatten(config, "").items()
+        if value not in (None, defaults.get(name)) and not _INCIDENTAL.fullmatch(name)
+    }
+    if "model" in settings:
+        settings["model"] = str(settings["model"]).rpartition(".")[2]
+    if config.get("ckpt_path"):
+        settings["continued"] = True
+    return settings | {name: status[name] for name in ("accelerator", "ranks", "precision") if name in status}
+
+
+def _flatten(value: Any, name: str) -> dict[str, Any]:
+    """The leaves by dotted name, as flags would have them."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {name: value}
+    leaves: dict[str, Any] = {}
+    for key, item in value.items():
+        leaves |= _flatten(item, name if key in ("class_path", "init_args") else f"{name}.{key}".removeprefix("."))
+    return leaves
