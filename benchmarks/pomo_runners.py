@@ -84,7 +84,7 @@ def main() -> None:
     rate = (len(marks) - 1) * BATCH / (marks[-1] - marks[0])
     result = {
         "instances": len(clock.marks) * BATCH,
-        "instances_per_second": rate,
+        "rate": rate,
         "start_up_seconds": marks[0] - clock.started - WARM_UP * BATCH / rate,
         "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }

@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 
-from speed import run
+from processes import run_script
 from workloads import WORKLOADS
 
 if __name__ == "__main__":
@@ -15,7 +15,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         for mode in ("compiled", "eager"):
             turns = [
-                [run(args.workload, [mode, "--ranks", ranks], cache)["steps_per_second"] for ranks in "12"]
+                [run_script("runners.py", [args.workload, mode, "--ranks", ranks], cache)["rate"] for ranks in "12"]
                 for _ in range(args.repeats)
             ]
             one, two = map(max, zip(*turns, strict=True))

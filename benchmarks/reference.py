@@ -9,7 +9,7 @@ import gymnasium as gym
 import stable_baselines3
 import torch
 import yaml
-from runners import peer_settings
+from libraries import peer_settings
 
 
 def play(model: Any, env: gym.Env[Any, Any], seed: int) -> float:

@@ -1,72 +1,113 @@
-"""Time lit_rl beside Stable-Baselines3 and SBX, and print a table of ratios. Run nothing else meanwhile."""
+"""Time lit_rl beside its peers, and print the tables of ratios. Run nothing else meanwhile."""
 
 import argparse
-import json
 import math
-import os
-import subprocess
+import statistics
 import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from workloads import WORKLOADS
+from processes import Result, run, run_script
+from trained import GOALS
+from workloads import REFERENCE, SURVEY, WORKLOADS
 
-Result = dict[str, float]
-
-CONTENDERS = {
-    "lit_rl": [["compiled"]],
-    "lit_rl, `compile=False`": [["eager"]],
-    "Stable-Baselines3": [["stable_baselines3", "--threads", threads] for threads in ("1", "2")],
-    "SBX": [["sbx"]],
-}
-
-
-def run(workload: str, arguments: list[str], cache: str) -> Result:
-    return run_script("runners.py", [workload, *arguments], cache)
-
-
-def run_script(script: str, arguments: list[str], cache: str, python: str = sys.executable) -> Result:
-    command = [python, str(Path(__file__).with_name(script)), *arguments]
-    # The compiler keeps its precompiled headers in the temporary folder, so a cold start needs a new one.
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-    done = subprocess.run(command, env=environment, cwd=cache, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{arguments} failed:\n{done.stderr}")
-    result: Result = json.loads(done.stdout.splitlines()[-1])
-    print(*arguments, {key: round(value, 1) for key, value in result.items()}, file=sys.stderr)
-    return result
+SB3 = "stable_baselines3"
+NAMES = {"sbx": "SBX", "rejax": "rejax", "rl4co": "RL4CO"}
+LIT_RL = [sys.executable, "-m", "lit_rl"]
+AUTO = [
+    "--model PPO --data.env CartPole-v1 --model.total_timesteps 3e5",
+    "--model PPO --data.env CartPole-v1 --model.total_timesteps 5e5",
+    "--model PPO --data.env lit_rl/Pendulum-v0 --model.total_timesteps 4e5",
+    "--model SAC --data.env Pendulum-v1 --model.total_timesteps 6e3",
+]
+"""Runs near the length from which compiling pays, where the choice is hardest."""
 
 
-def compare(workload: str, repeats: int, device: str) -> None:
-    # JAX on a GPU is an installation of its own.
-    contenders = {name: variants for name, variants in CONTENDERS.items() if device == "cpu" or name != "SBX"}
-    runs: dict[str, list[Result]] = {name: [] for name in contenders}
-    with tempfile.TemporaryDirectory() as cache:
-        for _ in range(repeats):  # in turns, so that the machine's drift reaches all alike
-            for name, variants in contenders.items():
-                runs[name] += [run(workload, [*arguments, "--device", device], cache) for arguments in variants]
-        on_policy = device == "cpu" and WORKLOADS[workload].algorithm == "PPO"  # replay grows by design
-        long_run = run(workload, ["eager", "--scale", "10"], cache) if on_policy else None
-    rates = {name: max(result["steps_per_second"] for result in results) for name, results in runs.items()}
-    print(f"\n| {workload} | Steps/s | vs SB3 | vs SBX | Start-up, cold / warm (s) | Peak (MB) | `predict` (µs) |")
-    print("|---|---|---|---|---|---|---|")
-    for name, results in runs.items():
-        rate, first, last = rates[name], results[0], results[-1]
-        print(
-            f"| {name} | {rate:,.0f} | {rate / rates['Stable-Baselines3']:.2f} "
-            f"| {rate / rates.get('SBX', math.nan):.2f} "
-            f"| {first['start_up_seconds']:.1f} / {last['start_up_seconds']:.1f} | {last['peak_megabytes']:.0f} "
-            f"| {min(result['predict_microseconds'] for result in results):.0f} |"
-        )
-    if long_run:
-        print(f"\nWith `compile=False` and ten times the steps, the peak is {long_run['peak_megabytes']:.0f} MB.")
+def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
+    """Each library's runs of one workload. They take turns, so that the machine's drift reaches all alike."""
+    if name == "pomo-tsp20":
+        jobs = [(library, "pomo_runners.py", [library]) for library in ("compiled", "eager", "rl4co")]
+    else:
+        peers = [peer for peer in WORKLOADS[name].peers if args.device == "cpu" or peer == SB3]
+        variants = [[library] for library in ("compiled", "eager", *peers)] + [[SB3, "--threads=2"]] * (SB3 in peers)
+        jobs = [(variant[0], "runners.py", [name, *variant, f"--device={args.device}"]) for variant in variants]
+    runs: dict[str, list[Result]] = {library: [] for library, _, _ in jobs}
+    with TemporaryDirectory() as cache:
+        for library, script, arguments in jobs * args.repeats:
+            python = args.rl4co_python if library == "rl4co" else sys.executable
+            runs[library].append(run_script(script, arguments, cache, python))
+    return runs
 
+
+def training(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Workload", "Steps/s", "vs SB3", "vs other peer", "Eager vs SB3", "Cold start (s)", "Peak (MB), SB3's"]
+    cartpole = math.nan
+    for name in args.workloads:
+        runs = turns(name, args)
+        rates = {library: max(result["rate"] for result in results) for library, results in runs.items()}
+        cartpole = rates[SB3] if name == "ppo-cartpole" else cartpole
+        sb3 = rates.get(SB3, cartpole if "rejax" in rates else math.nan)
+        others = [f"{rates['compiled'] / rates[peer]:.2f} {label}" for peer, label in NAMES.items() if peer in rates]
+        peaks = [f"{runs[library][-1]['peak_megabytes']:,.0f}" for library in ("compiled", SB3) if library in runs]
+        compiled, eager = ("" if math.isnan(sb3) else f"{rates[mode] / sb3:.2f}" for mode in ("compiled", "eager"))
+        cold = f"{runs['compiled'][0]['start_up_seconds']:.0f}"
+        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, cold, ", ".join(peaks)]
+
+
+def waits(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Wait", "lit_rl (ms)", "SB3 (ms)", "Ratio"]
+    with TemporaryDirectory() as cache:
+        ours, theirs = (run_script("waits.py", [library], cache) for library in ("lit_rl", SB3))
+        for flags in ("--help", "fit --help"):
+            ours[name := f"`lit-rl {flags}`, against importing SB3"] = run([*LIT_RL, *flags.split()], cache)[0]
+            theirs[name] = run([sys.executable, "-c", f"import {SB3}"], cache)[0]
+    for name in (name for name in ours if name != "seconds"):
+        times = (f"{float(f'{1e3 * side[name]:.3g}'):,g}" for side in (ours, theirs))
+        yield [name, *times, f"{theirs[name] / ours[name]:.2f}"]
+
+
+def trained(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Goal", "lit_rl (s)", "By seed", "SB3 (s)", "By seed", "Ratio"]
+
+    def seconds(goal: str, library: str, seed: int) -> float:
+        with TemporaryDirectory() as cache:
+            result = run_script("trained.py", [goal, library, str(seed)], cache)
+        return result["seconds"] - result["evaluating_seconds"] if result["reached"] else math.inf
+
+    for goal in GOALS:
+        pairs = [[seconds(goal, library, seed) for library in ("lit_rl", SB3)] for seed in range(args.seeds)]
+        sides = [(statistics.median(side), ", ".join(f"{s:.0f}" for s in side)) for side in zip(*pairs, strict=True)]
+        cells = [cell for median, each in sides for cell in (f"{median:.1f}", each)]
+        yield [goal, *cells, f"{sides[1][0] / sides[0][0]:.2f}"]
+
+
+def auto(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["`lit-rl fit`", "Eager (s)", "Compiled (s)", '`"auto"` (s)', "Over the better"]
+
+    def seconds(flags: str, choice: str) -> float:
+        with TemporaryDirectory() as cache:
+            return run([*LIT_RL, "fit", *flags.split(), f"--model.compile={choice}"], cache)[0]
+
+    for flags in AUTO:
+        times = [seconds(flags, choice) for choice in ("false", "true", "auto")]
+        short = ", ".join(flags.split()[1::2]) + " steps"
+        yield [short, *(f"{time:.0f}" for time in times), f"{times[2] / min(times[:2]) - 1:+.0%}"]
+
+
+TABLES: dict[str, Any] = {table.__name__: table for table in (training, waits, trained, auto)}
 
 if __name__ == "__main__":
+    everything = [*REFERENCE, "pomo-tsp20", *SURVEY]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="the best of this many runs counts")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    args = parser.parse_args()
-    for chosen in args.workloads:
-        compare(chosen, args.repeats, args.device)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--workloads", nargs="+", choices=everything, default=everything, help="for `training`")
+    parser.add_argument("--repeats", type=int, default=1, help="for `training`: the best of this many runs counts")
+    parser.add_argument("--seeds", type=int, default=5, help="for `trained`")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for `training`")
+    parser.add_argument("--rl4co-python", default=sys.executable, help="an interpreter that has rl4co")
+    options = parser.parse_args()
+    for table in options.tables:
+        for index, row in enumerate(TABLES[table](options)):
+            print(f"| {' | '.join(row)} |" + ("" if index else "\n|" + "---|" * len(row)), flush=True)
+        print()

@@ -1,7 +1,10 @@
-"""The reference workloads, in Stable-Baselines3's terms. Every library gets the same updates."""
+"""The timed workloads, in Stable-Baselines3's terms. Every library gets the same updates."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import gymnasium as gym
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,39 @@ class Workload:
     """Timed steps."""
     own_settings: dict[str, Any] = field(default_factory=dict)
     """What makes lit_rl do as the peers do."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[tuple[Any, dict[str, Any]], ...] = ()
+    workers: int = 0
+    normalize: bool = False
+    masks: bool = False
+    own_env: str | None = None
+    """The tensor task that lit_rl steps in place of `env`."""
+    peers: tuple[str, ...] = ("stable_baselines3",)
+
+
+class Slow(gym.Wrapper):  # type: ignore[type-arg]
+    """Computes for a millisecond in each step."""
+
+    def step(self, action: Any) -> Any:
+        until = time.thread_time() + 1e-3
+        while time.thread_time() < until:
+            pass
+        return super().step(action)
+
+
+class MaskMethod(gym.Wrapper):  # type: ignore[type-arg]
+    """Offers the mask as sb3-contrib wants it."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._last = super().reset(**kwargs)
+        return self._last
+
+    def step(self, action: Any) -> Any:
+        self._last = super().step(action)
+        return self._last
+
+    def action_masks(self) -> Any:
+        return self._last[-1]["action_mask"] if "action_mask" in self._last[-1] else self._last[0]["action_mask"]
 
 
 _PPO = {
@@ -42,15 +78,62 @@ _DQN = _REPLAY | {
     "net_arch": [64, 64],
 }
 
-WORKLOADS = {
-    "ppo-cartpole": Workload(
-        "PPO", "CartPole-v1", 8, _PPO | {"n_steps": 128, "batch_size": 256, "n_epochs": 4}, 4 * 1024, 96 * 1024
-    ),
-    "ppo-cheetah": Workload(
-        "PPO", "HalfCheetah-v5", 1, _PPO | {"n_steps": 2048, "batch_size": 64, "n_epochs": 10}, 2 * 2048, 10 * 2048
-    ),
-    "sac-cheetah": Workload("SAC", "HalfCheetah-v5", 1, _CHEETAH, 400, 1600),
-    "td3-cheetah": Workload("TD3", "HalfCheetah-v5", 1, _CHEETAH | _NOISE | {"policy_delay": 2}, 400, 1600),
-    "ddpg-cheetah": Workload("DDPG", "HalfCheetah-v5", 1, _CHEETAH | _NOISE, 400, 1600),
-    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, _DQN, 2000, 18_000, {"double": False}),
+_ATARI: dict[str, Any] = {
+    "env_kwargs": {"frameskip": 1, "repeat_action_probability": 0.0},
+    "wrappers": ((gym.wrappers.AtariPreprocessing, {}), (gym.wrappers.FrameStackObservation, {"stack_size": 4})),
 }
+_PONG, _JAX = "ale_py:ALE/Pong-v5", ("stable_baselines3", "sbx")
+
+
+def _ppo(env: str, num_envs: int, n_steps: int, batch_size: int, n_epochs: int, cycles: int, **more: Any) -> Workload:
+    """The clock starts after one rollout, and runs for `cycles` more."""
+    sizes = {"n_steps": n_steps, "batch_size": batch_size, "n_epochs": n_epochs}
+    rollout = num_envs * n_steps
+    return Workload("PPO", env, num_envs, _PPO | sizes | more.pop("settings", {}), rollout, cycles * rollout, **more)
+
+
+def _tensor(num_envs: int, cycles: int) -> Workload:
+    return _ppo("CartPole-v1", num_envs, 128, 32 * num_envs, 4, cycles, own_env="lit_rl/CartPole-v0", peers=("rejax",))
+
+
+_dqn = Workload("DQN", "CartPole-v1", 1, _DQN, 2000, 10_000, {"double": False})
+_sac = Workload("SAC", "Pendulum-v1", 1, _CHEETAH | {"net_arch": [64, 64], "batch_size": 64}, 400, 800)
+
+REFERENCE = {
+    "ppo-cartpole": _ppo("CartPole-v1", 8, 128, 256, 4, 64, peers=_JAX),
+    "ppo-tensor-8": _tensor(8, 400),
+    "ppo-tensor-256": _tensor(256, 24),
+    "ppo-cheetah": _ppo("HalfCheetah-v5", 1, 2048, 64, 10, 5, peers=_JAX),
+    "sac-cheetah": Workload("SAC", "HalfCheetah-v5", 1, _CHEETAH, 400, 800, peers=_JAX),
+    "td3-cheetah": Workload("TD3", "HalfCheetah-v5", 1, _CHEETAH | _NOISE | {"policy_delay": 2}, 400, 1000, peers=_JAX),
+    "ddpg-cheetah": Workload("DDPG", "HalfCheetah-v5", 1, _CHEETAH | _NOISE, 400, 1000, peers=_JAX),
+    "dqn-cartpole": replace(_dqn, peers=_JAX),
+}
+SURVEY = {
+    "ppo-1-env": _ppo("CartPole-v1", 1, 1024, 64, 10, 5),
+    "ppo-64-envs": _ppo("CartPole-v1", 64, 64, 1024, 4, 24),
+    "ppo-1024-envs": _ppo("CartPole-v1", 1024, 16, 4096, 4, 8),
+    "ppo-wide": _ppo("Pendulum-v1", 8, 256, 512, 4, 8, settings={"net_arch": [512, 512]}),
+    "ppo-dict": _ppo(
+        "Pendulum-v1", 8, 128, 256, 4, 24, wrappers=((gym.wrappers.TimeAwareObservation, {"flatten": False}),)
+    ),
+    "ppo-masks": _ppo("Taxi-v4", 8, 128, 256, 4, 16, wrappers=((MaskMethod, {}),), masks=True),
+    "ppo-normalised": _ppo("Hopper-v5", 8, 128, 256, 4, 16, normalize=True),
+    "ppo-workers": _ppo("CartPole-v1", 8, 128, 256, 4, 5, wrappers=((Slow, {}),), workers=2),
+    "ppo-atari": _ppo(_PONG, 8, 64, 256, 4, 3, settings={"net_arch": []}, **_ATARI),
+    "ppo-energy": _ppo("lit_rl_envs:lit_rl/EnergyDispatch-v0", 16, 48, 256, 4, 8),
+    "dqn-64-envs": replace(_dqn, num_envs=64, warm_up=2560, steps=102_400),
+    "dqn-prioritised": replace(_dqn, own_settings={"double": False, "prioritized_replay": True}, steps=6000),
+    "dqn-atari": replace(
+        _dqn,
+        env=_PONG,
+        settings=_DQN | {"net_arch": [], "batch_size": 32, "buffer_size": 10_000},
+        **_ATARI,
+        warm_up=240,
+        steps=720,
+    ),
+    "sac-small": _sac,
+    "sac-tensor": replace(_sac, own_env="lit_rl/Pendulum-v0"),
+    "td3-64-envs": replace(_sac, algorithm="TD3", settings=_CHEETAH | _NOISE, num_envs=64, warm_up=1280, steps=25_600),
+}
+WORKLOADS = REFERENCE | SURVEY

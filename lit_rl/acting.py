@@ -34,6 +34,7 @@ class Acting:
 
     def __init__(self, policy: Policy[Any], collector: Collector) -> None:
         self._policy, self._collector = policy, collector
+        self.rows, self.has_tensor_task = collector.envs.num_envs, isinstance(collector.envs, TensorEnvs)
         self._compiler: Compiler | None = None
 
     def compile(self, updates: Compiler) -> None:
@@ -64,7 +65,7 @@ class Acting:
 
     def collect(self, n_steps: int, generator: torch.Generator) -> Rollout:
         """Continue the running episodes for `n_steps` steps of each environment."""
-        collector, rows = self._collector, self._collector.envs.num_envs
+        collector, rows = self._collector, self.rows
         if not (self._fuses() and self._restarts_inside()):
             sample = self.sampler()
             noise = (step for block in self._noise(n_steps, generator) for step in writable(block))
@@ -89,7 +90,7 @@ class Acting:
         return not remembers and sum(part[0].numel() for part in self._envs.instance.values()) <= SMALL_INSTANCE
 
     def _noise(self, n_steps: int, generator: torch.Generator) -> Iterator[Tensor]:
-        head, rows = self._policy.head, self._collector.envs.num_envs
+        head, rows = self._policy.head, self.rows
         block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
         for start in range(0, n_steps, block):
             yield head.noise((min(block, n_steps - start), rows), generator).to(self._policy.anchor)

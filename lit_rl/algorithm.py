@@ -1,6 +1,5 @@
 """What every algorithm shares: its place in the Trainer's loops, evaluation, saving and loading."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -16,16 +15,15 @@ from lit_rl import checkpoints
 from lit_rl.acting import Acting
 from lit_rl.arguments import CODE, outermost_arguments
 from lit_rl.callbacks.run import Run
-from lit_rl.compiler import CompileChoice, Compiler
+from lit_rl.compiler import STEP_SIZE, CompileChoice, Compiler, update_size
 from lit_rl.engine import Update
-from lit_rl.metrics import Report, absent_shares, summarise
+from lit_rl.metrics import Report, publish, summarise
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.resume import Progress
 from lit_rl.schedules import ScheduleLike, schedule
-from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
+from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, RolloutDataset, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.datasets import Rollouts
 from lit_rl_datamodules.files import KEY, RUN_KEY, Source, check_format, read_checkpoint
 from lit_rl_datamodules.plain import supply_again, to_plain
 from lit_rl_datamodules.ranks import sum_over_ranks
@@ -60,11 +58,11 @@ class Algorithm(LightningModule, ABC):
     """Attributes that belong to one call of `fit`, and that a copy of the model goes without."""
 
     def __init__(
-        self, *, total_timesteps: Count | None = None, compile: CompileChoice, num_threads: Count | None
+        self, *, total_timesteps: Count | None = None, compile: CompileChoice = "auto", num_threads: Count | None = None
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        if type(self).budget is Algorithm.budget:
+        if type(self).budget is Algorithm.budget:  # otherwise the run is counted in something else
             self.total_timesteps = checks.count("total_timesteps", total_timesteps)
         else:
             del self.hparams["total_timesteps"]
@@ -137,11 +135,11 @@ class Algorithm(LightningModule, ABC):
         self._acting = Acting(self.policy, collector)
         return self._acting
 
-    def rollouts(self, collector: Collector, n_steps: int) -> Rollouts:
+    def rollouts(self, collector: Collector, n_steps: int) -> RolloutDataset:
         """For `dataset`: rollouts of `n_steps` steps of each environment."""
         steps = collector.envs.num_envs * n_steps * self.trainer.world_size
         collect = partial(self.acting(collector).collect, n_steps, self.generator)
-        return Rollouts(collect, self.task.cycles_per_epoch(self.total_timesteps, steps))
+        return RolloutDataset(collect, self.task.cycles_per_epoch(self.total_timesteps, steps))
 
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
         """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
@@ -216,9 +214,14 @@ class Algorithm(LightningModule, ABC):
             self.build(observation_space, action_space)
             self.spaces = observation_space, action_space
             self.eval()
-        elif not self.policy.serves(observation_space, action_space) and (
-            not same_layout(self.spaces[0], observation_space) or self.spaces[1] != action_space
-        ):
+        else:
+            self.check_spaces(observation_space, action_space, owner)
+
+    def check_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:
+        """Refuse the spaces of `owner` unless the networks can act in them."""
+        assert self.spaces is not None
+        fit = same_layout(self.spaces[0], observation_space) and self.spaces[1] == action_space
+        if not (fit or self.policy.serves(observation_space, action_space)):
             raise InputError(
                 f"The spaces do not match. The model observes {self.spaces[0]} and acts in {self.spaces[1]}; "
                 f"{owner} observes {observation_space} and acts in {action_space}."
@@ -247,16 +250,23 @@ class Algorithm(LightningModule, ABC):
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
         self.progress.start(self)
         self.apply_schedules(self.budget.spent)
-        planned = 0 if self.is_dev_run else self.planned_updates()
-        self._compiler = Compiler(self.compile_choice, planned, self.device)
+        self._compiler = Compiler(self.compile_choice, 0 if self.is_dev_run else self._planned_work(), self.device)
         self.updates = self.configure_updates(self._compiler)
         if self._acting:
             self._acting.compile(self._compiler)
-        self._last_log = self.global_step, self.env_steps, time.perf_counter()
+        self.report.mark(self)
         argument, unit, spent, total = self.budget
         if spent >= total:
             rank_zero_info(f"The model already has {spent:,} {unit}. Raise `{argument}` to go on.")
             self._run.finish(self.trainer)
+
+    def _planned_work(self) -> float:
+        work = self.planned_updates()
+        if self.policy.is_small:
+            work *= update_size(self, getattr(self, "batch_size", 0))
+        if self._acting and self._acting.has_tensor_task:
+            work += STEP_SIZE * self.total_timesteps / (self._acting.rows * self.trainer.world_size)
+        return work
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
         if self.training:
@@ -272,7 +282,7 @@ class Algorithm(LightningModule, ABC):
             raise self.diverged()
         if self.budget.spent >= self.budget.total or 0 <= self.trainer.max_steps <= self.global_step:
             self._run.finish(self.trainer)
-        self._log_cycle()
+        self.report.log_cycle(self, self._values, self._run.log_every)
         self.apply_schedules(self.budget.spent)
 
     def diverged(self) -> InputError:
@@ -298,26 +308,6 @@ class Algorithm(LightningModule, ABC):
                         if group.get("schedule") == name:
                             group["lr"] = value
 
-    def _log_cycle(self) -> None:
-        trainer, (updates, steps, then) = self.trainer, self._last_log
-        ends_epoch = trainer.is_last_batch or trainer.should_stop
-        if not ends_epoch and self.global_step - updates < self._run.log_every:
-            return
-        now = time.perf_counter()
-        rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
-        metrics = self.report.flush() | {f"train/{name}": value for name, value in (self._values | rates).items()}
-        metrics["train/steps_per_second"] = (self.env_steps - steps) / (now - then)
-        self._last_log = self.global_step, self.env_steps, now
-        self._publish(metrics)
-
-    def _publish(self, metrics: dict[str, float]) -> None:
-        """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
-        metrics = absent_shares(metrics, self.trainer.callback_metrics) | metrics
-        for logger in self.loggers:
-            logger.log_metrics(metrics, step=self.env_steps)
-        self.trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
-        self.trainer.progress_bar_metrics.update({name: metrics[name] for name in metrics if name.endswith("/return")})
-
     # Evaluation
 
     def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
@@ -337,7 +327,7 @@ class Algorithm(LightningModule, ABC):
             # The Trainer returns only what it logs itself, and takes the x-axis from "step".
             self.log_dict(metrics | {"step": float(self.env_steps)}, batch_size=1, rank_zero_only=True)
         else:
-            self._publish(metrics)
+            publish(self, metrics)
 
     # Checkpoints
 

@@ -24,14 +24,23 @@ T = TypeVar("T")
 CompileChoice: TypeAlias = bool | Literal["auto"]
 
 BREAK_EVEN_UPDATES = 20_000
-"""A cold compilation takes about 20 s and saves about 1 ms an update."""
+"""A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
+STEP_SIZE = 0.2
+"""What it saves on a step of a tensor task's batch, in such updates."""
 
 CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+    "cpp.min_chunk_size": 8192,  # a shorter loop gains nothing from a second thread
     "pattern_matcher": False,  # which would undo `lit_rl.kernels`
     "size_asserts": False,  # the guards have checked the sizes
 }
+
+
+def update_size(network: torch.nn.Module, rows: int) -> float:
+    """What it saves on an update with this many rows: also 3 ns for each output of each unit."""
+    units = sum(p.numel() for name, p in network.named_parameters() if p.requires_grad and name.endswith("bias"))
+    return 1 + 3e-6 * rows * units
 
 
 class Compiler:
@@ -41,7 +50,7 @@ class Compiler:
 
     Args:
         choice: The algorithm's `compile`.
-        planned_updates: Optimiser steps in the whole run.
+        planned_updates: The whole run, counted in the smallest updates.
         device: Where the updates run.
     """
 

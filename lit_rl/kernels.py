@@ -1,6 +1,6 @@
-"""Forms of a few operators that compile to faster code for a CPU. Networks and losses do not know of them.
+"""Forms of a few operators that compile to faster code for a CPU.
 
-A BLAS call is slow for a thin matrix, and stands between loops that could be one.
+Networks and losses do not know of them. Each returns `NotImplemented` where PyTorch's own form should stay.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from lit_rl_datamodules.tasks import stored
 
-THIN = 8
-"""Sums of up to this many terms are written out."""
+FEW_TERMS = 8
+"""Sums of up to this many terms are written out, and join the loop that follows."""
+FEW_COLUMNS = 24
+"""BLAS makes a result with up to this many rows as much as four times as fast as its transpose."""
 
 TANH_LIMIT = 8.0
 _TANH_NUMERATOR = (1.529244648e-08, 2.193911427e-05, 0.003574312731, 0.1344679482, 1.0)
@@ -39,11 +41,16 @@ def _polynomial(coefficients: Sequence[float], values: Tensor) -> Any:
 
 
 def mm(left: Tensor, right: Tensor) -> Any:
-    """A layer with few inputs, or the gradient of one with few outputs, joins the loop that follows."""
-    if left.dtype != torch.float32 or not 0 < left.shape[1] <= THIN:
+    """Also for a batch of matrices."""
+    (rows, terms), columns = left.shape[-2:], right.shape[-1]
+    if left.dtype != torch.float32:
         return NotImplemented
-    right = stored(right)
-    return reduce(add, (left[:, term, None] * right[term] for term in range(left.shape[1])))
+    if 0 < terms <= FEW_TERMS:  # a layer with few inputs, or the gradient of one with few outputs
+        right = stored(right)
+        return reduce(add, (left[..., term, None] * right[..., term, None, :] for term in range(terms)))
+    if 1 < columns <= FEW_COLUMNS < rows:
+        return (right.mT @ left.mT).mT.contiguous()
+    return NotImplemented
 
 
 def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
@@ -53,9 +60,10 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: flo
     return left @ right + bias
 
 
-aten = torch.ops.aten
+_aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.tanh.default: tanh,
-    aten.mm.default: mm,
-    aten.addmm.default: addmm,
+    _aten.tanh.default: tanh,
+    _aten.mm.default: mm,
+    _aten.bmm.default: mm,
+    _aten.addmm.default: addmm,
 }

@@ -1,7 +1,9 @@
 """What a run logs, aggregated over ranks."""
 
+import time
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,6 +11,9 @@ from torchmetrics import CatMetric
 
 from lit_rl_datamodules import Episode
 from lit_rl_datamodules.ranks import connected, gather
+
+if TYPE_CHECKING:
+    from lit_rl.algorithm import Algorithm
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -35,6 +40,16 @@ def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict
     return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
 
 
+def publish(model: "Algorithm", metrics: dict[str, float]) -> None:
+    """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
+    trainer = model.trainer
+    metrics = absent_shares(metrics, trainer.callback_metrics) | metrics
+    for logger in model.loggers:
+        logger.log_metrics(metrics, step=model.env_steps)
+    trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
+    trainer.progress_bar_metrics.update({name: metrics[name] for name in metrics if name.endswith("/return")})
+
+
 class Report:
     """Training metrics. Recording keeps only references, so a cycle that is not logged costs nothing.
 
@@ -58,6 +73,20 @@ class Report:
     def spreads(self, **tensors: Tensor) -> None:
         """Log each tensor's mean, deviation, minimum and maximum."""
         self._spreads.update(tensors)
+
+    def mark(self, model: "Algorithm") -> None:
+        """Count towards the next entry from now."""
+        self._last = model.global_step, model.env_steps, time.perf_counter()
+
+    def log_cycle(self, model: "Algorithm", scheduled: dict[str, float], every: int) -> None:
+        """Publish an entry at the end of an epoch, or if `every` optimiser steps have passed."""
+        trainer, (updates, steps, then) = model.trainer, self._last
+        if not (trainer.is_last_batch or trainer.should_stop) and model.global_step - updates < every:
+            return
+        self.mark(model)
+        rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
+        metrics = self.flush() | {f"train/{name}": value for name, value in (scheduled | rates).items()}
+        publish(model, metrics | {"train/steps_per_second": (model.env_steps - steps) / (self._last[2] - then)})
 
     def flush(self) -> dict[str, float]:
         """Everything recorded, by name. Every rank must call this together."""

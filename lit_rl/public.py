@@ -2,7 +2,10 @@
 
 from lit_rl.algorithm import Algorithm, load
 from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
+from lit_rl.callbacks.episodes import SaveEpisodes
 from lit_rl.callbacks.video import ValidationVideo
+from lit_rl.curves.figure import plot_curves
+from lit_rl.curves.summary import learning_curves
 from lit_rl.exporting.files import export
 from lit_rl.playback.episodes import play
 from lit_rl.run_dir import RunDir
@@ -39,6 +42,7 @@ __all__ = [
     "Problem",
     "Rollout",
     "RunDir",
+    "SaveEpisodes",
     "SearchEnv",
     "Solver",
     "TaskEnv",
@@ -46,8 +50,10 @@ __all__ = [
     "Transitions",
     "ValidationVideo",
     "export",
+    "learning_curves",
     "load",
     "play",
+    "plot_curves",
     "register_task",
     "solve",
     "tune",

@@ -155,4 +155,7 @@ def test_the_compilers_forms_of_operators_agree_with_pytorchs():
     left, right, bias = torch.randn(5, 3), torch.randn(7, 3).T, torch.randn(7)
     torch.testing.assert_close(mm(left, right), left @ right)
     torch.testing.assert_close(addmm(bias, left, right), torch.addmm(bias, left, right))
+    for shapes in (((2, 5, 3), (2, 3, 4)), ((30, 9), (9, 2)), ((2, 30, 9), (2, 9, 3))):
+        left, right = map(torch.randn, shapes)
+        torch.testing.assert_close(mm(left, right), left @ right)
     assert tanh(values.double()) is mm(torch.ones(2, 9), torch.ones(9, 2)) is NotImplemented

@@ -8,6 +8,7 @@ import torch
 from lit_rl_datamodules.tasks import seeded
 from lit_rl_envs.control.cartpole import CartPole
 from lit_rl_envs.control.pendulum import Pendulum
+from lit_rl_envs.control.pictures import ORANGE
 
 
 def balancing(observation):
@@ -35,6 +36,14 @@ def test_each_step_is_gymnasiums(task, name, kwargs, seed):
         assert (own_reward.item(), own_end.item()) == (pytest.approx(reward, abs=1e-5), terminated)
         ended = terminated or truncated
     assert truncated == (name == "Pendulum-v1" or seed % 2 == 1)
+
+
+@pytest.mark.parametrize(("task", "start"), [(CartPole(), [1.0, 0, 0.2, 0]), (Pendulum(), [-1.0, 0])])
+def test_the_picture_shows_the_rod_up_and_to_the_right(task, start):
+    instance = {"start": torch.tensor([start])}
+    picture = task.render(instance, task.reset(instance))
+    rows, columns = (picture == ORANGE).all(2).nonzero()
+    assert columns.mean() > picture.shape[1] / 2 and np.corrcoef(rows, columns)[0, 1] < -0.8
 
 
 @pytest.mark.parametrize("position", [-2.39, 2.39])

@@ -148,7 +148,7 @@ def test_threads_can_share_predict():
 def test_the_lowered_policy_is_the_same_function(actions, options):
     policy = fit(small(**options), task(partial(Sampler, VECTOR, actions))).policy
     rows, mask = torch.zeros(50, 3), torch.ones(50, 3).bool() if isinstance(actions, Discrete) else None
-    lowered = lower(policy.act, policy, rows, mask, policy.head.noise((50,)))
+    lowered = lower(partial(policy.act, rows, mask), policy, policy.head.noise((50,)))
     rows.normal_(0, 5)
     if mask is not None:
         mask[::2, 0] = False

@@ -207,7 +207,7 @@ class EnvDataModule(LightningDataModule):
 
     def _evaluation(self, seed: int) -> EvaluationDataset:
         agent, collector = self._connect(self.eval_envs)
-        cap = self.eval_max_steps or max(10_000, collector.envs.time_limit or 0)
+        cap = self.eval_max_steps or collector.envs.step_cap
         ranks = agent.trainer.global_rank, agent.trainer.world_size
         return EvaluationDataset(collector, agent.exploit, self.eval_episodes, seed, cap, *ranks)
 

@@ -18,30 +18,6 @@ from lit_rl_datamodules.spaces import Tree
 
 @dataclass
 class RolloutDataset(IterableDataset[Rollout]):
-    """On-policy rollouts, each collected when the Trainer asks for it.
-
-    Args:
-        collector: The training environments.
-        explore: Given the collector's inputs, returns the actor for one rollout.
-        n_steps: Steps of each environment in a rollout.
-        length: Rollouts in an epoch.
-    """
-
-    collector: Collector
-    explore: Callable[[Tree, Tensor | None], Actor]
-    n_steps: int
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[Rollout]:
-        for _ in range(self.length):
-            yield self.collector.collect(self.explore(*self.collector.inputs), self.n_steps)
-
-
-@dataclass
-class Rollouts(IterableDataset[Rollout]):
     """On-policy rollouts, each made by `collect` when the Trainer asks for it. An epoch has `length`."""
 
     collect: Callable[[], Rollout]

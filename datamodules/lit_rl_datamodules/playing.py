@@ -9,14 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from lit_rl_datamodules.adapters.base import MAX_STEPS
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collector import Collector
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 from lit_rl_datamodules.tasks import Batch, TensorTask, choose, column_major, device_of, rows_of
-
-MAX_STEPS = 10_000
-"""Where a group gives up on an episode that has no time limit."""
 
 
 class GroupActor(Protocol):
@@ -184,7 +182,7 @@ def _play_once(
         chosen[:] = seen, mask, *actor.decide(memory, seen, mask, actor.noise(envs.num_envs, generator))
         return chosen[2:]
 
-    for rewards, ended in collector.episodes(act, max(MAX_STEPS, envs.time_limit or 0)):
+    for rewards, ended in collector.episodes(act, envs.step_cap):
         reward = torch.from_numpy(rewards).to(collector.device, collector.dtype)
         turns.append(Turn._make([*chosen, torch.where(live, reward, 0.0), live]))
         live = live.clone()

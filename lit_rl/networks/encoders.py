@@ -51,6 +51,10 @@ def example(space: Space, rows: int, dtype: torch.dtype) -> Tree:
     return nest(space, parts)
 
 
+def _rows(values: Tensor) -> Tensor:
+    return values.reshape(values.shape[0], math.prod(values.shape[1:]))  # -1 would be ambiguous in an empty batch
+
+
 class Flatten(nn.Module):
     one: Tensor
 
@@ -59,7 +63,7 @@ class Flatten(nn.Module):
         self.register_buffer("one", torch.ones(()), persistent=False)  # follows the model's dtype
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(values.shape[0], -1).to(self.one.dtype)
+        return _rows(values).to(self.one.dtype)
 
 
 class OneHot(Flatten):
@@ -73,7 +77,7 @@ class OneHot(Flatten):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        indices = values.reshape(values.shape[0], -1) + self.offsets
+        indices = _rows(values) + self.offsets
         return self.one.new_zeros(values.shape[0], self.width).scatter(1, indices, 1.0)
 
 
@@ -92,6 +96,7 @@ class CNN(nn.Module):
         self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
         self.register_buffer("scale", torch.tensor(1 / max(float(space.high.max()), 1.0)))
         channels, sides = math.prod(shape) // math.prod(self.sides), self.sides
+        self.channels = channels
         gain = HIDDEN_GAIN if orthogonal else None
         self.layers = nn.Sequential()
         for width, kernel, stride, padding in NATURE_CNN if min(sides) >= NATURE_MIN_SIDE else SMALL_CNN:
@@ -104,7 +109,9 @@ class CNN(nn.Module):
         if self.channels_last:
             images = images.movedim(-1, -3)
         # Convolutions are faster with the channels last in memory, and bytes are cheap to reorder.
-        images = images.reshape(images.shape[0], -1, *self.sides).contiguous(memory_format=torch.channels_last)
+        images = images.reshape(images.shape[0], self.channels, *self.sides).contiguous(
+            memory_format=torch.channels_last
+        )
         features: Tensor = self.layers(images.to(self.scale.dtype) * self.scale)
         return features
 

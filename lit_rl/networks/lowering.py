@@ -6,7 +6,7 @@ The calls are recorded from one ordinary pass, so normalisers, layers and heads 
 import operator
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from lit_rl import internals
 from lit_rl.networks.layers import is_built_in
 
 T = TypeVar("T")
+Function: TypeAlias = Callable[..., Sequence[Any]]
 
 MAX_PRODUCTS = 2**18
 """Above this many multiplications in one layer, PyTorch's threads and kernels win."""
@@ -29,12 +30,25 @@ def _linear(rows: Any, weight: Any, bias: Any) -> Any:
     return product if bias is None else np.add(product, bias, out=product)
 
 
+def _scatter(base: Any, axis: int, indices: Any, value: float) -> Any:
+    result = base.copy()
+    np.put_along_axis(result, indices, value, axis)
+    return result
+
+
+_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
 _ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
     F.linear: _linear,
     F.relu: lambda values, inplace: np.maximum(values, _ZERO),
     torch.tanh: np.tanh,
     torch.where: np.where,
     torch.addcmul: lambda base, first, second: base + first * second,
+    torch.cat: lambda *parts: np.concatenate(parts[:-1], parts[-1]),
+    Tensor.reshape: np.ndarray.reshape,
+    Tensor.to: lambda values, dtype: values.astype(_DTYPES[dtype], copy=False),
+    Tensor.new_zeros: lambda like, *shape: np.zeros(shape, like.dtype),
+    Tensor.scatter: _scatter,
     Tensor.add: np.add,
     Tensor.sub: np.subtract,
     Tensor.mul: np.multiply,
@@ -56,25 +70,23 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__self__", None) not in (Tensor.dtype, Tensor.shape):
-            self.calls.append((func, (*args, *(kwargs or {}).values()), result))
+            given = (*args[0], *args[1:]) if func is torch.cat else args
+            self.calls.append((func, (*given, *(kwargs or {}).values()), result))
         return result
 
 
-def lower(
-    function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inputs: Any
-) -> Callable[[Any], Sequence[Any]] | None:
-    """`function` as a function of its last input, on NumPy arrays. None if any part of it is not known.
+def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inputs: Tensor) -> Function | None:
+    """`function` on NumPy arrays with the shapes of `inputs`. None if any part of it is not known.
 
-    The result reads the other inputs and the weights of `network` from their memory, so it sees changes that
+    The result reads all other tensors, such as the weights of `network`, from their memory, so it sees changes that
     are made in place. It does not see new layers, hooks or devices.
     """
-    plain = all(item is None or (isinstance(item, Tensor) and item.is_cpu) for item in inputs)
-    if not plain or not is_built_in(network):
+    if not all(tensor.is_cpu for tensor in inputs) or not is_built_in(network):
         return None
     with torch.no_grad(), _Recorder() as recorder:
         outputs = function(*inputs)
-    values: list[Any] = [inputs[-1].numpy()]
-    places, program = {id(inputs[-1]): 0}, []
+    values: list[Any] = [tensor.numpy() for tensor in inputs]
+    places, program = {id(tensor): place for place, tensor in enumerate(inputs)}, []
     for func, arguments, result in recorder.calls:
         if func not in _ON_NUMPY or (func is F.linear and result.numel() * arguments[1].shape[1] > MAX_PRODUCTS):
             return None
@@ -83,7 +95,10 @@ def lower(
                 places[id(argument)] = len(values)
                 values.append(argument.detach().numpy() if isinstance(argument, Tensor) else argument)
         sources = [places[id(argument)] for argument in arguments]
-        value = _ON_NUMPY[func](*(values[source] for source in sources))
+        try:
+            value = _ON_NUMPY[func](*(values[source] for source in sources))
+        except (KeyError, TypeError):  # another form of that call
+            return None
         if not isinstance(value, np.ndarray) or torch.from_numpy(value).dtype != result.dtype:
             return None
         places[id(result)] = len(values)
@@ -93,9 +108,9 @@ def lower(
         values.append(value)
     results = [places[id(output)] for output in outputs]
 
-    def run(last_input: Any) -> Sequence[Any]:
+    def run(*arrays: Any) -> Sequence[Any]:
         own = values.copy()  # so that threads can share the function
-        own[0] = last_input
+        own[: len(arrays)] = arrays
         for operation, fetch, target in program:
             own[target] = operation(*fetch(own))
         return [*map(own.__getitem__, results)]

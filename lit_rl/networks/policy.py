@@ -1,7 +1,7 @@
 """The policy: a plain module from raw observations to actions."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from lit_rl.networks.encoders import example
 from lit_rl.networks.heads import Head
-from lit_rl.networks.lowering import Lowered, lower
+from lit_rl.networks.lowering import Function, Lowered, lower
 from lit_rl.networks.normalizers import ObservationNormalizer
-from lit_rl_datamodules import Actor, InputError
-from lit_rl_datamodules.adapters.base import Array, like, on_host, writable
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.adapters.base import Array, like, on_host
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
 from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tree_map
 from lit_rl_datamodules.values import has_fractions, value_checks
 
 H = TypeVar("H", bound=Head)
 
-_NOISE_BLOCK = 2**20
-"""How many random numbers are drawn at once, at most."""
+_MAX_LOWERED_ROWS = 64
+"""`predict` keeps a lowered network for each size of batch up to this."""
 
 
 class Policy(nn.Module, Generic[H]):
@@ -61,8 +61,8 @@ class Policy(nn.Module, Generic[H]):
         """Check `predict`'s inputs against these."""
         self.observation_space, self.action_space = observation_space, action_space
         self._leaves, self._checks = leaves(observation_space), value_checks(observation_space)
-        self._for_rollouts: Lowered[Callable[[Any], Any] | None] = Lowered()
-        self._for_predict: Lowered[Callable[[Any], Any] | None] = Lowered()
+        self._for_rollouts: Lowered[Function | None] = Lowered()
+        self._for_predict: Lowered[dict[tuple[int, bool], Function | None]] = Lowered()
         self._masks = MaskFormat(action_space)
         self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
 
@@ -111,23 +111,12 @@ class Policy(nn.Module, Generic[H]):
         """Encoder and actor themselves, as one module from normalised observations to the head's inputs."""
         return nn.Sequential(self.encoder, self.actor)
 
-    def explorer(self, n_steps: int, generator: torch.Generator, observation: Tree, flags: Tensor | None) -> Actor:
-        """An `Actor` that samples, good for `n_steps` calls. It reads `observation` and `flags` at each."""
-        head, rows = self.head, self._leaves[0].of(observation).shape[0]
-        block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
-        sample = self.sampler(observation, flags)
-
-        def steps() -> Iterator[Any]:
-            for start in range(0, n_steps, block):
-                noise = head.noise((min(block, n_steps - start), rows), generator).to(self.anchor)
-                yield from map(sample, writable(noise))
-
-        return steps().__next__
-
     def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
         """From noise to what an `Actor` returns. Get a new one whenever layers or hooks may have changed."""
         anchor, rows = self.anchor, self._leaves[0].of(observation).shape[0]
-        make = partial(lower, self.act, self, observation, flags, anchor.new_zeros(rows, *self.head.noise_shape))
+        make = partial(
+            lower, partial(self.act, observation, flags), self, anchor.new_zeros(rows, *self.head.noise_shape)
+        )
         act = self.actor_for(observation, flags)
         return self._for_rollouts.get(self, make, observation, flags) or (lambda noise: act(like(noise, anchor)))
 
@@ -145,16 +134,15 @@ class Policy(nn.Module, Generic[H]):
         wants_tensors = isinstance(given[0], Tensor)
         arrays = [value if isinstance(value, Tensor) else np.asarray(value) for value in given]
         batch = self._check(arrays)
-        flags = self._flags(observation, action_mask, math.prod(batch))
+        rows = math.prod(batch)
+        in_numpy = deterministic and not wants_tensors and 0 < rows <= _MAX_LOWERED_ROWS
+        flags = self._flags(observation, action_mask, rows, in_numpy)
         if flags is not None and self._masks.stuck(flags).any():
             raise InputError("The action mask allows no action.")
-        if (
-            deterministic
-            and flags is None
-            and not (batch or wants_tensors)
-            and (shortcut := self._for_predict.get(self, self._shortcut))
-        ):
-            return shortcut(arrays[0])
+        if in_numpy and (shortcut := self._shortcut(rows, flags)):
+            actions = shortcut(arrays if batch else [array[None] for array in arrays], flags)
+            return actions if batch else actions[0]
+        flags = None if flags is None else torch.as_tensor(flags, device=self.anchor.device)
         anchor = self.anchor
         tensors = [
             _as_tensor(array if batch else array[None]).to(anchor.device, storage_dtype(leaf.space, anchor.dtype))
@@ -182,13 +170,23 @@ class Policy(nn.Module, Generic[H]):
                 raise InputError(f"{problem}.")
         return batch
 
-    def _shortcut(self) -> Callable[[Any], Any] | None:
-        """One NumPy observation to its action, for the networks that can be lowered."""
-        sample = example(self.observation_space, 1, self.anchor.dtype)
-        lowered = lower(lambda rows: self.act(rows, None), self, sample) if self.anchor.is_cpu else None
-        return lowered and partial(_act_once, lowered, sample.numpy().dtype, self.action_space.dtype)
+    def _shortcut(self, rows: int, flags: Array | None) -> Function | None:
+        """From this many rows of NumPy leaves, and flags, to actions, if the network can be lowered."""
+        known, key = self._for_predict.get(self, dict), (rows, flags is None)
+        if key not in known:
+            space, samples = self.observation_space, list[Tensor]()
+            tree_map(samples.append, example(space, rows, self.anchor.dtype))
+            dtypes = [sample.numpy().dtype for sample in samples]
+            samples += [] if flags is None else [torch.tensor(flags)]
 
-    def _flags(self, observation: Any, action_mask: Any, rows: int) -> Tensor | None:
+            def act(*parts: Tensor) -> tuple[Tensor, Tensor]:
+                return self.act(nest(space, parts), None if flags is None else parts[-1])
+
+            lowered = lower(act, self, *samples) if self.anchor.is_cpu and self.is_small else None
+            known[key] = lowered and partial(_act_on_arrays, lowered, dtypes, self.action_space.dtype)
+        return known[key]
+
+    def _flags(self, observation: Any, action_mask: Any, rows: int, in_numpy: bool = False) -> Array | None:
         if action_mask is None and self._reads_mask:
             action_mask = observation[MASK_KEY]
         if action_mask is None:
@@ -197,7 +195,8 @@ class Policy(nn.Module, Generic[H]):
             return None
         if not self._masks.width:
             raise InputError(f"`action_mask` needs discrete actions, not {self.action_space}.")
-        flags = self.anchor.new_empty(rows, self._masks.width, dtype=torch.bool)
+        shape = rows, self._masks.width
+        flags = np.empty(shape, bool) if in_numpy else self.anchor.new_empty(shape, dtype=torch.bool)
         self._masks.write(action_mask, flags)
         return flags
 
@@ -207,5 +206,6 @@ def _as_tensor(array: Any) -> Tensor:
     return array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
 
 
-def _act_once(lowered: Callable[[Any], Any], dtype: Any, action_dtype: Any, observation: Any) -> Any:
-    return lowered(observation.astype(dtype)[None])[1].astype(action_dtype)[0]
+def _act_on_arrays(lowered: Function, dtypes: Any, action_dtype: Any, arrays: Any, flags: Array | None) -> Any:
+    inputs = map(np.asarray, arrays, dtypes)
+    return (lowered(*inputs) if flags is None else lowered(*inputs, flags))[1].astype(action_dtype)

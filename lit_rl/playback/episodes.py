@@ -17,10 +17,6 @@ from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.factory import EnvFactory, different_tasks
 from lit_rl_datamodules.files import DATA_KEY, KEY, Source, read_checkpoint
 from lit_rl_datamodules.rendering import Camera, drawing, has_display
-from lit_rl_datamodules.spaces import same_layout
-
-MAX_STEPS = 10_000
-"""Where an episode is cut off, unless the task sets a cap or has a longer time limit."""
 
 
 def play(
@@ -84,14 +80,8 @@ def film(
     envs = camera.envs
     if model.spaces is None:
         raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
-    policy, (observations, actions) = model.policy.eval(), model.spaces
-    fits = same_layout(observations, envs.observation_space) and actions == envs.action_space
-    if not (fits or policy.serves(envs.observation_space, envs.action_space)):
-        raise InputError(
-            f"The spaces do not match. The model observes {observations} and acts in {actions}; "
-            f"{envs.name} observes {envs.observation_space} and acts in {envs.action_space}."
-        )
-    cap = max_steps or max(MAX_STEPS, envs.time_limit or 0)
+    model.check_spaces(envs.observation_space, envs.action_space, envs.name)
+    policy, cap = model.policy.eval(), max_steps or envs.step_cap
     collector = Collector(envs, policy.anchor.device, policy.anchor.dtype)
     seed_globals(seed)
     with collector.plain_modes():

@@ -20,6 +20,8 @@ Array: TypeAlias = Any
 """A NumPy array or a tensor."""
 
 MASK_METHOD = "action_masks"
+MAX_STEPS = 10_000
+"""How long an episode without a time limit is waited for."""
 
 
 class Ending(NamedTuple):
@@ -60,6 +62,11 @@ class Envs(ABC):
         self.mask_source: str | None = None
         self.seen: list[Tensor] = []
         """[N, ...] for each leaf of the observation, then [N, choices] if there are masks."""
+
+    @property
+    def step_cap(self) -> int:
+        """Where an episode that must end is given up, by default."""
+        return max(MAX_STEPS, self.time_limit or 0)
 
     @abstractmethod
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:

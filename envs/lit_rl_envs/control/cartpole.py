@@ -1,13 +1,16 @@
 """Balancing a pole on a cart (Barto, Sutton and Anderson 1983)."""
 
+import cmath
 import math
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.tasks import Batch, TensorTask
+from lit_rl_envs.control.pictures import DARK, ORANGE, Line, draw
 
 GRAVITY, FORCE, SECONDS = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
@@ -18,7 +21,7 @@ KEYS = ("position", "speed", "angle", "spin")
 class CartPole(TensorTask):
     """Push left or right. Each step earns 1, until the pole tilts too far or the cart leaves the track."""
 
-    max_steps = 500
+    max_steps, render_fps = 500, 1 / SECONDS
 
     def __init__(self) -> None:
         high = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
@@ -42,3 +45,9 @@ class CartPole(TensorTask):
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
         return torch.stack([state[key] for key in KEYS], 1)
+
+    def render(self, instance: Batch, state: Batch) -> NDArray[np.uint8]:
+        cart, pole = float(state["position"]) - 0.5j, 2j * HALF_LENGTH * cmath.exp(-1j * float(state["angle"]))
+        track = Line(-MAX_POSITION - 0.65j, MAX_POSITION - 0.65j, 0.015, DARK)
+        body = Line(cart - 0.2, cart + 0.2, 0.13, DARK)
+        return draw([track, body, Line(cart, cart + pole, 0.04, ORANGE)], 90, 192, 496)

@@ -1,13 +1,16 @@
 """Swinging a pendulum up with a motor that is too weak to lift it."""
 
+import cmath
 import math
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.tasks import Batch, TensorTask
+from lit_rl_envs.control.pictures import DARK, ORANGE, Line, draw
 
 MAX_SPIN, MAX_TORQUE, SECONDS = 8.0, 2.0, 0.05
 
@@ -19,7 +22,7 @@ class Pendulum(TensorTask):
         g: Gravity.
     """
 
-    max_steps = 200
+    max_steps, render_fps = 200, 1 / SECONDS
 
     def __init__(self, g: float = 10.0) -> None:
         high = np.array([1, 1, MAX_SPIN], np.float32)
@@ -41,3 +44,7 @@ class Pendulum(TensorTask):
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
         return torch.stack([state["angle"].cos(), state["angle"].sin(), state["spin"]], 1)
+
+    def render(self, instance: Batch, state: Batch) -> NDArray[np.uint8]:
+        tip = 1j * cmath.exp(1j * float(state["angle"]))
+        return draw([Line(0, tip, 0.08, ORANGE), Line(0, 0.01 * tip, 0.04, DARK)], 110, 256, 256)

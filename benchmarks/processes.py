@@ -1,0 +1,30 @@
+"""Every timed run is a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+Result = dict[str, float]
+HERE = Path(__file__).resolve().parent
+
+
+def run(command: list[str], cache: str) -> tuple[float, str]:
+    """The seconds that a command takes in the folder `cache`, and what it prints."""
+    # The compiler keeps its precompiled headers in the temporary folder, so a cold start needs a new one.
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONPATH": str(HERE)}
+    started = time.perf_counter()
+    done = subprocess.run(command, env=environment, cwd=cache, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return time.perf_counter() - started, done.stdout
+
+
+def run_script(script: str, arguments: list[str], cache: str, python: str = sys.executable) -> Result:
+    """The JSON that a script here prints last, and its `seconds`."""
+    seconds, output = run([python, str(HERE / script), *arguments], cache)
+    result: Result = json.loads(output.splitlines()[-1]) | {"seconds": seconds}
+    print(*arguments, {key: float(f"{value:.4g}") for key, value in result.items()}, file=sys.stderr)
+    return result
