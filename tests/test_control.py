@@ -1,5 +1,8 @@
 """The classic control tasks, step by step against Gymnasium's."""
 
+import ast
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from lit_rl_datamodules.tasks import seeded
 from lit_rl_envs.control.cartpole import CartPole
 from lit_rl_envs.control.pendulum import Pendulum
 from lit_rl_envs.control.pictures import ORANGE
+from manual import DOCS, blocks
 
 
 def balancing(observation):
@@ -44,6 +48,15 @@ def test_the_picture_shows_the_rod_up_and_to_the_right(task, start):
     picture = task.render(instance, task.reset(instance))
     rows, columns = (picture == ORANGE).all(2).nonzero()
     assert columns.mean() > picture.shape[1] / 2 and np.corrcoef(rows, columns)[0, 1] < -0.8
+
+
+def test_the_manuals_example_is_the_bundled_pendulum():
+    def methods(text):
+        found = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)]
+        return {node.name: [*map(ast.dump, node.body)] for node in found}
+
+    shown = methods(blocks(DOCS / "tensor_tasks.md")[0].text)
+    assert len(shown) == 4 and shown.items() <= methods(inspect.getsource(Pendulum)).items()
 
 
 @pytest.mark.parametrize("position", [-2.39, 2.39])

@@ -214,7 +214,9 @@ def _refuse_if_busy(run_dir: RunDir) -> None:
 
 
 def _exact(name: Any) -> Any:
-    """A bundled algorithm's name as its class has it, whatever the case of its letters."""
+    """An algorithm's name as the parser wants it: a bundled one in its own letter case, and with no colon."""
+    if isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return name.replace(":", ".")
     return next((known for known in algorithms.__all__ if known.lower() == str(name).lower()), name)
 
 
