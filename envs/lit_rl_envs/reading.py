@@ -5,9 +5,14 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
+
+Floats: TypeAlias = NDArray[np.float64]
 
 MAX_BYTES = 64 * 2**20
 MAX_NUMBER = 1e12

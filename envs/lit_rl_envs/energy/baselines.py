@@ -1,5 +1,6 @@
 """The merit-order rule, and the optimum for a day that is known in advance."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy.grid import HOURS, Grid
 from lit_rl_envs.energy.schedules import Day
-from lit_rl_envs.energy.synthetic import Floats
+from lit_rl_envs.reading import Floats
 
 TANGENTS = 16
 SECONDS = 60.0
@@ -37,6 +38,7 @@ def merit_order(grid: Grid, net_load: Tensor, price: Tensor, outputs: Tensor, sp
     return torch.stack([battery, *(changes[index] for index in range(len(units)))], 1).clamp(-1, 1)
 
 
+@lru_cache(maxsize=1)  # a day's report and its plot both need it
 def optimum(grid: Grid, day: Day) -> tuple[Floats, Floats, float]:
     """The best [24] kW into the battery and [generators, 24] outputs, and a lower bound of their cost.
 

@@ -10,7 +10,8 @@ import numpy as np
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import series, synthetic
 from lit_rl_envs.energy.grid import HOURS
-from lit_rl_envs.energy.synthetic import Dates, Floats
+from lit_rl_envs.energy.synthetic import Dates
+from lit_rl_envs.reading import Floats
 
 LAST_TRAINING_DAY = 19
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy.grid import HOURS, Grid
-from lit_rl_envs.energy.synthetic import Floats
+from lit_rl_envs.reading import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,7 +17,7 @@ SLACK = 1e-3
 """By how many kW or kWh a schedule may pass a limit, for rounding's sake."""
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Day:
     """[24] kW and prices, and the battery's charge at midnight as a share of its capacity."""
 

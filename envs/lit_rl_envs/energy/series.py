@@ -16,8 +16,7 @@ import pandas as pd
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import cells
 from lit_rl_envs.energy.grid import HOURS
-from lit_rl_envs.energy.synthetic import Floats
-from lit_rl_envs.reading import located, text_of
+from lit_rl_envs.reading import Floats, located, text_of
 
 Days: TypeAlias = dict[np.datetime64, Floats]
 """The 24 values of each date."""

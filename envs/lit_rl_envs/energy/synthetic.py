@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_envs.energy.grid import HOURS
+from lit_rl_envs.reading import Floats
 
-Floats: TypeAlias = NDArray[np.float64]
 Dates: TypeAlias = NDArray[np.datetime64]
 
 YEAR = np.arange("2021-01-01", "2022-01-01", dtype="datetime64[D]")

@@ -20,8 +20,8 @@ from lit_rl_envs.energy.days import Calendar
 from lit_rl_envs.energy.grid import GENERATORS, HOURS, MAX_GENERATORS, Generator, Grid
 from lit_rl_envs.energy.schedules import Day
 from lit_rl_envs.energy.series import NAMES, Format
-from lit_rl_envs.energy.synthetic import Floats
 from lit_rl_envs.plane import features
+from lit_rl_envs.reading import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,12 +1,10 @@
 """TSPLIB's distance functions (Reinelt 1995, section 2), between [K, 2] pairs of points."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
+from lit_rl_envs.reading import Floats
 
 
 def degrees(points: Floats) -> Floats:

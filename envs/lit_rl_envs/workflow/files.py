@@ -10,8 +10,8 @@ import numpy as np
 import yaml
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import fields, listed, located, need, number, records, text_of
-from lit_rl_envs.workflow.graphs import NO_EDGE, Floats
+from lit_rl_envs.reading import Floats, fields, listed, located, need, number, records, text_of
+from lit_rl_envs.workflow.graphs import NO_EDGE
 
 MAX_TASKS, MAX_MACHINES, MAX_BYTES = 5000, 256, 1e18
 

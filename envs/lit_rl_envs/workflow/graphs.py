@@ -3,12 +3,10 @@
 `run` is [B, N, M] run times. `transfer` is [B, N, N], from parent to child, and negative where there is no edge.
 """
 
-from typing import TypeAlias
-
 import numpy as np
 from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
+from lit_rl_envs.reading import Floats
 
 NO_EDGE = -1.0
 

@@ -13,8 +13,8 @@ from lit_rl_datamodules import InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks import Batch, Rule
 from lit_rl_envs.plane import features
+from lit_rl_envs.reading import Floats
 from lit_rl_envs.workflow import files, graphs, schedules, timeline, view
-from lit_rl_envs.workflow.graphs import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
