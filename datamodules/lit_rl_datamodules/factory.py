@@ -70,18 +70,19 @@ class EnvFactory:
             raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
         if num_workers:
             return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
-        first = self._make(num_envs)
+        first = self.make(num_envs)
         if type(first) is TaskEnv and not self.ready:
             return TensorEnvs(self.name, first.task, tensor_rows or num_envs)
-        return self._adapt(first, num_envs)
+        return self.adapt(first, num_envs)
 
-    def _adapt(self, first: Any, num_envs: int) -> Envs:
+    def adapt(self, first: Any, num_envs: int) -> Envs:
+        """What `make` returned as a batch, with more copies if it is a single environment."""
         if type(first) is SyncVectorEnv:
             # Stepping its members is faster, and its same-step mode loses a last observation that `reset` reuses.
             return self._local(first.envs)
         if isinstance(first, VectorEnv):
             return VectorEnvs(self.name, first, owned=not self.ready)
-        return self._local([first] if self.ready else [first, *(self._make(1) for _ in range(num_envs - 1))])
+        return self._local([first] if self.ready else [first, *(self.make(1) for _ in range(num_envs - 1))])
 
     def _local(self, envs: Sequence[gym.Env[Any, Any]]) -> LocalEnvs:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
@@ -89,23 +90,25 @@ class EnvFactory:
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
     def _open_in_worker(self, num_envs: int) -> LocalEnvs:
-        envs = self._adapt(self._make(num_envs), num_envs)
+        envs = self.adapt(self.make(num_envs), num_envs)
         if not isinstance(envs, LocalEnvs) or envs.num_envs != num_envs:
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
         return envs
 
-    def _make(self, num_envs: int) -> Any:
+    def make(self, num_envs: int, **overrides: Any) -> Any:
+        """One wrapped environment, or a vector of `num_envs` if the source makes only vectors."""
         source: Any = self._source
+        keywords = self._kwargs | overrides
         try:
             if self.ready:
                 env = source
             elif not isinstance(source, EnvSpec):
-                env = source(**self._kwargs)
+                env = source(**keywords)
             elif source.entry_point is None:
-                env = gym.make_vec(source, num_envs, **self._kwargs)
+                env = gym.make_vec(source, num_envs, **keywords)
             else:
                 # The collector checks every step and always resets first, so two wrappers can go.
-                env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **self._kwargs)
+                env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **keywords)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
             if self._evaluates:
                 _hold_out(env)

@@ -22,31 +22,19 @@ MODE = "rgb_array"
 DEFAULT_FPS = 30
 
 
-class Camera(EnvFactory):
+class Camera:
     """One more of a factory's environments, as `envs`, whose first row `frame` draws. Use it inside `drawing`."""
 
     def __init__(self, factory: EnvFactory) -> None:
-        vars(self).update(vars(factory))
-        made = self._make_drawing()
-        self.envs = self._adapt(made, 1)
+        made = _make_drawing(factory)
+        self.name, self.envs = factory.name, factory.adapt(made, 1)
         self._env: Any = self.envs.envs[0] if isinstance(self.envs, LocalEnvs) else made
         self.fps = float(self._env.metadata.get("render_fps") or DEFAULT_FPS)
         inner = self._env.unwrapped
         if isinstance(inner, TaskEnv) and not inner.metadata["render_modes"]:
             raise cannot_render(inner.task)
-        if inner.render_mode is None and not self.ready:
+        if inner.render_mode is None and not factory.ready:
             inner.render_mode = MODE  # most environments read it only when they draw
-
-    def _make_drawing(self) -> Any:
-        plain = self._kwargs
-        try:
-            self._kwargs = plain | {"render_mode": MODE}
-            return self._make(1)
-        except (InputError, TypeError) as error:
-            if not isinstance(error.__cause__ or error, TypeError):  # the constructor does take the keyword
-                raise
-        self._kwargs = plain
-        return self._make(1)
 
     def frame(self) -> NDArray[np.uint8]:
         """The present state as [H, W, 3] bytes."""
@@ -69,6 +57,15 @@ class Camera(EnvFactory):
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4):
             raise InputError(f"{self.name} must draw [H, W, 3] uint8 pictures, not {list(frame.shape)} {frame.dtype}.")
         return frame[..., :3]
+
+
+def _make_drawing(factory: EnvFactory) -> Any:
+    try:
+        return factory.make(1, render_mode=MODE)
+    except (InputError, TypeError) as error:
+        if not isinstance(error.__cause__ or error, TypeError):  # the constructor does take the keyword
+            raise
+    return factory.make(1)
 
 
 def has_display() -> bool:
