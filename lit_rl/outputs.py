@@ -7,6 +7,13 @@ from pathlib import PurePath
 from lit_rl.callbacks.safe_io import local_path
 from lit_rl_datamodules import InputError
 
+PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
+
+
+def check_picture(name: str, path: str | os.PathLike[str]) -> None:
+    if PurePath(path).suffix.lower() not in PICTURES:
+        raise InputError(f"{name} must end in one of {', '.join(PICTURES)}, which {path} does not.")
+
 
 def output_format(path: str | os.PathLike[str], suffixes: Collection[str]) -> str:
     """Which of `suffixes` a file or URL ends in."""

@@ -1,7 +1,8 @@
-"""How a command ends on a user's mistake."""
+"""How a command reports warnings, and ends on a user's mistake."""
 
 import errno
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,12 @@ def as_message() -> Iterator[None]:
         if isinstance(error, OSError) and error.errno not in _ABOUT_FILES:
             raise
         sys.exit(f"lit-rl: error: {error}")
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Print each warning once when the block has ended, without its place in the source."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+        yield
+    for note in dict.fromkeys(str(note.message) for note in notes):
+        print(f"lit-rl: {note}", file=sys.stderr)

@@ -1,22 +1,19 @@
 """The command `lit-rl export`."""
 
-import sys
-import warnings
 from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
 from lit_rl.commands import COMMANDS
+from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import add_model_flags, load_model
 from lit_rl.exporting.files import export
 
 
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+    with warnings_as_notes():
         signature = export(load_model(options.ckpt_path, options), *options.output)
-    for note in notes:
-        print(f"lit-rl: {note.message}", file=sys.stderr)
     for port in signature.inputs:
         print(f"input  {port}")
     print(f"output {signature.output}")

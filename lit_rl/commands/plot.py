@@ -1,12 +1,11 @@
 """The command `lit-rl plot`."""
 
-import sys
-import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import get_args
 
 from lit_rl.commands import COMMANDS
+from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.curves.figure import draw
 from lit_rl.curves.summary import Axis, Curve, learning_curves
 from lit_rl.run_files import strict_json
@@ -15,11 +14,9 @@ from lit_rl.run_files import strict_json
 def main(args: Sequence[str]) -> None:
     options = vars(_parser().parse_intermixed_args(args))
     output, title = options.pop("output"), options.pop("title")
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+    with warnings_as_notes():
         curves = learning_curves(**options)
         draw(curves, output, options["x"], options["confidence"], title)
-    for note in dict.fromkeys(str(note.message) for note in notes):
-        print(f"lit-rl: {note}", file=sys.stderr)
     for curve in curves:
         print(strict_json(_last_point(curve, options["x"])).decode(), end="")
 

@@ -1,8 +1,6 @@
 """The command `lit-rl solve`."""
 
 import json
-import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -10,27 +8,23 @@ from typing import Any, get_args
 from jsonargparse import ArgumentParser
 
 from lit_rl.commands import COMMANDS
+from lit_rl.commands.errors import warnings_as_notes
+from lit_rl.commands.loading import given
+from lit_rl.outputs import check_picture
 from lit_rl.solving import Decoding, Solver
-from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.names import import_named
-
-PLOT_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
-    plot = options.plot and Path(options.plot)
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, which {plot} does not.")
+    if plot := options.plot and Path(options.plot):
+        check_picture("--plot", plot)
     if options.model:
         import_named("model", options.model)
-    data = {name: value for name, value in vars(options.data).items() if value is not None}
-    solver = Solver.load(options.ckpt_path, options.device, **data)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+    solver = Solver.load(options.ckpt_path, options.device, **given(options.data))
+    with warnings_as_notes():
         problems = solver.read(*options.instances)
-    for note in notes:
-        print(f"lit-rl: {note.message}", file=sys.stderr)
     for number, problem in enumerate(problems, 1):
         result = solver.solve(problem, options.samples, options.decoding, options.seed)
         costs = {"name": result.name, "cost": result.cost, "baseline_cost": result.baseline_cost, **result.details}

@@ -12,13 +12,12 @@ import numpy as np
 from lit_rl.curves.groups import Folder
 from lit_rl.curves.runs import Array
 from lit_rl.curves.summary import Axis, Curve, learning_curves
-from lit_rl_datamodules import InputError
+from lit_rl.outputs import check_picture
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports what it needs
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#4D4D4D")
 """Most are Okabe and Ito's, which readers with any kind of colour vision can tell apart."""
@@ -71,8 +70,8 @@ def draw(
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    if output is not None and Path(output).suffix.lower() not in SUFFIXES:
-        raise InputError(f"The output must end in one of {', '.join(SUFFIXES)}, which {output} does not.")
+    if output is not None:
+        check_picture("The output", output)
     metrics, tasks = (list(dict.fromkeys(getattr(curve, name) for curve in curves)) for name in ("metric", "task"))
     panels = [(metric, task) for metric in metrics for task in tasks]
     columns = len(tasks) if len(metrics) > 1 < len(tasks) else 2 if len(panels) == 4 else min(len(panels), 3)
