@@ -160,7 +160,7 @@ def test_a_tensor_tasks_faults_are_named(key, factor, message):
 
 
 def test_an_episode_that_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr("lit_rl_datamodules.playing.MAX_STEPS", 20)
+    monkeypatch.setattr("lit_rl_datamodules.adapters.base.MAX_STEPS", 20)
     with pytest.raises(InputError, match="did not end"):
         fit(plain(), task(partial(Counter, 99)))
 
