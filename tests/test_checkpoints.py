@@ -1,5 +1,6 @@
 """Saving, loading and resuming, and what a checkpoint must not be able to do."""
 
+import errno
 import sys
 from functools import partial
 from pathlib import Path
@@ -211,7 +212,7 @@ def test_a_failed_write_is_an_error_and_keeps_the_old_file(monkeypatch, tmp_path
 
     def fail(checkpoint, file):
         file.write(b"half")
-        raise PermissionError
+        raise PermissionError(errno.EACCES, "Permission denied")
 
     monkeypatch.setattr(torch, "save", fail)
     with pytest.raises(PermissionError):
