@@ -1,10 +1,16 @@
 import logging
+import os
 
 import pytest
 from lightning import seed_everything
 
 from helpers import ALGORITHMS
 from lit_rl.compiler import Compiler
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # workers that each spin on every core are slower than one
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
