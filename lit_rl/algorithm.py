@@ -158,8 +158,7 @@ class Algorithm(LightningModule, ABC):
         Returns:
             A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy.
         """
-        if self.spaces is None:
-            raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+        self.check_built()
         return self.policy.predict(observation, deterministic, action_mask)
 
     @classmethod
@@ -216,6 +215,10 @@ class Algorithm(LightningModule, ABC):
             self.eval()
         else:
             self.check_spaces(observation_space, action_space, owner)
+
+    def check_built(self) -> None:
+        if self.spaces is None:
+            raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
 
     def check_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:
         """Refuse the spaces of `owner` unless the networks can act in them."""

@@ -58,7 +58,7 @@ def _header(model: "Algorithm") -> dict[str, Any]:
         "task": model.task.factory.identity,
         "seed": None if seed is None else int(seed),
         "precision": str(trainer.precision),
-        "accelerator": model.trainer.strategy.root_device.type,
+        "accelerator": trainer.strategy.root_device.type,
         "devices": trainer.num_devices,
         "num_nodes": trainer.num_nodes,
         "threads": model.threads,

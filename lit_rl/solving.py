@@ -46,8 +46,7 @@ class Solver:
     """A model and the task whose problems it solves."""
 
     def __init__(self, model: Algorithm, task: TensorTask) -> None:
-        if model.spaces is None:
-            raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+        model.check_built()
         if type(task).read is TensorTask.read:
             raise InputError(f"{type(task).__name__} has no `read`, so it cannot solve instance files.")
         self.policy, self.task = model.policy.eval(), task

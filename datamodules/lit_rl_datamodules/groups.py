@@ -17,7 +17,7 @@ from lit_rl_datamodules.collector import Collector
 from lit_rl_datamodules.datamodule import TRAINING_SEEDS
 from lit_rl_datamodules.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.rollout import Episode
-from lit_rl_datamodules.spaces import Tree, tree_map
+from lit_rl_datamodules.spaces import Tree, tensors_of, tree_map
 from lit_rl_datamodules.tasks import joined, reversed_axes
 
 SAMPLED_SIZE = 8
@@ -157,9 +157,7 @@ class GroupDataset(IterableDataset[Groups]):
 
     def _check(self, values: Tree, field: str, step: int) -> None:
         """What the collector checks in other environments."""
-        parts: list[Tensor] = []
-        tree_map(parts.append, values)
-        if not all(math.isfinite(part.sum()) for part in parts if part.is_floating_point()):
+        if not all(math.isfinite(part.sum()) for part in tensors_of(values) if part.is_floating_point()):
             raise InputError(f"{self.collector.envs.name}: {field} at step {step} holds NaN or infinity.")
 
     def _from_envs(self) -> Groups:

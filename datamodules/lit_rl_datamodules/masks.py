@@ -14,10 +14,6 @@ from lit_rl_datamodules.spaces import Space, categories
 MASK_KEY = "action_mask"
 
 
-def has_mask_key(space: Space) -> bool:
-    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-
-
 class MaskFormat:
     """The flags of one action space. Its methods take NumPy arrays or tensors, single or batched."""
 
@@ -29,6 +25,10 @@ class MaskFormat:
         self._binary = isinstance(action_space, spaces.MultiBinary)
         # Gymnasium gives a MultiDiscrete mask as a tuple with one array for each component.
         self._in_parts = isinstance(action_space, spaces.MultiDiscrete)
+
+    def is_in(self, space: Space) -> bool:
+        """Whether the observations of `space` hold the mask."""
+        return self.width > 0 and isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
 
     def write(self, mask: Any, out: Any) -> None:
         """Fill the flags `out`, of shape [..., width], from an environment's or a user's mask."""

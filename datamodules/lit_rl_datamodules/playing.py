@@ -12,8 +12,8 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.base import MAX_STEPS
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collector import Collector
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
-from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces import Space, Tree, tensors_of, tree_map
 from lit_rl_datamodules.tasks import Batch, TensorTask, choose, column_major, device_of, rows_of
 
 
@@ -135,7 +135,7 @@ class TaskPlayer:
 
     def __post_init__(self) -> None:
         self._masks = MaskFormat(self.task.action_space)
-        self._masked = self._masks.width > 0 and has_mask_key(self.task.observation_space)
+        self._masked = self._masks.is_in(self.task.observation_space)
 
 
 def play_envs(collector: Collector, actor: GroupActor, seed: int, grouping: Grouping) -> tuple[Tree, list[Turn]]:
@@ -151,9 +151,7 @@ def play_envs(collector: Collector, actor: GroupActor, seed: int, grouping: Grou
     for index in range(grouping.size):
         if index:
             collector.reset(seed, rows)
-        equal: list[bool] = []
-        tree_map(lambda a, b: equal.append(torch.equal(a, b)), first, collector.inputs)  # noqa: B023
-        if not all(equal):
+        if not all(map(torch.equal, tensors_of(first), tensors_of(collector.inputs))):
             raise InputError(
                 f"{envs.name} starts differently from the same seed, so the episodes of a group cannot be compared. "
                 "Its `reset` must call `super().reset(seed=seed)` and draw only from `self.np_random`."

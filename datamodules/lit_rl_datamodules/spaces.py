@@ -78,6 +78,12 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return tree
 
 
+def tensors_of(tree: Tree) -> list[Tensor]:
+    found: list[Tensor] = []
+    tree_map(found.append, tree)
+    return found
+
+
 def own_copy(tensor: Tensor) -> Tensor:
     """A contiguous copy."""
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -88,8 +94,7 @@ def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int =
 
     The last chunk overlaps the one before, so that all have one shape and share a compiled graph.
     """
-    tensors: list[Tensor] = []
-    tree_map(tensors.append, batch)
+    tensors = tensors_of(batch)
     total = len(tensors[0])
     count = math.ceil(total / max(1, min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors))))
     if count <= 1:

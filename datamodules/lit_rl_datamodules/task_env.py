@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from lit_rl_datamodules.adapters.base import on_host
 from lit_rl_datamodules.checks import InputError, choice
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.spaces import categories, leaves, nest
 from lit_rl_datamodules.tasks import Batch, TensorTask, moved
@@ -26,7 +26,7 @@ class TaskEnv(gym.Env[Any, Any]):
     def __init__(self, task: TensorTask, render_mode: str | None = None) -> None:
         self.task, self.observation_space, self.action_space = task, task.observation_space, task.action_space
         self._leaves = leaves(task.observation_space)
-        self._masked = has_mask_key(task.observation_space) and MaskFormat(task.action_space).width > 0
+        self._masked = MaskFormat(task.action_space).is_in(task.observation_space)
         self._instance: Batch = {}
         self._state: Batch = {}
         self._steps, self._ended = 0, True

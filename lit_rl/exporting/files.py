@@ -40,8 +40,7 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
     for name in ("onnxscript", "onnxruntime") if ".onnx" in suffixes else ():
         import_extra(name, "onnx")
     model = model if isinstance(model, Algorithm) else load(model)
-    if model.spaces is None:
-        raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+    model.check_built()
     with isolate_rng(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         module = Standalone(copy.deepcopy(model.policy).cpu().requires_grad_(False)).eval()
         contents = _convert(module, suffixes)

@@ -1,6 +1,5 @@
 """What an exported policy takes and returns."""
 
-import copy
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, storage_dtype
 
 BATCH = "batch"
@@ -40,7 +39,7 @@ class Standalone(nn.Module):
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__()
         self.policy, self.leaves, self.masks = policy, leaves(policy.observation_space), MaskFormat(policy.action_space)
-        self.reads_mask = self.masks.width > 0 and has_mask_key(policy.observation_space)
+        self.reads_mask = self.masks.is_in(policy.observation_space)
         self.takes_mask = policy.needs_mask and not self.reads_mask
         self.action_dtype = torch.from_numpy(np.empty(0, policy.action_space.dtype)).dtype
         parts = [(_name(leaf.path, policy.observation_space), leaf.space) for leaf in self.leaves]
@@ -93,11 +92,7 @@ def _larger(policy: Policy[Any]) -> Policy[Any] | None:
     if not isinstance(policy, AnySizePolicy):
         return None
     grown = {leaf.path[0]: np.empty([size + 2 for size in leaf.shape]) for leaf in leaves(policy.observation_space)}
-    if (both := policy.spaces_for(grown)) is None:
-        return None
-    larger = copy.copy(policy)
-    larger.use_spaces(*both)
-    return larger
+    return None if (larger := policy.sized_for(grown)) is policy else larger
 
 
 def unused(name: str, taken: Collection[str | None]) -> str:

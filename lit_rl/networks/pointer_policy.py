@@ -51,18 +51,19 @@ class AnySizePolicy(Policy[Density], ABC):
         """The spaces that have this observation's sizes, unless its own do."""
 
     def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
-        return Policy.forward(self._sized_for(observation), observation, action_mask, noise)
+        return Policy.forward(self.sized_for(observation), observation, action_mask, noise)
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         if self.training:
             self.eval()
-        return Policy.predict(self._sized_for(observation), observation, deterministic, action_mask)
+        return Policy.predict(self.sized_for(observation), observation, deterministic, action_mask)
 
     def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
         act = self.actor_for(observation, flags)
         return lambda noise: act(like(noise, self.anchor))
 
-    def _sized_for(self, observation: Any) -> Policy[Density]:
+    def sized_for(self, observation: Any) -> Policy[Density]:
+        """A view of the policy for this observation's sizes, or itself if it has them."""
         if not isinstance(observation, Mapping) or not (both := self.spaces_for(observation)):
             return self
         sized = copy.copy(self)
@@ -97,10 +98,6 @@ class PointerPolicy(AnySizePolicy):
     def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
         assert flags is not None
         return self.encoder.decode(memory, changing, flags)[0]
-
-    def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        constant, changing = self.split(observation)
-        return self.decide(self.encode(constant), changing, flags, noise)
 
     def memory_for(self, observation: Tree) -> Callable[[], Tree]:
         constant = self.split(observation)[0]

@@ -15,8 +15,8 @@ from lit_rl.networks.lowering import Function, Lowered, lower
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.adapters.base import Array, like, on_host
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
-from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tree_map
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tensors_of, tree_map
 from lit_rl_datamodules.values import has_fractions, value_checks
 
 H = TypeVar("H", bound=Head)
@@ -64,7 +64,7 @@ class Policy(nn.Module, Generic[H]):
         self._for_rollouts: Lowered[Function | None] = Lowered()
         self._for_predict: Lowered[dict[tuple[int, bool], Function | None]] = Lowered()
         self._masks = MaskFormat(action_space)
-        self._reads_mask = self._masks.width > 0 and has_mask_key(observation_space)
+        self._reads_mask = self._masks.is_in(observation_space)
 
     def serves(self, observation_space: Space, action_space: Space) -> bool:
         """Whether it can act in these spaces, which are of another size than those it was built for."""
@@ -79,7 +79,8 @@ class Policy(nn.Module, Generic[H]):
 
     def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`decide` on whole observations."""
-        return self.decide({}, observation, flags, noise)
+        constant, changing = self.split(observation)
+        return self.decide(self.encode(constant), changing, flags, noise)
 
     def split(self, observation: Tree) -> tuple[Tree, Tree]:
         """The part of raw observations that is encoded once for an episode, and the rest."""
@@ -174,8 +175,8 @@ class Policy(nn.Module, Generic[H]):
         """From this many rows of NumPy leaves, and flags, to actions, if the network can be lowered."""
         known, key = self._for_predict.get(self, dict), (rows, flags is None)
         if key not in known:
-            space, samples = self.observation_space, list[Tensor]()
-            tree_map(samples.append, example(space, rows, self.anchor.dtype))
+            space = self.observation_space
+            samples = tensors_of(example(space, rows, self.anchor.dtype))
             dtypes = [sample.numpy().dtype for sample in samples]
             samples += [] if flags is None else [torch.tensor(flags)]
 

@@ -78,8 +78,7 @@ def film(
 ) -> Episode:
     """Play the episode with this seed, and show its first state and each one after. It seeds the global generators."""
     envs = camera.envs
-    if model.spaces is None:
-        raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+    model.check_built()
     model.check_spaces(envs.observation_space, envs.action_space, envs.name)
     policy, cap = model.policy.eval(), max_steps or envs.step_cap
     collector = Collector(envs, policy.anchor.device, policy.anchor.dtype)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat, has_mask_key
+from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces import LEAF_SPACES, Space, is_float, leaves, storage_dtype
 from lit_rl_datamodules.values import has_fractions
 
@@ -113,7 +113,7 @@ class Envs(ABC):
     def _find_mask(self, info: Mapping[str, Any], has_method: bool) -> str | None:
         if not self.masks.width:
             return None
-        if has_mask_key(self.observation_space):
+        if self.masks.is_in(self.observation_space):
             return "observation"
         if MASK_KEY in info:
             return "info"
