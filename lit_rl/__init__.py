@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # `from lit_rl import engine` asks here first, while that module may be what `public` is waiting for.
-        if name == "__all__" or not (name.startswith("_") or find_spec(f"lit_rl.{name}")):
+        if not name.startswith("_") and find_spec(f"lit_rl.{name}"):
+            return import_module(f"lit_rl.{name}")
+        if name == "__all__" or not name.startswith("_"):
             public = import_module("lit_rl.public")
             globals().update({key: getattr(public, key) for key in (*public.__all__, "__all__")})
         if name not in globals():

@@ -69,6 +69,7 @@ class Compiler:
         """One for a task's steps, which leaves the updates compiled if these do not trace."""
         steps = copy.copy(self)
         steps._insists, steps._shortcuts, steps._subject = False, [], "task's steps"  # noqa: SLF001
+        steps.recheck(trusted=False)  # a task is a user's code
         return steps
 
     def give_up(self, reason: str) -> None:
@@ -92,24 +93,30 @@ class Compiler:
 
         The results of a `differentiable` one keep their history. It is no CUDA graph, which would overwrite that.
         """
-        compiled: Callable[..., T] | None = None
+        attempt = self.attempt(method, differentiable)
+        return lambda *inputs: method(*inputs) if (result := attempt(*inputs)) is None else result
 
-        def run(*inputs: Any) -> T:
+    def attempt(self, method: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
+        """The same, except that it returns None in place of running eagerly."""
+        compiled: Callable[..., Any] | None = None
+
+        def run(*inputs: Any) -> Any:
             nonlocal compiled
-            if self.active:
-                if compiled is None:
-                    if not self._shortcuts:
-                        rank_zero_info(
-                            f"Compiling the {self._subject}. This may take a minute, and later runs reuse them."
-                        )
-                    compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
-                try:
-                    return compiled(*inputs)
-                except internals.recompile_limit_error() as error:
-                    self._fail("a Python value that they read keeps changing (make it a schedule)", error)
-                except internals.compile_error() as error:
-                    self._fail(f"they do not compile ({str(error).strip().splitlines()[0]})", error)
-            return method(*inputs)
+            if not self.active:
+                return None
+            if compiled is None:
+                if not self._shortcuts:
+                    rank_zero_info(f"Compiling the {self._subject}. This may take a minute, and later runs reuse them.")
+                compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
+            try:
+                return compiled(*inputs)
+            except internals.recompile_limit_error() as error:
+                self._fail("a Python value that they read keeps changing (make it a schedule or a tensor)", error)
+            except internals.compile_error() as error:
+                lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+                cause = next((line for line in lines if not line.endswith(":")), type(error).__name__)
+                self._fail(f"they do not compile ({cause[:200]})", error)
+            return None
 
         return run
 

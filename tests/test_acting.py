@@ -25,12 +25,17 @@ class Walk(TensorTask):
         self.padding, self.fault = padding, fault
 
     def generate(self, count, rng):
+        assert self.fault != "few" or count <= 2
         return {"start": torch.tensor(rng.integers(0, 3, count) * 1.0), "padding": torch.zeros(count, self.padding)}
 
     def reset(self, instance):
-        return {"height": instance["start"]}
+        return {"height": instance["start"].clone()}
 
     def step(self, instance, state, action):
+        if self.fault == "in place":
+            state["height"] += action
+            action -= 3
+            return state, action + 3.0, state["height"] >= 10
         height = state["height"] + action
         if self.fault == "untraceable":
             height = torch.tensor(height.tolist()) if height.sum() > 0 else height
@@ -91,8 +96,14 @@ def check_rollouts(rollouts):
 
 @pytest.mark.parametrize(
     ("kwargs", "compiled"),
-    [({}, ["_scan"]), ({"padding": 40}, ["_step"]), ({"fault": "untraceable"}, ["_scan"])],
-    ids=["whole", "by step", "untraceable"],
+    [
+        ({}, ["_scan"]),
+        ({"padding": 40}, ["_step"]),
+        ({"fault": "untraceable"}, ["_scan"]),
+        ({"fault": "in place"}, ["_scan"]),
+        ({"fault": "few"}, []),
+    ],
+    ids=["whole", "by step", "untraceable", "in place", "few instances"],
 )
 def test_rollouts_follow_the_rules(kwargs, compiled, traced, monkeypatch, messages):
     names, batches = graphs(monkeypatch), Batches()
@@ -146,6 +157,36 @@ def test_a_curriculum_reaches_the_compiled_steps(traced):
     gains = []
     fit(small(compile=True), task(Walk()), callbacks=[Doubles()])
     assert gains == [1, 2]
+
+
+def test_the_loop_for_a_gpu_follows_the_rules(traced, monkeypatch):
+    compile, names, batches = Acting.compile, graphs(monkeypatch), Batches()
+
+    def with_loop(self, updates):
+        compile(self, updates)
+        self._fused_scan = self._loop
+
+    monkeypatch.setattr(Acting, "compile", with_loop)
+    fit(small(total_timesteps=256, compile=True), task(Walk()), callbacks=[batches])
+    check_rollouts(batches.seen)
+    assert names == ["_turn"]
+
+
+@pytest.mark.parametrize("fault", [None, "untraceable"])
+def test_a_run_whose_steps_become_eager_resumes_exactly(fault, traced, monkeypatch, messages):
+    class Raises(Callback):
+        def on_train_batch_end(self, trainer, model, *args):
+            trainer.datamodule.set_attr("gain", model.env_steps / 16)
+
+    def run(path, *callbacks):
+        return fit(
+            small(total_timesteps=128, compile=True), task(Walk(0, fault)), path, callbacks=[Raises(), *callbacks]
+        )
+
+    monkeypatch.setattr("lit_rl.acting.MAX_CHANGES", 1)
+    whole = run(None, saves := SaveEach())
+    assert all(same(whole, run(path)) for path in saves.paths[:2])
+    assert ("Data-dependent" if fault else "keeps changing the task") in messages.text
 
 
 def test_the_compilers_forms_of_operators_agree_with_pytorchs():

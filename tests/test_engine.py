@@ -207,7 +207,7 @@ def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle
 
     made, direct = [], shortcut._direct  # noqa: SLF001
     monkeypatch.setattr(shortcut, "_direct", lambda *args: made.append(direct(*args)) or made[-1])
-    for cls, shortcuts in ((Alternates, 0), (PPO, 4)):  # two cycles, with minibatches of two sizes
+    for cls, shortcuts in ((Alternates, 0), (PPO, 6)):  # two cycles: the values, and minibatches of two sizes
         results = []
         for compile in (False, True):
             seed_everything(0)

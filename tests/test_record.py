@@ -195,6 +195,19 @@ def test_a_failure_before_training_is_recorded_and_keeps_the_rows(cli):
     assert (status["state"], "spaces do not match" in status["error"], len(rows())) == ("failed", True, 2)
 
 
+def test_a_refused_resume_keeps_the_progress_and_callbacks_may_write_to_every_logger():
+    class Writes(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            for logger in trainer.loggers:
+                logger.experiment.add_text("note", "text")
+
+    run = RunDir("run")
+    run.trainer(accelerator="cpu", callbacks=[Writes()]).fit(small(), task())
+    with pytest.raises(lit_rl.InputError):
+        run.trainer(accelerator="cpu").fit(small(), task("Acrobot-v1"), ckpt_path=run.last)
+    assert [run.status()[key] for key in ("state", "env_steps", "last")] == ["failed", 64, run.last]
+
+
 def test_an_environment_that_cannot_be_made_is_a_failure():
     with pytest.raises(lit_rl.InputError, match="wings"):
         RunDir("run").trainer(accelerator="cpu").fit(small(), task(env_kwargs={"wings": 2}))

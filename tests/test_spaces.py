@@ -157,6 +157,16 @@ def test_the_lowered_policy_is_the_same_function(actions, options):
         np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 64, 65])
+@pytest.mark.parametrize("actions", [Discrete(3), MultiDiscrete([1]), MultiDiscrete([2, 3])], ids=str)
+def test_predict_on_arrays_is_predict_on_tensors(actions, rows):
+    space = Dict(place=Discrete(5, start=2), flags=MultiBinary(2), grid=Box(-1, 1, (2, 2)))
+    model, batch = fit(data=task(partial(Sampler, space, actions))), batch_space(space, rows).sample()
+    tensors = {key: torch.tensor(part) for key, part in batch.items()}
+    np.testing.assert_array_equal(model.predict(batch), model.predict(tensors).numpy(), strict=True)
+    assert len(model.to(torch.bfloat16).predict(batch)) == rows
+
+
 def test_an_image_scaled_to_fractions_is_refused():
     model = fit(data=task(partial(Sampler, Box(0, 255, (5, 5, 3), np.uint8), Discrete(2))))
     with pytest.raises(InputError, match="fractions"):

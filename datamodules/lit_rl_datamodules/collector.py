@@ -87,14 +87,13 @@ class Collector:
             final_mask=final_mask,
         )
 
-    def account(self, trace: Trace) -> Rollout:
-        """Check and count steps that were taken elsewhere, after which the environments show what they do now."""
+    def account(self, trace: Trace, infos: Mapping[str, Sequence[float]]) -> Rollout:
+        """Check and count steps that led to what the environments show now. `infos` has a value for each ending."""
         seen = [torch.cat([steps, now[None]]) for steps, now in zip(trace.seen, self.envs.seen, strict=True)]
         rewards, done = on_host(trace.reward, np.float64), on_host(trace.done, bool)
         (times, rows), first = done.nonzero(), self._steps
         finals = [field[trace.done] for field in trace.final]
         self._check_trace(rewards, done, [writable(field) for field in seen], [*map(writable, trace.final)])
-        infos = {key: values[trace.done].double().tolist() for key, values in trace.info.items()}
         episodes, counted = [], [0] * self.envs.num_envs
         for index, (time, row) in enumerate(zip(times.tolist(), rows.tolist(), strict=True)):
             self._returns[row] += rewards[counted[row] : time + 1, row].sum()

@@ -48,7 +48,8 @@ class Trace(NamedTuple):
     done: Tensor
     final: tuple[Tensor, ...]
     """What the step led to, before any restart."""
-    info: dict[str, Tensor]
+    ended: Tree
+    """The instance and the state that it led to, if the task has an `info`."""
 
 
 @dataclass

@@ -335,8 +335,11 @@ class PPO(Algorithm):
                 Clip("grad_norm", actor, self.max_grad_norm),
                 Clip("critic_grad_norm", critic, self.critic_max_grad_norm),
             ]
-        self._assess = compiler.wrap(self._outputs)
         return [Update(self, self._loss_of_rows, optimizer, clips, compiler)]
+
+    def start_training(self) -> None:
+        super().start_training()
+        self._assess = self.compiled_method(self._outputs)
 
     def _outputs(self, observation: Tree) -> Tree:
         return self.networks(observation)

@@ -23,6 +23,7 @@ RECORD_KEY = "lit_rl_record"
 """The checkpoint's entry with the seconds so far and the open row."""
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
 """The least time between two updates of the files."""
+_PROGRESS = (STEPS, "progress", "budget", SECONDS, "best", "last", "metrics")
 _SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SEEN_BY_A_PARENT = (ProcessExitedException, ProcessRaisedException, KeyboardInterrupt)
 """Under `ddp_spawn`, only the ranks' parent is told of an exception."""
@@ -133,6 +134,10 @@ class Record(Callback):
             "pid": os.getpid(),
             "updated": round(time.time(), 3),
         }
+        if not rows:  # nothing has been restored yet, and the folder may hold a run that has come far
+            with suppress(InputError):
+                earlier = read_status(str(self.folder)) or {}
+                status |= {key: earlier[key] for key in _PROGRESS if key in earlier}
         write_whole(f"{self.folder}/{STATUS}", strict_json(status, indent=2))
 
     def _seconds_left(self, total: int) -> float | None:

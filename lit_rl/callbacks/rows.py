@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import Any, cast
 
 from lightning import Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_rl.callbacks.safe_io import local_path, write_whole
 from lit_rl.run_files import AXES, SECONDS, STEPS, Row, parse_row, read_bytes, strict_json
 
 
-class RowLogger(Logger):
+class RowLogger(DummyLogger):
     """Gathers all that is logged at one value of `env_steps` into one row, and appends rows on `flush`.
 
     A row stays open until the model moves on, because validation and callbacks add to it. A checkpoint therefore
-    carries the open row, and all earlier ones are in the file.
+    carries the open row, and all earlier ones are in the file. Its `experiment` ignores every call.
 
     Args:
         path: The file. Its rows past the model's step are dropped, since the run is about to repeat them.
@@ -42,7 +42,7 @@ class RowLogger(Logger):
         return ""
 
     @property
-    def version(self) -> int | str | None:
+    def version(self) -> Any:
         return self._version
 
     @property
@@ -53,9 +53,6 @@ class RowLogger(Logger):
     def seconds(self) -> float:
         """The time spent on the run, without pauses and without work that a kill has lost."""
         return round(time.monotonic() - self._origin, 3)
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        pass
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self._open.get(STEPS) != self._model.env_steps:

@@ -99,7 +99,10 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
             value = _ON_NUMPY[func](*(values[source] for source in sources))
         except (KeyError, TypeError):  # another form of that call
             return None
-        if not isinstance(value, np.ndarray) or torch.from_numpy(value).dtype != result.dtype:
+        if not isinstance(value, np.ndarray) or (torch.from_numpy(value).dtype, value.shape) != (
+            result.dtype,
+            result.shape,
+        ):
             return None
         places[id(result)] = len(values)
         # `itemgetter` gives a bare value for one index, and a list for a slice.

@@ -174,7 +174,7 @@ class Policy(nn.Module, Generic[H]):
     def _shortcut(self, rows: int, flags: Array | None) -> Function | None:
         """From this many rows of NumPy leaves, and flags, to actions, if the network can be lowered."""
         known, key = self._for_predict.get(self, dict), (rows, flags is None)
-        if key not in known:
+        if key not in known and self.is_small and self.anchor.is_cpu and self.anchor.dtype != torch.bfloat16:
             space = self.observation_space
             samples = tensors_of(example(space, rows, self.anchor.dtype))
             dtypes = [sample.numpy().dtype for sample in samples]
@@ -183,9 +183,9 @@ class Policy(nn.Module, Generic[H]):
             def act(*parts: Tensor) -> tuple[Tensor, Tensor]:
                 return self.act(nest(space, parts), None if flags is None else parts[-1])
 
-            lowered = lower(act, self, *samples) if self.anchor.is_cpu and self.is_small else None
+            lowered = lower(act, self, *samples)
             known[key] = lowered and partial(_act_on_arrays, lowered, dtypes, self.action_space.dtype)
-        return known[key]
+        return known.get(key)
 
     def _flags(self, observation: Any, action_mask: Any, rows: int, in_numpy: bool = False) -> Array | None:
         if action_mask is None and self._reads_mask:

@@ -1,6 +1,7 @@
 """A tensor task as a batch of environments, on the model's device."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.packing import pack, unpack
-from lit_rl_datamodules.spaces import own_copy, tree_map
+from lit_rl_datamodules.spaces import Tree, own_copy, tree_map
 from lit_rl_datamodules.tasks import Batch, TensorTask, choose, follow, moved, seeded
 
 
@@ -41,6 +42,9 @@ class TensorEnvs(Envs):
         super().__init__(name, num_envs, task.observation_space, task.action_space)
         self.task, self.time_limit = task, task.max_steps
         self.mask_source = self._find_mask({}, has_method=False)
+        self.has_info = type(task).info is not TensorTask.info
+        self.changes = 0
+        """How often `set_attr` or `call` may have changed the task."""
         self._baselines: dict[int, list[float] | None] = {}
         """The baseline's costs for each seed of an evaluation."""
         self._latest: tuple[int | None, Batch] = None, {}
@@ -98,7 +102,8 @@ class TensorEnvs(Envs):
     # The episodes in progress
 
     def running(self) -> Running:
-        return Running(self.instance, self.states, torch.tensor(self._ages, device=self.device))
+        copies = tree_map(own_copy, (self.instance, self.states))
+        return Running(copies[0], copies[1], torch.tensor(self._ages, device=self.device))
 
     def go_on_from(self, running: Running) -> None:
         self._ages = on_host(running.age, np.int64)
@@ -120,7 +125,7 @@ class TensorEnvs(Envs):
 
     def _endings(self, rows: list[int], terminated: NDArray[np.bool_]) -> list[Ending]:
         finals = [writable(tensor[rows]) for tensor in self.seen]
-        info = {key: values.double().tolist() for key, values in self.task.info(self.instance, self.states).items()}
+        info = self._infos(self.instance, self.states)
         if "cost" in info and (baseline := self._baseline_costs()):
             ratios = [cost / other if other else np.nan for cost, other in zip(info["cost"], baseline, strict=True)]
             info |= {"baseline_cost": baseline, "cost_ratio": ratios}
@@ -128,6 +133,13 @@ class TensorEnvs(Envs):
             Ending(row, bool(terminated[row]), [part[at, ...] for part in finals], {k: info[k][row] for k in info})
             for at, row in enumerate(rows)
         ]
+
+    def last_infos(self, ended: Tree, done: Tensor) -> dict[str, list[float]]:
+        """The `info` of each of the [T, N] instances and states in `ended` that is `done`."""
+        return self._infos(*tree_map(itemgetter(done), ended)) if ended and done.any() else {}
+
+    def _infos(self, instance: Batch, state: Batch) -> dict[str, list[float]]:
+        return {key: values.double().tolist() for key, values in self.task.info(instance, state).items()}
 
     def _baseline_costs(self) -> list[float] | None:
         if self._seed is None:
@@ -153,20 +165,23 @@ class TensorEnvs(Envs):
             tensor.copy_(field)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self.changes += 1
         return [getattr(self.task, name)(*args, **kwargs)] * self.num_envs
 
     def get_attr(self, name: str) -> list[Any]:
         return [getattr(self.task, name)] * self.num_envs
 
     def set_attr(self, name: str, value: Any) -> None:
-        getattr(self.task, name)  # a misspelt name must not pass
+        before = getattr(self.task, name)  # a misspelt name must not pass
+        self.changes += not (isinstance(value, float | int | str) and type(before) is type(value) and before == value)
         setattr(self.task, name, value)
 
     def state(self) -> list[Any]:
         episodes = pack((self.instance, self.states, self._ages, self.rng))
-        return [{"own": {"layers": []}, "episode": episodes}]
+        return [{"own": {"layers": []}, "episode": episodes, "changes": self.changes}]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        self.changes = states[0].get("changes", 0)
         if episodes:
             instance, state, self._ages, self.rng = unpack(states[0]["episode"])
             self.instance, self.states = (moved(batch, self.device, self.dtype) for batch in (instance, state))
