@@ -42,7 +42,7 @@ GOALS = {
         1,
     ),
     "Pendulum -200": Goal(
-        -200, 500, "sac/pendulum.yaml", Workload("SAC", "Pendulum-v1", 1, {"learning_rate": 1e-3}, 0, 20_000), 2
+        -200, 500, "sac/pendulum_quick.yaml", Workload("SAC", "Pendulum-v1", 1, {"learning_rate": 1e-3}, 0, 20_000), 2
     ),
     "LunarLander 200": Goal(
         200, 16_384, "ppo/lunar_lander.yaml", Workload("PPO", "LunarLander-v3", 16, _LANDER, 0, 1_000_000), 1

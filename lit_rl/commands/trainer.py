@@ -32,24 +32,20 @@ from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
-METHODS = ("fit", "validate", "test")
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
 def main(args: Sequence[str] | None) -> None:
     """`args` begin with the command's name. None stands for the command line."""
     set_loader("lit_rl", _load_yaml, exceptions=(yaml.YAMLError,))
-    pages = {
-        name: {"description": COMMANDS[name].description, "usage": f"lit-rl {name} [options]", "parser_mode": "lit_rl"}
-        for name in METHODS
-    }
+    method = (sys.argv[1:] if args is None else args)[0]
+    page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]"}
     CLI(
-        Algorithm,
-        EnvDataModule,
+        method,
         subclass_mode_model=True,
         save_config_callback=SaveResolvedConfig,
         save_config_kwargs={"save_to_log_dir": False},
-        parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", **pages},
+        parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", method: page},
         seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
         auto_configure_optimizers=False,
         load_from_checkpoint_support=False,
@@ -66,10 +62,13 @@ class CLI(PlainCLI):
     best: Best | None = None
     last: Last | None = None
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        stock = LightningCLI.subcommands()
-        return {name: stock[name] | {"weights_only"} for name in METHODS}
+    def __init__(self, method: str, **kwargs: Any) -> None:
+        self._method = method
+        super().__init__(Algorithm, EnvDataModule, **kwargs)
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that is to run, since each takes a while to describe."""
+        return {self._method: LightningCLI.subcommands()[self._method] | {"weights_only"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument

@@ -146,9 +146,7 @@ class PointerNetwork(nn.Module):
         query = torch.bmm(memory.queries, self._selection(memory, changing, mask))
         scores = memory.keys @ query.unflatten(1, (self.heads, -1))  # [B, heads, N, R]
         scores = scores + _columns(column_major(torch.where(mask, 0.0, ILLEGAL)), batch).unsqueeze(1)
-        # A softmax that divides after the product, which spares both passes a reduction.
-        attention = (scores - scores.detach().amax(2, keepdim=True)).exp()
-        summary = query + ((memory.values @ attention) / attention.sum(2, keepdim=True)).flatten(1, 2)
+        summary = query + _attend(memory.values, scores).flatten(1, 2)
         if self.feed_forward is not None:
             summary = summary + self.feed_forward(summary)
         pointed = full_precision(torch.bmm(memory.pointers, summary)).transpose(0, 1)
@@ -173,6 +171,15 @@ class PointerNetwork(nn.Module):
         if layout.context:
             parts.append(_columns(changing["context"], batch))
         return torch.cat([*(part.to(ones.dtype) for part in parts), ones], 1)
+
+
+def _attend(values: Tensor, scores: Tensor) -> Tensor:
+    """[B, heads, width, N] values, averaged by the softmax of [B, heads, N, R] scores."""
+    if not torch.compiler.is_compiling():
+        return values @ scores.softmax(2)
+    # Dividing after the product spares both compiled passes a reduction.
+    attention = (scores - scores.detach().amax(2, keepdim=True)).exp()
+    return (values @ attention) / attention.sum(2, keepdim=True)
 
 
 def _columns(rows: Tensor, batch: int) -> Tensor:
