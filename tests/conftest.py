@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 from lightning import seed_everything
@@ -9,6 +10,7 @@ from lit_rl.compiler import Compiler
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits one that is ignored
     if config.getoption("numprocesses", None):  # workers that each spin on every core are slower than one
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
