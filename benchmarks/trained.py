@@ -8,6 +8,7 @@ import argparse
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ def run_peer(goal: Goal, seed: int) -> None:
             return not RESULT["reached"]
 
     torch.set_num_threads(goal.threads)
-    envs = make_vec_env(goal.zoo.env, 10)
+    envs = make_vec_env(partial(libraries.make_env, goal.zoo), 10)  # an id would make them ready to draw, and slow
     libraries.peer(goal.zoo, seed=seed).learn(goal.zoo.steps, Stopper()).save("agent.zip")
 
 

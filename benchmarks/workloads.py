@@ -102,7 +102,7 @@ _sac = Workload("SAC", "Pendulum-v1", 1, _CHEETAH | {"net_arch": [64, 64], "batc
 REFERENCE = {
     "ppo-cartpole": _ppo("CartPole-v1", 8, 128, 256, 4, 64, peers=_JAX),
     "ppo-tensor-8": _tensor(8, 400),
-    "ppo-tensor-256": _tensor(256, 24),
+    "ppo-tensor-256": _tensor(256, 80),
     "ppo-cheetah": _ppo("HalfCheetah-v5", 1, 2048, 64, 10, 5, peers=_JAX),
     "sac-cheetah": Workload("SAC", "HalfCheetah-v5", 1, _CHEETAH, 400, 800, peers=_JAX),
     "td3-cheetah": Workload("TD3", "HalfCheetah-v5", 1, _CHEETAH | _NOISE | {"policy_delay": 2}, 400, 1000, peers=_JAX),
@@ -112,7 +112,7 @@ REFERENCE = {
 SURVEY = {
     "ppo-1-env": _ppo("CartPole-v1", 1, 1024, 64, 10, 5),
     "ppo-64-envs": _ppo("CartPole-v1", 64, 64, 1024, 4, 24),
-    "ppo-1024-envs": _ppo("CartPole-v1", 1024, 16, 4096, 4, 8),
+    "ppo-1024-envs": _ppo("CartPole-v1", 1024, 16, 4096, 4, 40),
     "ppo-wide": _ppo("Pendulum-v1", 8, 256, 512, 4, 8, settings={"net_arch": [512, 512]}),
     "ppo-dict": _ppo(
         "Pendulum-v1", 8, 128, 256, 4, 24, wrappers=((gym.wrappers.TimeAwareObservation, {"flatten": False}),)
