@@ -392,14 +392,6 @@ class Algorithm(LightningModule, ABC):
             self._values[name] = state[name][0]
             self.scheduled[name].fill_(state[name][1])
 
-    def generators(self) -> dict[str, Any]:
-        """The states of `generator` and `rng`."""
-        return {"torch": self.generator.get_state(), "numpy": self.rng.bit_generator.state}
-
-    def load_generators(self, states: Mapping[str, Any]) -> None:
-        self.generator.set_state(states["torch"].clone())
-        self.rng.bit_generator.state = states["numpy"]
-
 
 def load(checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any) -> Algorithm:
     """Load a model of any algorithm. See `Algorithm.load_from_checkpoint`."""

@@ -38,7 +38,8 @@ class Progress:
         if not self.new_options:  # so that a value which a callback or scheduler took over stays
             model.load_schedule_state(state["schedules"])
         if same_ranks:  # or two ranks would draw the same numbers
-            model.load_generators(state["generators"])
+            model.generator.set_state(state["generators"]["torch"].clone())
+            model.rng.bit_generator.state = state["generators"]["numpy"]
             set_global_generators(state["globals"])
         if problem := next(filter(None, gather([problem])), None):
             rank_zero_info(f"New episodes begin, so the run is not quite the one that stopped: {problem}.")
@@ -55,7 +56,8 @@ class Progress:
         surroundings = self._surroundings(model, True) if self._running else self._last
         if surroundings is None:
             return []
-        own = {"model": model.run_state_dict(), "generators": model.generators(), "schedules": model.schedule_state()}
+        generators = {"torch": model.generator.get_state(), "numpy": model.rng.bit_generator.state}
+        own = {"model": model.run_state_dict(), "generators": generators, "schedules": model.schedule_state()}
         return send_to_first(surroundings | own)
 
     def _surroundings(self, model: "Algorithm", whole: bool) -> dict[str, Any]:
