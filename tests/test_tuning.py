@@ -116,10 +116,9 @@ def test_failures_count_as_bad_and_the_search_moves_away_from_them():
 
 
 def test_a_stopped_search_goes_on_as_if_it_never_stopped():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(SystemExit):
         tune(Bowl(stop_at=14), SPACE, 30, log="log", initial=START)
-    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     with Path("log").open("a") as file:
         file.write('{"number": 14, "sett')
     whole = history(tune(Bowl(), SPACE, 40, initial=START))
