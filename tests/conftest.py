@@ -20,6 +20,15 @@ def scratch(tmp_path, monkeypatch):
     """Each test runs seeded, in a folder of its own."""
     monkeypatch.chdir(tmp_path)
     seed_everything(0, verbose=False)
+    os.environ.pop("MASTER_PORT", None)  # Lightning leaves the port of an earlier run on several ranks
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers():
+    """A test that leaves a handler behind fails itself, instead of whichever test comes next."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in before.items()} == before
 
 
 @pytest.fixture(params=ALGORITHMS, ids=lambda cls: cls.__name__)

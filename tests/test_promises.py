@@ -217,11 +217,25 @@ def test_a_signal_in_an_epochs_last_cycle_leaves_time_for_its_validation(steps):
 
 
 def test_a_second_ctrl_c_does_not_wait():
-    handler, model = signal.getsignal(signal.SIGINT), rich(PPO)
+    model = rich(PPO)
     with pytest.raises(SystemExit):
         fit(model, callbacks=[Send(signal.SIGINT, times=2)])
-    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored
     assert model.env_steps == 32
+
+
+def test_the_signal_handlers_return_even_if_the_save_after_an_exception_fails():
+    class Fail(Callback):
+        def on_train_batch_end(self, *args):
+            raise RuntimeError
+
+        def on_save_checkpoint(self, *args):
+            raise OSError("The disk is full")
+
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+    handlers, callbacks = [*map(signal.getsignal, numbers)], [Fail(), ModelCheckpoint(".", save_on_exception=True)]
+    with pytest.raises(OSError, match="disk is full"):
+        fit(rich(PPO), callbacks=callbacks, plugins=[SLURMEnvironment()], enable_checkpointing=True)
+    assert [*map(signal.getsignal, numbers)] == handlers
 
 
 def test_slurms_signal_waits_for_the_cycles_end(monkeypatch, tmp_path):

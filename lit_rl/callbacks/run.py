@@ -120,6 +120,7 @@ class Run(Callback):
                 for group, wanted in zip(optimizer.param_groups, options, strict=True):
                     group.update(wanted)
         self._saving.start()
+        self._undo.callback(self._saving.stop)
         trainer.callbacks = [*trainer.callbacks, AfterEpoch(self._saving.act)]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(on_one_machine())

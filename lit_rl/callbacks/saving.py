@@ -36,7 +36,7 @@ class Saving:
         self._requeue: Any = None
 
     def start(self) -> None:
-        """Take over from Lightning's handlers. The Trainer puts the user's back when it ends."""
+        """Take over from Lightning's handlers, until `stop`."""
         trainer = self._trainer
         callbacks = [] if self._model.is_dev_run else trainer.checkpoint_callbacks
         self._savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
@@ -54,6 +54,12 @@ class Saving:
         for number in self._signals[len(_STOPS) :]:
             if signal.getsignal(number) != self._users_handlers[number]:
                 self._requeue = signal.signal(number, self._note)
+
+    def stop(self) -> None:
+        """Put the user's handlers back. The Trainer fails to if an `on_exception` hook raises, as a save there may."""
+        for number, handler in self._users_handlers.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, handler or signal.SIG_DFL)  # None stands for one that Python did not set
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and (number in self._received or self._leaving == number):
