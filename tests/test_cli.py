@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from jsonargparse import get_loader
 
 import lit_rl
 from helpers import saved, small, task, weights
@@ -201,6 +202,15 @@ def test_shipped_configs_run(run, config):
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"
     assert "val/return" in run(f"fit --config {config} {short}", "--data.eval_episodes=1")
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_printed_config_keeps_the_models_arguments(run, config, capsys):
+    with pytest.raises(SystemExit):
+        run(f"fit --config {config} --print_config")
+    printed = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
+    given = get_loader("yaml")(config.read_text())["model"]["init_args"]
+    assert {name: printed[name] for name in given} == given
 
 
 def test_off_policy_arguments_from_flags(run):

@@ -47,7 +47,7 @@ class SAC(Continuous[TanhGaussian]):
         tau: float = 0.005,
         train_freq: TrainFreq = 1,
         gradient_steps: Count = 1,
-        ent_coef: ScheduleLike | str = "auto",
+        ent_coef: float | str | ScheduleLike = "auto",  # after a callable, `--print_config` would lose a string
         target_entropy: float | Literal["auto"] = "auto",
         target_update_interval: Count = 1,
         n_critics: Count = 2,
