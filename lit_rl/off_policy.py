@@ -16,6 +16,7 @@ from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import Code, factory
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Loss, Stats, Update
+from lit_rl.hooks import inside_fit
 from lit_rl.networks.architecture import Architecture, Networks
 from lit_rl.networks.normalizers import RewardNormalizer, average_batch_norm
 from lit_rl.networks.policy import Policy
@@ -169,6 +170,7 @@ class OffPolicy(Algorithm, Generic[N]):
 
     # The cycle
 
+    @inside_fit
     def learn(self, cycle: ReplayCycle) -> None:
         self._explorer.prepare()
         self._followers = [follower(*pair) for pair in self.targets()]  # a callback may have moved the weights

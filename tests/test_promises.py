@@ -179,6 +179,15 @@ def test_an_update_reads_no_value_back_from_the_device(algorithm, monkeypatch):
     assert not operations & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
 
 
+def test_habits_from_stable_baselines3_get_a_message(algorithm):
+    with pytest.raises(InputError, match=rf"Trainer\(\).fit\({algorithm.__name__}\(total_"):
+        rich(algorithm).learn(total_timesteps=1000)
+    vector = type("DummyVecEnv", (), {"env_method": print})
+    for env in (vector(), vector):
+        with pytest.raises(InputError, match="DummyVecEnv is a Stable-Baselines3 `VecEnv`"):
+            fit(rich(algorithm), task(env))
+
+
 # Nothing lost
 
 

@@ -211,6 +211,11 @@ def _name(env: Any) -> str:
 
 
 def _not_gymnasium(env: Any) -> InputError:
+    if hasattr(env, "env_method"):
+        return InputError(
+            f"{type(env).__name__} is a Stable-Baselines3 `VecEnv`. Give the id or class of one Gymnasium environment "
+            "with `num_envs`, or a Gymnasium vector environment."
+        )
     return InputError(
         f"{env!r} is not a Gymnasium environment. Subclass `gymnasium.Env` (not the old `gym.Env`), with "
         "`reset` returning `(observation, info)` and `step` returning five values."

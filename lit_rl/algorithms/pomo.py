@@ -12,6 +12,7 @@ from lit_rl.algorithm import Algorithm, Budget
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Stats, Update, shared
+from lit_rl.hooks import inside_fit
 from lit_rl.internals import versions
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
@@ -129,6 +130,7 @@ class POMO(Algorithm):
 
     # The algorithm
 
+    @inside_fit
     def learn(self, groups: Groups) -> None:
         advantage = self.advantage(groups.total_reward)
         (update,) = self.updates

@@ -12,6 +12,7 @@ from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Stats, Update
+from lit_rl.hooks import inside_fit
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
@@ -200,6 +201,7 @@ class PPO(Algorithm):
 
     # The algorithm
 
+    @inside_fit
     def learn(self, rollout: Rollout) -> None:
         samples = self.estimate(rollout)
         (update,), history = self.updates, []
