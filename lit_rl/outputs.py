@@ -10,19 +10,18 @@ from lit_rl_datamodules import InputError
 PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
-def check_picture(name: str, path: str | os.PathLike[str]) -> None:
-    if PurePath(path).suffix.lower() not in PICTURES:
-        raise InputError(f"{name} must end in one of {', '.join(PICTURES)}, which {path} does not.")
-
-
-def output_format(path: str | os.PathLike[str], suffixes: Collection[str]) -> str:
-    """Which of `suffixes` a file or URL ends in."""
+def output_format(path: str | os.PathLike[str], suffixes: Collection[str], name: str = "The output") -> str:
+    """Which of `suffixes` a file or URL that can be written ends in."""
     if (suffix := PurePath(path).suffix.lower()) not in suffixes:
-        raise InputError(f"The output must end in {' or '.join(suffixes)}, which {path} does not.")
+        raise InputError(f"{name} must end in {' or '.join(suffixes)}, which {path} does not.")
+    check_writable(path)
+    return suffix
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
     if target := local_path(path):
-        folder = next(parent for parent in target.parents if parent.exists())
         if target.is_dir():
             raise InputError(f"The output {path} is a folder.")
+        folder = next(parent for parent in target.parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"{path} cannot be written, because {folder} is not a folder that takes new files.")
-    return suffix

@@ -23,6 +23,7 @@ from lit_rl.callbacks.episodes import SaveEpisodes
 from lit_rl.cli import main
 from lit_rl.curves.summary import learning_curves
 from lit_rl.run_files import read_bytes
+from lit_rl_datamodules import Collector
 
 SMALL = "--model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --model.n_epochs 2 --data.num_envs 2"
 FIT = f"fit --model PPO {SMALL} --data.env CartPole-v1 --data.eval_episodes 1 --data.eval_every 32"
@@ -246,6 +247,14 @@ def test_episodes_come_in_seed_order(cli):
     tested = strict(Path("test.json").read_text())
     assert [row["length"] for row in tested] == [10 if row["seed"] % 2 else 1 for row in tested]
     assert tested[0]["seed"] > 6
+
+
+@pytest.mark.parametrize(("path", "text"), [(".", "is a folder"), ("model.ckpt/val.json", "is not a folder")])
+def test_an_episodes_file_that_cannot_be_written_is_refused_before_they_are_played(cli, monkeypatch, path, text):
+    saved()
+    monkeypatch.delattr(Collector, "play")
+    with pytest.raises(SystemExit, match=text):
+        cli(f"validate --ckpt_path model.ckpt --data.eval_episodes 1 --episodes_file {path}")
 
 
 @pytest.fixture

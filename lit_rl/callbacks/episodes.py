@@ -6,6 +6,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.safe_io import write_whole
+from lit_rl.outputs import check_writable
 from lit_rl.run_files import strict_json
 from lit_rl_datamodules import Episode
 from lit_rl_datamodules.ranks import gather
@@ -20,6 +21,10 @@ class SaveEpisodes(Callback):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.is_global_zero:
+            check_writable(self.path)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any

@@ -10,7 +10,7 @@ from jsonargparse import ArgumentParser
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import given
-from lit_rl.outputs import check_picture
+from lit_rl.outputs import PICTURES, output_format
 from lit_rl.solving import Decoding, Solver
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.names import import_named
@@ -19,7 +19,7 @@ from lit_rl_datamodules.names import import_named
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     if plot := options.plot and Path(options.plot):
-        check_picture("--plot", plot)
+        output_format(plot, PICTURES, "--plot")
     if options.model:
         import_named("model", options.model)
     solver = Solver.load(options.ckpt_path, options.device, **given(options.data))

@@ -12,7 +12,7 @@ import numpy as np
 from lit_rl.curves.groups import Folder
 from lit_rl.curves.runs import Array
 from lit_rl.curves.summary import Axis, Curve, learning_curves
-from lit_rl.outputs import check_picture
+from lit_rl.outputs import PICTURES, output_format
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports what it needs
     from matplotlib.axes import Axes
@@ -71,7 +71,7 @@ def draw(
     from matplotlib.figure import Figure
 
     if output is not None:
-        check_picture("The output", output)
+        output_format(output, PICTURES)
     metrics, tasks = (list(dict.fromkeys(getattr(curve, name) for curve in curves)) for name in ("metric", "task"))
     panels = [(metric, task) for metric in metrics for task in tasks]
     columns = len(tasks) if len(metrics) > 1 < len(tasks) else 2 if len(panels) == 4 else min(len(panels), 3)
