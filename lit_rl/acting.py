@@ -7,6 +7,7 @@ small instances    a rollout restarts episodes inside the graph, so on a CPU it 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -50,16 +51,16 @@ class Acting:
     def sampler(self) -> Callable[[Array], Sequence[Array]]:
         """From one step's noise to what an `Actor` returns. It is good for one cycle."""
         policy, (observation, flags) = self._policy, self._collector.inputs
-        eager = policy.sampler(observation, flags)
+        eager = cache(partial(policy.sampler, observation, flags))
         if not self._fuses():
-            return eager
+            return eager()
         envs, recall, changing = self._envs, policy.memory_for(observation), policy.split(observation)[1]
 
         def step(noise: Array) -> Sequence[Array]:
             with torch.no_grad():
                 inputs = recall(), envs.instance, envs.states, changing, flags, like(noise, policy.anchor)
                 fused = self._fused_step(*inputs)
-            return fused or eager(noise)
+            return fused or eager()(noise)
 
         return step
 

@@ -112,7 +112,7 @@ class CNN(nn.Module):
         images = images.reshape(images.shape[0], self.channels, *self.sides).contiguous(
             memory_format=torch.channels_last
         )
-        features: Tensor = self.layers(images.to(self.scale.dtype) * self.scale)
+        features: Tensor = self.layers(images.to(self.scale.dtype, copy=True).mul_(self.scale))
         return features
 
 
