@@ -14,6 +14,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from lightning import Callback, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
 from helpers import Batches, SaveEach, fit, same, saved, small, task, task_for, weights
@@ -195,12 +196,15 @@ class EachRank(Callback):
         torch.save((batch.observation, weights(model), trainer.global_step), f"rank{trainer.global_rank}.pt")
 
 
-def test_two_ranks_collect_apart_and_learn_together(a2c):
-    model = fit(a2c(), short_episodes(), strategy="ddp_spawn", devices=2, callbacks=[EachRank()])
+def test_two_ranks_collect_apart_learn_together_and_resume_exactly(a2c):
+    two = {"strategy": "ddp_spawn", "devices": 2}
+    saves = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=3)
+    model = fit(a2c(), short_episodes(), callbacks=[EachRank(), saves], enable_checkpointing=True, **two)
     observations, learned, updates = zip(*(torch.load(f"rank{rank}.pt") for rank in (0, 1)), strict=True)
     assert not torch.equal(*observations)
     assert torch.equal(*learned)
     assert (model.env_steps, updates) == (120, (6, 6))
+    assert same(model, fit(a2c(), short_episodes(), "step=3.ckpt", **two))
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "Taxi-v4", "Blackjack-v1"])
