@@ -12,6 +12,7 @@ import pytest
 from torch import nn
 
 import lit_rl
+from helpers import fit, small, task
 from lit_rl.cli import main
 from manual import DOCS, PAGES, ROOT, anchors, blocks, importable, links, name_of, quoted, rows, shortened
 from manual_files import supply
@@ -171,3 +172,13 @@ def test_the_names_that_replace_policy_kwargs_exist():
     known = set().union(*(defaults(getattr(lit_rl, name)) for name in SHARED_WITH_SB3))
     for row in rows(SB3, "In `policy_kwargs`", "Keyword"):
         assert set(quoted(row["Keyword"])) <= known
+
+
+def test_the_names_that_replace_its_logs_are_logged():
+    named = set(
+        re.findall(
+            r"`((?:train|val)/\w+)`", " ".join(row["lit_rl"] for row in rows(SB3, "Stable-Baselines3", "lit_rl"))
+        )
+    )
+    model = fit(small(), task(eval_episodes=1, env_kwargs={"max_episode_steps": 5}))
+    assert {"train/return", "train/entropy"} < named <= model.trainer.callback_metrics.keys()
