@@ -28,6 +28,8 @@ SMALL_INSTANCE = 32
 """Up to this many numbers, it pays to draw a spare instance for every step, in case an episode ends there."""
 MAX_CHANGES = 6
 """Each change of a task may compile its steps again. The count is saved, so a resumed run gives up as soon."""
+SCAN_COMPILES = torch.__version__ >= "2.13"
+"""PyTorch 2.11 cannot write the loop as C++, so there each step is a call."""
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
 
@@ -82,7 +84,8 @@ class Acting:
             inputs = torch.cat([*self._noise(n_steps, generator)]), spares
             with self._collector.plain_modes(), torch.no_grad():
                 # A GPU would wait at each pass of a compiled loop. It replays a CUDA graph for each step.
-                played = (self._fused_scan if self._policy.anchor.is_cpu else self._loop)(envs.running(), inputs)
+                scans = SCAN_COMPILES and self._policy.anchor.is_cpu
+                played = (self._fused_scan if scans else self._loop)(envs.running(), inputs)
         except Exception as error:
             self._compiler.give_up(f"a whole rollout failed ({error!r})")
         if played is None:
@@ -114,7 +117,7 @@ class Acting:
     ) -> tuple[Tensor, Stepped]:
         sample, action = self._policy.decide(memory, changing, flags, noise)
         stepped = self._envs.advance(instance, state, action.clone())  # it may be the sample itself
-        return sample, stepped._replace(state=tree_map(own_copy, stepped.state))
+        return sample, Stepped(tree_map(own_copy, stepped.state), *stepped[1:])
 
     def _turn(self, running: Running, inputs: tuple[Tensor, Batch]) -> tuple[Running, Trace]:
         envs, (noise, spare) = self._envs, inputs

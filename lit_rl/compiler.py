@@ -113,7 +113,7 @@ class Compiler:
             except internals.recompile_limit_error() as error:
                 self._fail("a Python value that they read keeps changing (make it a schedule or a tensor)", error)
             except internals.compile_error() as error:
-                lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+                lines = [line.strip() for line in str(error).splitlines() if line.strip() and "TORCH_LOGS" not in line]
                 cause = next((line for line in lines if not line.endswith(":")), type(error).__name__)
                 self._fail(f"they do not compile ({cause[:200]})", error)
             return None

@@ -9,9 +9,11 @@ from lightning import Callback
 
 from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
-from lit_rl.acting import Acting
+from lit_rl.acting import SCAN_COMPILES, Acting
 from lit_rl.kernels import addmm, mm, tanh
 from lit_rl_envs.routing.tsp import TSP
+
+WHOLE = "_scan" if SCAN_COMPILES else "_turn"
 
 
 class Walk(TensorTask):
@@ -97,10 +99,10 @@ def check_rollouts(rollouts):
 @pytest.mark.parametrize(
     ("kwargs", "compiled"),
     [
-        ({}, ["_scan"]),
+        ({}, [WHOLE]),
         ({"padding": 40}, ["_step"]),
-        ({"fault": "untraceable"}, ["_scan"]),
-        ({"fault": "in place"}, ["_scan"]),
+        ({"fault": "untraceable"}, [WHOLE]),
+        ({"fault": "in place"}, [WHOLE]),
         ({"fault": "few"}, []),
     ],
     ids=["whole", "by step", "untraceable", "in place", "few instances"],
