@@ -126,18 +126,30 @@ def scan(step: Any, carry: Any, inputs: Any) -> Any:
     return _scan(step, carry, inputs)
 
 
+class _Decompositions(dict[Any, Any]):
+    """Inductor's, with `forms` in place of some. It caches no graph unless it can pickle this, as it cannot a dict."""
+
+    def __init__(self, forms: Mapping[str, Any]) -> None:
+        from torch._inductor.decomposition import select_decomp_table  # slow to import
+
+        own = {getattr(torch.ops.aten, name).default: form for name, form in forms.items()}
+        super().__init__(select_decomp_table() | own)
+        self._forms = forms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._forms,)
+
+
 def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any) -> Any:
     """What `torch.compile` does with a traced graph. Inductor takes `options`, and `forms` of some operators."""
     compile: Any = torch._dynamo.lookup_backend(backend)
     if backend != "inductor":
         return compile(graph, examples)
-    from torch._inductor.decomposition import select_decomp_table  # slow to import
-
-    # The cache's keys leave out the table.
+    # The caches' keys leave out the forms' code.
     tag = "".join(sorted({inspect.getsource(sys.modules[form.__module__]) for form in forms.values()}))
     config: Any = torch.compiler.config
     with config.patch(cache_key_tag=config.cache_key_tag + tag):
-        return compile(graph, examples, config_patches=options, decompositions=select_decomp_table() | forms)
+        return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
 
 
 def compile_error() -> type[Exception]:

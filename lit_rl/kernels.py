@@ -60,10 +60,5 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: flo
     return left @ right + bias
 
 
-_aten = torch.ops.aten
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    _aten.tanh.default: tanh,
-    _aten.mm.default: mm,
-    _aten.bmm.default: mm,
-    _aten.addmm.default: addmm,
-}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {"tanh": tanh, "mm": mm, "bmm": mm, "addmm": addmm}
+"""By their names in `torch.ops.aten`."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from lightning import Callback
+from torch._dynamo.utils import counters
 
 from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
@@ -119,7 +120,9 @@ def test_generated_code_follows_the_rules_and_resumes_exactly(messages):
     batches, saves = Batches(), SaveEach()
     whole = fit(small(total_timesteps=256, compile=True), task(Walk()), callbacks=[batches, saves])
     check_rollouts(batches.seen)
+    counters.clear()
     assert same(whole, fit(small(total_timesteps=256, compile=True), task(Walk()), saves.paths[2]))
+    assert counters["aot_autograd"]["autograd_cache_hit"] >= 2  # the update and the values are not compiled again
     assert "without compilation" not in messages.text
 
 
