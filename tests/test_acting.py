@@ -204,4 +204,9 @@ def test_the_compilers_forms_of_operators_agree_with_pytorchs():
     for shapes in (((2, 5, 3), (2, 3, 4)), ((30, 9), (9, 2)), ((2, 30, 9), (2, 9, 3))):
         left, right = map(torch.randn, shapes)
         torch.testing.assert_close(mm(left, right), left @ right)
+    for samples in (2048, 2056, 5000, 8192):  # whole numbers, whose sums are exact in any order
+        inputs, weights, slopes = (torch.randint(-9, 9, s).float() for s in ((samples, 30), (40, 30), (samples, 40)))
+        assert torch.equal(mm(inputs, weights.T), inputs @ weights.T)
+        assert torch.equal(mm(slopes.T, inputs), slopes.T @ inputs)
+    assert mm(torch.ones(2049, 30), torch.ones(30, 40)) is NotImplemented
     assert tanh(values.double()) is mm(torch.ones(2, 9), torch.ones(9, 2)) is NotImplemented
