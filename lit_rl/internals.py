@@ -140,13 +140,34 @@ class _Decompositions(dict[Any, Any]):
         return type(self), (self._forms,)
 
 
+def _keep_order_of_writes() -> None:
+    """Mend a fault of Inductor before PyTorch 2.14, for the whole process, since a backward pass compiles later.
+
+    When it reshapes a loop to fuse it, it forgets which writes in place the loop waits for. Code that reads the result
+    of a `scatter` may then run before it, and silently get the old values.
+    """
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.scheduler import SchedulerNode
+    from torch.utils._ordered_set import OrderedSet
+
+    def reshape(node: Any, *args: Any, **kwargs: Any) -> None:
+        waits = OrderedSet(read for read in node.read_writes.reads if isinstance(read, StarDep | WeakDep))
+        node._compute_attrs(*args, **kwargs)
+        node.set_read_writes(node.read_writes.with_read(waits).rename(node.mutation_renames))
+
+    SchedulerNode.recompute_size_and_body = reshape  # type: ignore[method-assign,assignment]
+
+
 def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any) -> Any:
     """What `torch.compile` does with a traced graph. Inductor takes `options`, and `forms` of some operators."""
     compile: Any = torch._dynamo.lookup_backend(backend)
     if backend != "inductor":
         return compile(graph, examples)
-    # The caches' keys leave out the forms' code.
-    tag = "".join(sorted({inspect.getsource(sys.modules[form.__module__]) for form in forms.values()}))
+    if torch.__version__ < "2.14":
+        _keep_order_of_writes()
+    # The caches' keys leave out that, and the forms' code.
+    modules = {__name__, *(form.__module__ for form in forms.values())}
+    tag = "".join(inspect.getsource(sys.modules[name]) for name in sorted(modules))
     config: Any = torch.compiler.config
     with config.patch(cache_key_tag=config.cache_key_tag + tag):
         return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
