@@ -1,4 +1,4 @@
-"""One run of POMO on TSP20 by one library, in a process of its own. It prints a line of JSON."""
+"""One run of POMO on TSP20 or CVRP20 by one library, in a process of its own. It prints a line of JSON."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ class Clock(Callback):
         self.marks.append(time.perf_counter())
 
 
-def run_ours(batches: int, clock: Clock, compile: bool) -> None:
+def run_ours(task: str, batches: int, clock: Clock, compile: bool) -> None:
     import lit_rl
 
     model = lit_rl.POMO(
@@ -36,15 +36,15 @@ def run_ours(batches: int, clock: Clock, compile: bool) -> None:
         attention={"layers": 6, "width": 128, "heads": 8, "hidden": 512},
         compile=compile,
     )
-    Trainer(accelerator="cpu", callbacks=[clock]).fit(model, lit_rl.EnvDataModule("lit_rl/TSP-v0", eval_episodes=0))
+    Trainer(accelerator="cpu", callbacks=[clock]).fit(model, lit_rl.EnvDataModule(f"lit_rl/{task}-v0", eval_episodes=0))
 
 
-def run_rl4co(batches: int, clock: Clock, seconds: float | None) -> Any:
+def run_rl4co(task: str, batches: int, clock: Clock, seconds: float | None) -> Any:
     """Its POMO has this workload's sizes by default."""
-    from rl4co.envs import TSPEnv
+    from rl4co.envs import get_env
     from rl4co.models import POMO
 
-    env = TSPEnv(generator_params={"num_loc": 20})
+    env = get_env(task.lower(), generator_params={"num_loc": 20})
     sizes = {"train_data_size": batches * BATCH, "val_data_size": BATCH, "test_data_size": BATCH}
     model = POMO(env, batch_size=BATCH, optimizer_kwargs=ADAM, **sizes)
     limits = {"max_epochs": 1, "limit_val_batches": 0, "max_time": seconds and {"seconds": seconds}}
@@ -67,6 +67,7 @@ def rl4co_gaps(model: Any, path: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=("compiled", "eager", "rl4co"))
+    parser.add_argument("--task", choices=("TSP", "CVRP"), default="TSP")
     parser.add_argument("--batches", type=int, default=60, help="those that are timed")
     parser.add_argument("--threads", type=int, help="PyTorch's")
     parser.add_argument("--seconds", type=float, help="stop RL4CO after this long")
@@ -76,10 +77,10 @@ def main() -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
     if args.library == "rl4co":
-        model = run_rl4co(WARM_UP + args.batches, clock, args.seconds)
+        model = run_rl4co(args.task, WARM_UP + args.batches, clock, args.seconds)
         gaps = rl4co_gaps(model, args.optima) if args.optima else {}
     else:
-        run_ours(WARM_UP + args.batches, clock, args.library == "compiled")
+        run_ours(args.task, WARM_UP + args.batches, clock, args.library == "compiled")
     marks = clock.marks[WARM_UP - 1 :]
     rate = (len(marks) - 1) * BATCH / (marks[-1] - marks[0])
     result = {

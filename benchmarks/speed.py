@@ -1,19 +1,26 @@
 """Time lit_rl beside its peers, and print the tables of ratios. Run nothing else meanwhile."""
 
 import argparse
+import json
 import math
 import statistics
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from processes import Result, run, run_script
+from processes import HERE, Result, run, run_script
 from trained import GOALS
 from workloads import REFERENCE, SURVEY, WORKLOADS
 
 SB3 = "stable_baselines3"
 NAMES = {"sbx": "SBX", "rejax": "rejax", "rl4co": "RL4CO"}
+POMO = {"pomo-tsp20": "--task=TSP", "pomo-cvrp20": "--task=CVRP"}
+WITHOUT_PEER = {
+    "ppo/workflow.yaml": "--model.total_timesteps=1.5e5",
+    "pomo/coalition.yaml": "--model.total_instances=960",
+}
 LIT_RL = [sys.executable, "-m", "lit_rl"]
 AUTO = [
     "--model PPO --data.env CartPole-v1 --model.total_timesteps 3e5",
@@ -26,8 +33,8 @@ AUTO = [
 
 def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
     """Each library's runs of one workload. They take turns, so that the machine's drift reaches all alike."""
-    if name == "pomo-tsp20":
-        jobs = [(library, "pomo_runners.py", [library]) for library in ("compiled", "eager", "rl4co")]
+    if name in POMO:
+        jobs = [(library, "pomo_runners.py", [library, POMO[name]]) for library in ("compiled", "eager", "rl4co")]
     else:
         peers = [peer for peer in WORKLOADS[name].peers if args.device == "cpu" or peer == SB3]
         variants = [[library] for library in ("compiled", "eager", *peers)] + [[SB3, "--threads=2"]] * (SB3 in peers)
@@ -37,11 +44,22 @@ def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
         for library, script, arguments in jobs * args.repeats:
             python = args.rl4co_python if library == "rl4co" else sys.executable
             runs[library].append(run_script(script, arguments, cache, python))
+        if name not in SURVEY:
+            warm = run_script(*jobs[0][1:], cache)
+            runs["compiled"][0]["warm_start_seconds"] = warm["start_up_seconds"]
     return runs
 
 
 def training(args: argparse.Namespace) -> Iterator[list[str]]:
-    yield ["Workload", "Steps/s", "vs SB3", "vs other peer", "Eager vs SB3", "Cold start (s)", "Peak (MB), SB3's"]
+    yield [
+        "Workload",
+        "Steps/s",
+        "vs SB3",
+        "vs other peer",
+        "Eager vs SB3",
+        "Start (s): cold, warm",
+        "Peak (MB), SB3's",
+    ]
     cartpole = math.nan
     for name in args.workloads:
         runs = turns(name, args)
@@ -51,8 +69,25 @@ def training(args: argparse.Namespace) -> Iterator[list[str]]:
         others = [f"{rates['compiled'] / rates[peer]:.2f} {label}" for peer, label in NAMES.items() if peer in rates]
         peaks = [f"{runs[library][-1]['peak_megabytes']:,.0f}" for library in ("compiled", SB3) if library in runs]
         compiled, eager = ("" if math.isnan(sb3) else f"{rates[mode] / sb3:.2f}" for mode in ("compiled", "eager"))
-        cold = f"{runs['compiled'][0]['start_up_seconds']:.0f}"
-        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, cold, ", ".join(peaks)]
+        first = runs["compiled"][0]
+        starts = ", ".join(f"{first[key]:.0f}" for key in ("start_up_seconds", "warm_start_seconds") if key in first)
+        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, starts, ", ".join(peaks)]
+
+
+def tasks(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Config", "Compiled (steps/s)", "Eager", "Ratio"]
+
+    def rate(config: str, choice: str) -> float:
+        flags = [f"--config={HERE.parent}/configs/{config}", WITHOUT_PEER[config], f"--model.compile={choice}"]
+        flags += ["--data.eval_every=1e12", "--trainer.log_every_n_steps=1", "--run_dir=run"]
+        with TemporaryDirectory() as cache:
+            run([*LIT_RL, "fit", *flags], cache)
+            rows = map(json.loads, Path(cache, "run/metrics.jsonl").read_text().splitlines())
+        return float(statistics.median(row["train/steps_per_second"] for row in rows))
+
+    for config in WITHOUT_PEER:
+        compiled, eager = rate(config, "true"), rate(config, "false")
+        yield [f"`{config}`", f"{compiled:,.0f}", f"{eager:,.0f}", f"{compiled / eager:.2f}"]
 
 
 def waits(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -95,10 +130,10 @@ def auto(args: argparse.Namespace) -> Iterator[list[str]]:
         yield [short, *(f"{time:.0f}" for time in times), f"{times[2] / min(times[:2]) - 1:+.0%}"]
 
 
-TABLES: dict[str, Any] = {table.__name__: table for table in (training, waits, trained, auto)}
+TABLES: dict[str, Any] = {table.__name__: table for table in (training, tasks, waits, trained, auto)}
 
 if __name__ == "__main__":
-    everything = [*REFERENCE, "pomo-tsp20", *SURVEY]
+    everything = [*REFERENCE, *POMO, *SURVEY]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--workloads", nargs="+", choices=everything, default=everything, help="for `training`")
