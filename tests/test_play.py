@@ -190,7 +190,8 @@ def test_the_callback_changes_nothing_in_training(cls):
     assert same(*models)
     videos = logger.series("val/video")
     assert [*videos] == [*logger.series("val/return")][1:] and [*videos.values()] == [[0, 1, 2, 3] * 2] * 2
-    assert sorted(path.name for path in Path("videos").iterdir()) == [f"val_{step:09d}.mp4" for step in videos]
+    files = Path("memory/version_0/videos").iterdir()  # a logger without a folder must not make runs share one
+    assert sorted(path.name for path in files) == [f"val_{step:09d}.mp4" for step in videos]
 
 
 def test_the_callback_reaches_tensorboard_from_the_command_line():

@@ -92,7 +92,7 @@ class Record(Callback):
 
     def _open(self, trainer: Trainer) -> bool:
         if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.folder = self.folder or _logger_folder(trainer)
+            self.folder = self.folder or run_folder(trainer)
             self._period = LOCAL_SECONDS if local_path(self.folder) else REMOTE_SECONDS
             self._held, self._saved, self._due = claim(self.folder), {}, 0.0
             self._pace.clear()
@@ -154,10 +154,12 @@ def _conclude(folder: str, state: str, error: str) -> None:
         write_whole(f"{folder}/{STATUS}", strict_json(status | {"state": state, "error": error}, indent=2))
 
 
-def _logger_folder(trainer: Trainer) -> str:
-    """A logger that has no folder of its own gets the one under which Lightning puts its checkpoints."""
+def run_folder(trainer: Any) -> str:
+    """That of the `Record`, or of the first logger. One that has none gets the one above Lightning's checkpoints."""
+    if known := next((each.folder for each in trainer.callbacks if isinstance(each, Record)), None):
+        return known
     if not (logger := trainer.logger):
-        return trainer.default_root_dir
+        return str(trainer.default_root_dir)
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     folder = logger.log_dir or f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
     return str(local_path(folder) or folder)

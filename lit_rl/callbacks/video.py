@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lit_rl.callbacks.record import run_folder
 from lit_rl.callbacks.safe_io import local_path, write_whole
 from lit_rl.playback.episodes import film
 from lit_rl.playback.screens import ffmpeg, preview, video_file
@@ -22,7 +23,7 @@ TAG = "val/video"
 class ValidationVideo(Callback):
     """After a validation, plays its first episodes again in an environment of its own, and records them.
 
-    The first rank writes `videos/val_<steps>.mp4` in the log folder, and gives it to TensorBoard and to any logger
+    The first rank writes `videos/val_<steps>.mp4` in the run's folder, and gives it to TensorBoard and to any logger
     with `log_video`, such as that of Weights & Biases. Training is the same with and without it.
 
     Args:
@@ -62,8 +63,7 @@ class ValidationVideo(Callback):
         is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
         if not trainer.is_global_zero or (waits and not is_last):
             return
-        # Not `trainer.log_dir`, which waits for the other ranks.
-        folder = (trainer.logger and (trainer.logger.log_dir or trainer.logger.save_dir)) or trainer.default_root_dir
+        folder = run_folder(trainer)  # not `trainer.log_dir`, which waits for the other ranks
         name = f"videos/val_{pl_module.env_steps:09d}.{self.format}"
         with isolate_rng(), drawing(), tempfile.TemporaryDirectory() as scratch:
             try:
