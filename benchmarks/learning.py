@@ -17,6 +17,7 @@ TASKS = {
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))
         if "env: lit_rl/" not in path.read_text()  # see solving.py and energy.py
+        and path.stem != "atari"  # which takes hours for each seed
     },
 }
 
