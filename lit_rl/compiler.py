@@ -1,6 +1,8 @@
 """Whether and how updates are compiled."""
 
 import copy
+import hashlib
+import inspect
 import os
 import shutil
 import sys
@@ -13,11 +15,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rl import internals
-from lit_rl.kernels import DECOMPOSITIONS
+from lit_rl import internals, kernels
 from lit_rl.shortcut import Shortcut
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
+from lit_rl_datamodules.tasks import stored
 
 T = TypeVar("T")
 
@@ -35,6 +37,9 @@ CPU_OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,  # which would undo `lit_rl.kernels`
     "size_asserts": False,  # the guards have checked the sizes
 }
+_SOURCES = inspect.getsource(internals), inspect.getsource(kernels), inspect.getsource(stored)
+_VERSION = hashlib.sha256("".join(_SOURCES).encode()).hexdigest()
+"""Of the code that decides what a traced graph compiles to, which the caches' keys leave out."""
 
 
 def update_size(network: torch.nn.Module, rows: int) -> float:
@@ -124,11 +129,11 @@ class Compiler:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
-        forms = DECOMPOSITIONS if self._device.type == "cpu" else {}
+        forms = kernels.DECOMPOSITIONS if self._device.type == "cpu" else {}
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-                return watch(internals.compile_graph(self.backend, graph, examples, options, forms))
+                return watch(internals.compile_graph(self.backend, graph, examples, options, forms, _VERSION))
 
             compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
             return types.MethodType(compiled, method.__self__)

@@ -1,8 +1,6 @@
 """Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
 
-import inspect
 import math
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -158,19 +156,22 @@ def _keep_order_of_writes() -> None:
     SchedulerNode.recompute_size_and_body = reshape  # type: ignore[method-assign,assignment]
 
 
-def compile_graph(backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any) -> Any:
-    """What `torch.compile` does with a traced graph. Inductor takes `options`, and `forms` of some operators."""
+def compile_graph(
+    backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any, version: str
+) -> Any:
+    """What `torch.compile` does with a traced graph.
+
+    Inductor takes `options`, and `forms` of some operators. It reuses only what it cached for the same `version`.
+    """
     compile: Any = torch._dynamo.lookup_backend(backend)
     if backend != "inductor":
         return compile(graph, examples)
     if torch.__version__ < "2.14":
         _keep_order_of_writes()
-    # The caches' keys leave out that, and the forms' code.
-    modules = {__name__, *(form.__module__ for form in forms.values())}
-    tag = "".join(inspect.getsource(sys.modules[name]) for name in sorted(modules))
-    config: Any = torch.compiler.config
-    with config.patch(cache_key_tag=config.cache_key_tag + tag):
-        return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
+    # This option joins the keys of backward graphs too, unlike `cache_key_tag`. PyTorch 2.11 leaves out the threads.
+    option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": f"{version} {torch.get_num_threads()}"}
+    options = options | {option: getattr(torch._inductor.config, option) | tag}
+    return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
 
 
 def compile_error() -> type[Exception]:
