@@ -232,14 +232,16 @@ def test_a_second_ctrl_c_does_not_wait():
     assert model.env_steps == 32
 
 
-def test_the_signal_handlers_return_even_if_the_save_after_an_exception_fails():
+@pytest.mark.parametrize("hook", ["on_save_checkpoint", "on_exception"])
+def test_the_signal_handlers_return_even_if_a_hook_fails_after_an_exception(hook):
+    def full(*args):
+        raise OSError("The disk is full")
+
     class Fail(Callback):
         def on_train_batch_end(self, *args):
             raise RuntimeError
 
-        def on_save_checkpoint(self, *args):
-            raise OSError("The disk is full")
-
+    setattr(Fail, hook, full)
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
     handlers, callbacks = [*map(signal.getsignal, numbers)], [Fail(), ModelCheckpoint(".", save_on_exception=True)]
     with pytest.raises(OSError, match="disk is full"):

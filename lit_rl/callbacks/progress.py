@@ -18,7 +18,7 @@ def is_stock_bar(callback: Callback) -> bool:
 
 
 class StepAxis(Callback):
-    """Puts what `self.log` and Lightning's own callbacks log at `env_steps`. It must be the first callback."""
+    """Puts what `self.log` and Lightning's own callbacks log at `env_steps`. It must precede those that log."""
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         internals.set_log_step(trainer, pl_module.env_steps)

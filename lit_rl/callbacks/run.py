@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lit_rl.allocator import keeping_freed_memory
 from lit_rl.callbacks.progress import StepAxis, StepBar, is_stock_bar
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
-from lit_rl.callbacks.saving import AfterEpoch, Saving
+from lit_rl.callbacks.saving import AfterEpoch, OnException, Saving
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.ranks import on_one_machine
 
@@ -120,8 +120,8 @@ class Run(Callback):
                 for group, wanted in zip(optimizer.param_groups, options, strict=True):
                     group.update(wanted)
         self._saving.start()
-        self._undo.callback(self._saving.stop)
-        trainer.callbacks = [*trainer.callbacks, AfterEpoch(self._saving.act)]  # type: ignore[attr-defined]
+        first, last = OnException(self._saving.stop), AfterEpoch(self._saving.act)
+        trainer.callbacks = [first, *trainer.callbacks, last]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(on_one_machine())
         pl_module.start_training()

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -36,7 +36,7 @@ class Saving:
         self._requeue: Any = None
 
     def start(self) -> None:
-        """Take over from Lightning's handlers, until `stop`."""
+        """Take over from Lightning's handlers. The Trainer puts the user's back when it ends."""
         trainer = self._trainer
         callbacks = [] if self._model.is_dev_run else trainer.checkpoint_callbacks
         self._savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
@@ -134,6 +134,16 @@ class Saving:
         else:
             trainer.save_checkpoint(path := f"{self._savers[0].dirpath}/resume.ckpt", weights_only=False)
         return path
+
+
+class OnException(Callback):
+    """Calls `action`. As the first callback, it does so even if another one's hook raises."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._action()
 
 
 class AfterEpoch(Checkpoint):
