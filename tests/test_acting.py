@@ -113,7 +113,8 @@ def test_rollouts_follow_the_rules(kwargs, compiled, traced, monkeypatch, messag
     model = fit(small(total_timesteps=256, compile=True), task(Walk(**kwargs)), callbacks=[batches])
     check_rollouts(batches.seen)
     assert names == compiled and model.compiled
-    assert ("The task's steps run without compilation" in messages.text) == ("fault" in kwargs)
+    gives_up = SCAN_COMPILES if kwargs.get("fault") == "in place" else "fault" in kwargs  # only a loop forbids that
+    assert ("The task's steps run without compilation" in messages.text) == gives_up
 
 
 def test_generated_code_follows_the_rules_and_resumes_exactly(messages):
