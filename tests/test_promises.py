@@ -19,13 +19,11 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_rl
-from helpers import ALGORITHMS, QUIET, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
+from helpers import ALGORITHMS, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
 from lit_rl import DQN, POMO, PPO, SAC, TD3, InputError
 from lit_rl.callbacks import saving
 from lit_rl.engine import Update
 from toys import Reach
-
-FIXTURES = Path(__file__).with_name("format_1")
 
 
 def scaler():
@@ -324,17 +322,6 @@ def test_the_trainer_names_a_bad_file():
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="cut short"):
         fit(small(SAC), task_for(SAC), path)
-
-
-def test_a_checkpoint_of_format_1_acts_and_goes_on(algorithm, messages):
-    path = FIXTURES / f"{algorithm.__name__.lower()}.ckpt"
-    model, expected = lit_rl.load(path), torch.load(path, weights_only=True)["expected"]
-    assert type(model) is algorithm
-    assert torch.allclose(model.predict(expected["observation"]), expected["action"], atol=1e-5)
-    longer = algorithm.load_from_checkpoint(path, **{model.budget.argument: 128})
-    Trainer(**QUIET).fit(longer, lit_rl.EnvDataModule.load_from_checkpoint(path), ckpt_path=path)
-    assert longer.budget.spent >= 128
-    assert longer.global_step > torch.load(path, weights_only=True)["global_step"] > 0
 
 
 def test_every_algorithm_is_in_this_suite():

@@ -205,3 +205,35 @@ class Linear(nn.Linear):
 
     def __init__(self, space, n_outputs=1):
         super().__init__(space.shape[0], n_outputs)
+
+
+class Doubles(Sampler):
+    """Observations in float64, as MuJoCo gives them."""
+
+    metadata = {"replayable": True}
+
+    def __init__(self):
+        super().__init__(spaces.Box(-5, 5, (3,), np.float64), spaces.Box(-1, 1, (2,)))
+
+
+class Bytes(Sampler):
+    """A small grid of bytes, with the space that MiniGrid declares."""
+
+    metadata = {"replayable": True}
+
+    def __init__(self):
+        super().__init__(spaces.Box(0, 255, (2, 2, 2), np.uint8), spaces.Discrete(3))
+
+
+SEARCH_SPACE = {
+    "rate": {"low": 1e-5, "high": 1e-1, "log": True},
+    "layers": {"low": 1, "high": 6, "integer": True},
+    "activation": {"choices": ["relu", "tanh"]},
+}
+
+
+def bowl(settings):
+    """An objective for `SEARCH_SPACE`, which fails for the deepest networks."""
+    if settings["layers"] > 4:
+        raise MemoryError("too deep")
+    return abs(settings["rate"] - 0.003) + settings["layers"] / 100 + (settings["activation"] == "tanh")
