@@ -6,16 +6,14 @@ import textwrap
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torch import nn, optim
 
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.names import import_named
 
-C = TypeVar("C", bound=type)
-
-Code: TypeAlias = str | Callable[..., Any]
+Code = str | Callable[..., Any]
 """A class or function, or its name as `module:Name`."""
 
 CODE: dict[str, tuple[type, ModuleType | None]] = {
@@ -57,7 +55,7 @@ def taken_by(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in keywords(cls) & arguments.keys()}
 
 
-def inherits_docs(cls: C) -> C:
+def inherits_docs[C: type](cls: C) -> C:
     """Complete the `Args` of a class from those of its parents, so that `help` and `--help` explain them all."""
     entries: dict[str, str] = {}
     for owner in reversed(cls.__mro__):
@@ -69,7 +67,7 @@ def inherits_docs(cls: C) -> C:
     return cls
 
 
-def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> "partial[Any]":
+def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> partial[Any]:
     """The callable that the argument `name` stands for, with its keywords."""
     found = import_named(name, given, CODE[name][1])
     if isinstance(found, CODE[name][0]) or not callable(found):
@@ -77,7 +75,7 @@ def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> 
     return partial(found, **(kwargs or {}))
 
 
-def optional_factory(name: str, given: Code | None, kwargs: Mapping[str, Any] | None) -> "partial[Any] | None":
+def optional_factory(name: str, given: Code | None, kwargs: Mapping[str, Any] | None) -> partial[Any] | None:
     if given is None and kwargs:
         raise InputError(f"`{name}_kwargs` is given without `{name}`.")
     return None if given is None else factory(name, given, kwargs)

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
@@ -19,10 +19,8 @@ from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
 if TYPE_CHECKING:
     from lit_rl.algorithm import Algorithm
 
-A = TypeVar("A", bound="Algorithm")
 
-
-def entries(model: "Algorithm", checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def entries(model: Algorithm, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """What to put in a checkpoint. The spaces and the step count are in the state dict, which travels further."""
     # A subclass's own `save_hyperparameters` brings back objects that a safe load would refuse.
     plain = {
@@ -49,7 +47,7 @@ def _class_name(cls: type) -> str:
     return cls.__name__ if getattr(import_module("lit_rl.algorithms"), cls.__name__, None) is cls else name_of(cls)
 
 
-def _header(model: "Algorithm") -> dict[str, Any]:
+def _header(model: Algorithm) -> dict[str, Any]:
     cls, trainer, seed = type(model), model.trainer, os.environ.get("PL_GLOBAL_SEED")
     return {
         "format": FORMAT,
@@ -67,7 +65,7 @@ def _header(model: "Algorithm") -> dict[str, Any]:
     }
 
 
-def algorithm_class(checkpoint: Mapping[str, Any], wanted: type[A], base: type) -> type[A]:
+def algorithm_class[A: Algorithm](checkpoint: Mapping[str, Any], wanted: type[A], base: type) -> type[A]:
     """The class to load as. An unknown class gives way to `wanted`, unless that is the abstract `base`."""
     load_plugins()
     name = checkpoint[KEY]["algorithm"]
@@ -84,7 +82,7 @@ def algorithm_class(checkpoint: Mapping[str, Any], wanted: type[A], base: type) 
     return saved
 
 
-def rebuild(
+def rebuild[A: Algorithm](
     wanted: type[A], base: type, checkpoint: dict[str, Any], given: Mapping[str, Any], fresh: bool = False
 ) -> A:
     """The model in a checkpoint. With `fresh`, its `run_state` is left as new."""
@@ -98,7 +96,7 @@ def rebuild(
     return model
 
 
-def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> A:
+def _construct[A: Algorithm](cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> A:
     """Call `cls` with the saved arguments and those `given`. One that only training needs may be missing."""
     saved = checkpoint[MODEL_KEY]
     header = checkpoint[KEY]
@@ -116,7 +114,7 @@ def _construct(cls: type[A], checkpoint: Mapping[str, Any], given: Mapping[str, 
     return model
 
 
-def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
+def check_arguments(model: Algorithm, checkpoint: Mapping[str, Any]) -> None:
     """Refuse arguments under which the saved weights would mean something else."""
     saved, name = checkpoint[MODEL_KEY], checkpoint[KEY]["algorithm"]
     if name in vars(import_module("lit_rl.algorithms")) and name != _family(type(model)):
@@ -127,7 +125,7 @@ def check_arguments(model: "Algorithm", checkpoint: Mapping[str, Any]) -> None:
             raise InputError(f"`{name}` is {new!r}, but the checkpoint's weights fit only {old!r}.")
 
 
-def prepare_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
     """Refuse to continue a run from weights alone, on another environment or with another optimiser."""
     advice = "Start a new run from its weights with --init_from, or `init_from` in Python."
     if not checkpoint.get("optimizer_states"):
@@ -149,7 +147,7 @@ def prepare_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     checkpoint["optimizer_states"] = copy.deepcopy(checkpoint["optimizer_states"])  # or they stay mapped to the file
 
 
-def options_differ(model: "Algorithm", checkpoint: Mapping[str, Any]) -> bool:
+def options_differ(model: Algorithm, checkpoint: Mapping[str, Any]) -> bool:
     """Whether the arguments that set the optimisers' options have changed."""
     names = [name for name in model.arguments if name.endswith(("learning_rate", "optimizer_kwargs"))]
     return any(checkpoint[MODEL_KEY].get(name) != model.arguments[name] for name in names)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -21,9 +21,7 @@ from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
 from lit_rl_datamodules.tasks import stored
 
-T = TypeVar("T")
-
-CompileChoice: TypeAlias = bool | Literal["auto"]
+CompileChoice = bool | Literal["auto"]
 
 BREAK_EVEN_UPDATES = 20_000
 """A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
@@ -70,7 +68,7 @@ class Compiler:
         if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
             self._fail(f"the C++ compiler {needed} was not found")
 
-    def for_steps(self) -> "Compiler":
+    def for_steps(self) -> Compiler:
         """One for a task's steps, which leaves the updates compiled if these do not trace."""
         steps = copy.copy(self)
         steps._insists, steps._shortcuts, steps._subject = False, [], "task's steps"  # noqa: SLF001
@@ -93,7 +91,7 @@ class Compiler:
         """The context in which wrapped functions must be called. It is too slow to enter for each call."""
         return internals.tracing_gradients() if self.active else nullcontext()
 
-    def wrap(self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
+    def wrap[T](self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
         """A function that runs the bound `method`, compiled on its first call while this is `active`.
 
         The results of a `differentiable` one keep their history. It is no CUDA graph, which would overwrite that.

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.engine import Stats
 from lit_rl.networks.architecture import Architecture, NetArch
-from lit_rl.networks.q_networks import ActorAndCritics, B
+from lit_rl.networks.q_networks import ActorAndCritics
+from lit_rl.networks.replay_heads import Bounded
 from lit_rl.off_policy import Objective, OffPolicy
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Transitions, checks
@@ -19,7 +20,7 @@ from lit_rl_datamodules.checks import Count
 MAX_CRITICS = 100
 
 
-class Continuous(OffPolicy[ActorAndCritics[B]]):
+class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]]):
     """An off-policy actor-critic. Its `updates` are the critics', then the actor's.
 
     Args:

@@ -10,7 +10,7 @@ An update takes the fastest of three routes that nobody can tell from the others
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
@@ -27,8 +27,8 @@ from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Tree, tree_map
 
-Stats: TypeAlias = dict[str, Tensor]
-Loss: TypeAlias = Callable[..., tuple[Tensor, Stats]]
+type Stats = dict[str, Tensor]
+type Loss = Callable[..., tuple[Tensor, Stats]]
 """Returns the scalar to minimise, and scalars to log."""
 
 _MODELESS = (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import InputError, checks
 
-NoiseLike: TypeAlias = float | dict[str, Any]
+NoiseLike = float | dict[str, Any]
 
 _KEYS = {"normal": ("sigma",), "ornstein-uhlenbeck": ("sigma", "theta", "dt")}
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from lit_rl_datamodules import InputError
 
-F = TypeVar("F", bound=Callable[..., None])
 
-
-def inside_fit(learn: F) -> F:
+def inside_fit[F: Callable[..., None]](learn: F) -> F:
     """Say how to train when `learn` is called as in Stable-Baselines3, where it starts the run."""
 
     @wraps(learn)

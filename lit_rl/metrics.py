@@ -40,7 +40,7 @@ def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict
     return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
 
 
-def publish(model: "Algorithm", metrics: dict[str, float]) -> None:
+def publish(model: Algorithm, metrics: dict[str, float]) -> None:
     """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
     trainer = model.trainer
     metrics = absent_shares(metrics, trainer.callback_metrics) | metrics
@@ -74,11 +74,11 @@ class Report:
         """Log each tensor's mean, deviation, minimum and maximum."""
         self._spreads.update(tensors)
 
-    def mark(self, model: "Algorithm") -> None:
+    def mark(self, model: Algorithm) -> None:
         """Count towards the next entry from now."""
         self._last = model.global_step, model.env_steps, time.perf_counter()
 
-    def log_cycle(self, model: "Algorithm", scheduled: dict[str, float], every: int) -> None:
+    def log_cycle(self, model: Algorithm, scheduled: dict[str, float], every: int) -> None:
         """Publish an entry at the end of an epoch, or if `every` optimiser steps have passed."""
         trainer, (updates, steps, then) = model.trainer, self._last
         if not (trainer.is_last_batch or trainer.should_stop) and model.global_step - updates < every:

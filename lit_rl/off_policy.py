@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,6 @@ from lit_rl_datamodules import Collector, InputError, Replay, ReplayCycle, Repla
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.pace import Counters, Pace, TrainFreq
 
-N = TypeVar("N", bound=Networks[Any])
-
 MAX_N_STEPS = 1000
 MAX_BATCH = 2**24
 
@@ -44,7 +42,7 @@ class Objective(NamedTuple):
     schedule: str = "learning_rate"
 
 
-class OffPolicy(Algorithm, Generic[N]):
+class OffPolicy[N: Networks[Any]](Algorithm):
     """Collects into a replay buffer and learns from its minibatches.
 
     A subclass sets `architecture`, and defines `build`, which makes `networks`, and `objectives`, `targets`,

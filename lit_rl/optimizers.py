@@ -11,7 +11,7 @@ from lit_rl_datamodules import InputError
 
 
 def make_optimizer(
-    factory: "partial[Any]", groups: Sequence[tuple[str, Sequence[nn.Parameter]]], rate: float, adam_eps: float = 1e-8
+    factory: partial[Any], groups: Sequence[tuple[str, Sequence[nn.Parameter]]], rate: float, adam_eps: float = 1e-8
 ) -> optim.Optimizer:
     """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`."""
     if "lr" in factory.keywords:

@@ -22,7 +22,7 @@ STATISTICS_STEPS = 256
 class ReplayExplorer:
     """Acts at random until `learning_starts`, and then with the policy and the algorithm's noise."""
 
-    def __init__(self, model: "OffPolicy[Any]", collector: Collector, replay: Replay) -> None:
+    def __init__(self, model: OffPolicy[Any], collector: Collector, replay: Replay) -> None:
         self._model, self._collector, self._replay = model, collector, replay
         self._acting = model.acting(collector)
         self._head, rows = model.policy.head, collector.envs.num_envs

@@ -26,7 +26,7 @@ class Progress:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # a copy of a model has no run
 
-    def start(self, model: "Algorithm") -> None:
+    def start(self, model: Algorithm) -> None:
         saved, self.saved, self._running = self.saved, None, True
         if not saved:
             if saved is not None:
@@ -44,12 +44,12 @@ class Progress:
         if problem := next(filter(None, gather([problem])), None):
             rank_zero_info(f"New episodes begin, so the run is not quite the one that stopped: {problem}.")
 
-    def end(self, model: "Algorithm", whole: bool) -> None:
+    def end(self, model: Algorithm, whole: bool) -> None:
         """Keep the environments' state for a save after the run. It is not `whole` after an exception."""
         if self._running:
             self._last, self._running = self._surroundings(model, whole), False
 
-    def states(self, model: "Algorithm") -> list[dict[str, Any]]:
+    def states(self, model: Algorithm) -> list[dict[str, Any]]:
         """On rank 0, the states of all ranks. There are none before the model's first run in this process."""
         if self.saved:
             return list(self.saved)
@@ -60,5 +60,5 @@ class Progress:
         own = {"model": model.run_state_dict(), "generators": generators, "schedules": model.schedule_state()}
         return send_to_first(surroundings | own)
 
-    def _surroundings(self, model: "Algorithm", whole: bool) -> dict[str, Any]:
+    def _surroundings(self, model: Algorithm, whole: bool) -> dict[str, Any]:
         return {"task": model.task.snapshot(whole), "globals": global_generators()}

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from lit_rl_datamodules import InputError, checks
 
-ScheduleLike: TypeAlias = float | dict[str, Any] | Callable[[float], float]
+ScheduleLike = float | dict[str, Any] | Callable[[float], float]
 
 _KEYS = {
     "constant": {"start"},

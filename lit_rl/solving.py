@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from lit_rl_datamodules.files import DATA_KEY, Source, read_checkpoint
 from lit_rl_datamodules.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.tasks import Batch, follow, joined, moved
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Decoding: TypeAlias = Literal["augmented", "starts", "greedy"]
+type PathLike = str | os.PathLike[str]
+Decoding = Literal["augmented", "starts", "greedy"]
 
 MAX_STARTS = 100
 MAX_SAMPLES = 10**7
@@ -53,7 +53,7 @@ class Solver:
         self._player = TaskPlayer(task, self.policy)
 
     @classmethod
-    def load(cls, checkpoint_path: Source, device: str | torch.device = "cpu", **data: Any) -> "Solver":
+    def load(cls, checkpoint_path: Source, device: str | torch.device = "cpu", **data: Any) -> Solver:
         """The model and the task in a checkpoint. `env` replaces the saved task, and `env_kwargs` update its own."""
         try:
             torch.empty(0, device=device)

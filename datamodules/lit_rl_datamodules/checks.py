@@ -2,12 +2,10 @@
 
 import math
 from numbers import Real
-from typing import TypeAlias, TypeVar
 
-T = TypeVar("T")
-
-Count: TypeAlias = int | float
-"""A whole number, which may be written as `1e6`."""
+Count = int | float
+"""A whole number, which may be written as `1e6`. An argument's alias is no `type` statement, which `--help` would not
+spell out."""
 
 
 class InputError(ValueError):
@@ -32,7 +30,7 @@ def count(name: str, value: object, low: int = 1, high: float = math.inf) -> int
     return int(checked)
 
 
-def choice(name: str, value: T, *options: object) -> T:
+def choice[T](name: str, value: T, *options: object) -> T:
     """Return `value` if it is one of `options`."""
     if value not in options:
         raise InputError(f"`{name}` must be one of {', '.join(map(repr, options))}, not {value!r}.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step, Trace
 from lit_rl_datamodules.spaces import Tree, nest
 from lit_rl_datamodules.values import is_finite, value_checks
 
-Actor: TypeAlias = Callable[[], Sequence[Array]]
+type Actor = Callable[[], Sequence[Array]]
 """Returns the [N, ...] samples to store and the actions to take, for what `Collector.inputs` hold now.
 
 It is called once a step, in order, so it may carry state. Gradients are enabled around it.

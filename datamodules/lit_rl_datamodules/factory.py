@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -23,10 +23,10 @@ from lit_rl_datamodules.task_env import TaskEnv
 from lit_rl_datamodules.tasks import TensorTask
 
 if TYPE_CHECKING:
-    EnvLike: TypeAlias = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | TensorTask
+    EnvLike = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | TensorTask
 else:  # --help would list every subclass
     EnvLike = str | Callable[..., Any]
-WrapperLike: TypeAlias = str | dict[Any, Any] | Callable[..., Any]
+WrapperLike = str | dict[Any, Any] | Callable[..., Any]
 
 _REWARD_SCALERS = (gym.wrappers.NormalizeReward, gym.wrappers.ClipReward)
 

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -12,7 +12,7 @@ from lightning import LightningDataModule, LightningModule
 
 from lit_rl_datamodules.checks import InputError
 
-Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | dict[str, Any]
+type Source = str | os.PathLike[str] | IO[bytes] | dict[str, Any]
 
 KEY = "lit_rl"
 """The entry that marks a checkpoint as ours. It holds the format, the algorithm and the run's settings."""

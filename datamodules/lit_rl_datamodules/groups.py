@@ -38,7 +38,7 @@ class Decisions(NamedTuple):
     real: Tensor
     """[B, R] False for padding."""
 
-    def pieces(self, rows: int, padded: bool) -> Iterator["Decisions"]:
+    def pieces(self, rows: int, padded: bool) -> Iterator[Decisions]:
         """Up to `rows` of each instance's at a time, or if `padded` just so many, column-major."""
 
         def cut(part: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class Groups:
     """[B, G]"""
 
     @staticmethod
-    def of(constant: Tree, turns: Sequence[Turn], size: int, skip_forced: bool) -> "Groups":
+    def of(constant: Tree, turns: Sequence[Turn], size: int, skip_forced: bool) -> Groups:
         """Gather turns. With `skip_forced`, a step whose mask allows one action is left out: it has no gradient."""
         steps: Turn = tree_map(lambda *parts: torch.cat([reversed_axes(part) for part in parts], -1), *turns)
         matters = live = steps.live.view(len(turns), -1)

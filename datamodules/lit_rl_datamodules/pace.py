@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.checks import Count, InputError
 
-TrainFreq: TypeAlias = Count | tuple[Count, str]
+TrainFreq = Count | tuple[Count, str]
 
 CYCLE_UPDATES = 256
 """About how many updates a cycle has at most. They share the Trainer's cost for a batch."""

@@ -151,7 +151,7 @@ def play_envs(collector: Collector, actor: GroupActor, seed: int, grouping: Grou
     for index in range(grouping.size):
         if index:
             collector.reset(seed, rows)
-        if not all(map(torch.equal, tensors_of(first), tensors_of(collector.inputs))):
+        if not all(map(torch.equal, tensors_of(first), tensors_of(collector.inputs), strict=True)):
             raise InputError(
                 f"{envs.name} starts differently from the same seed, so the episodes of a group cannot be compared. "
                 "Its `reset` must call `super().reset(seed=seed)` and draw only from `self.np_random`."

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-T = TypeVar("T")
 
 MAX_PIPE_BYTES = 2**23
 """Over all ranks. Above this, it pays that Gloo shares the work among them."""
@@ -63,11 +61,11 @@ def _sum_through_pipes(tensor: Tensor) -> None:
         else:
             send()
             tensor.copy_(receive(_pipes[0]))
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         raise RuntimeError("Another rank has stopped. Its own error gives the cause.") from None
 
 
-def gather(items: Sequence[T]) -> list[T]:
+def gather[T](items: Sequence[T]) -> list[T]:
     """The items of all ranks."""
     if not connected():
         return list(items)
@@ -76,7 +74,7 @@ def gather(items: Sequence[T]) -> list[T]:
     return list(chain.from_iterable(parts))
 
 
-def send_to_first(item: T) -> list[T]:
+def send_to_first[T](item: T) -> list[T]:
     """On rank 0 the items of all ranks, and elsewhere none. They travel in turn and never by a GPU, so may be large."""
     if not connected():
         return [item]

@@ -38,11 +38,11 @@ class ReplayCycle(Cycle):
     The fields of `Cycle` are empty until the iteration ends, as it has by `on_train_batch_end`.
     """
 
-    def __init__(self, dataset: "ReplayDataset") -> None:
+    def __init__(self, dataset: ReplayDataset) -> None:
         super().__init__(**vars(Cycle.of([], dataset.collector.envs)))
         self._dataset = dataset
 
-    def __iter__(self) -> Generator[Transitions, None, None]:
+    def __iter__(self) -> Generator[Transitions]:
         steps: list[Step] = []
         try:
             yield from self._dataset.minibatches(steps)

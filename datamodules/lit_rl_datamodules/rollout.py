@@ -70,7 +70,7 @@ class Cycle:
     """The number of real environment steps."""
 
     @staticmethod
-    def of(steps: Sequence[Step], envs: Envs) -> "Cycle":
+    def of(steps: Sequence[Step], envs: Envs) -> Cycle:
         reward = np.array([step.reward for step in steps]).reshape(len(steps), envs.num_envs)
         terminated, truncated, idle = np.zeros((3, *reward.shape), bool)
         for index, step in enumerate(steps):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
 
-Space: TypeAlias = spaces.Space[Any]
+type Space = spaces.Space[Any]
 
-Tree: TypeAlias = Any
+type Tree = Any
 """A tensor, or dicts and tuples of tensors nested as their space is."""
 
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -36,7 +36,7 @@ class Leaf(NamedTuple):
         try:
             for key in self.path:
                 tree = tree[key]
-        except (KeyError, IndexError, TypeError):
+        except KeyError, IndexError, TypeError:
             raise InputError(f"{self.name} is in the observation space but not in the data.") from None
         return tree
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,10 @@ from lit_rl_datamodules.spaces import Space, Tree, tree_map
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Batch: TypeAlias = dict[str, Tensor]
+type Batch = dict[str, Tensor]
 """Tensors that share their first axis."""
 
-Rule: TypeAlias = Callable[[int, Batch], Tensor]
+type Rule = Callable[[int, Batch], Tensor]
 """From a step's number and the state to the actions to take."""
 
 
@@ -76,7 +76,7 @@ class TensorTask(ABC):
         """A classical method's way through these instances."""
         return None
 
-    def held_out(self) -> "TensorTask":
+    def held_out(self) -> TensorTask:
         """The task to validate and test on, where some of its data must stay out of training."""
         return self
 
@@ -108,7 +108,7 @@ class TensorTask(ABC):
         """Further numbers to report with a solution."""
         return {}
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         """Draw a solution."""
         raise NotImplementedError
 

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
 
-Floats: TypeAlias = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 MAX_BYTES = 64 * 2**20
 MAX_NUMBER = 1e12
@@ -77,7 +77,7 @@ def number(value: Any, what: str, low: float = -MAX_NUMBER, high: float = MAX_NU
     """A number, or the text of one."""
     try:
         result = float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         result = math.nan
     if not low <= result <= high:
         raise InputError(f"{what} must be a number from {low:g} to {high:g}, not {_short(value)}.")

@@ -62,7 +62,7 @@ class Last(ModelCheckpoint):
 class Snapshots(Callback):
     """Keeps the weights in `snapshots/` after each cycle that reaches a multiple of `every` environment steps."""
 
-    def __init__(self, every: checks.Count, record: "Record") -> None:
+    def __init__(self, every: checks.Count, record: Record) -> None:
         self.every, self._record = checks.count("snapshot_every", every), record
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:

@@ -250,7 +250,7 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
                 return
             try:
                 config = yaml.safe_load(Path(value).read_bytes())
-            except (OSError, yaml.YAMLError):
+            except OSError, yaml.YAMLError:
                 return  # the real parser reports it
             found.update({key: item for key, item in config.items() if item} if isinstance(config, dict) else {})
 

@@ -53,7 +53,7 @@ def plot_curves(
     title: str | None = None,
     confidence: float = 0.95,
     seed: int = 0,
-) -> "Figure":
+) -> Figure:
     """Draw `learning_curves`, which describes the other arguments, with a panel for each task and metric.
 
     Args:
@@ -66,7 +66,7 @@ def plot_curves(
 
 def draw(
     curves: Sequence[Curve], output: str | os.PathLike[str] | None, x: Axis, confidence: float, title: str | None
-) -> "Figure":
+) -> Figure:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -98,7 +98,7 @@ def draw(
     return figure
 
 
-def _draw_panel(axes: "Axes", curves: Sequence[Curve], styles: dict[str, Any], x: Axis) -> None:
+def _draw_panel(axes: Axes, curves: Sequence[Curve], styles: dict[str, Any], x: Axis) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     end = max(at[-1] for curve in curves for at, _ in curve.runs)
@@ -137,7 +137,7 @@ def _leftovers(curve: Curve) -> list[tuple[Array, Array]]:
     return parts
 
 
-def _add_legend(figure: "Figure", curves: Sequence[Curve], styles: dict[str, Any], confidence: float) -> None:
+def _add_legend(figure: Figure, curves: Sequence[Curve], styles: dict[str, Any], confidence: float) -> None:
     """Below the panels, where it hides no curve. The figure grows by its height."""
     from matplotlib.lines import Line2D
 

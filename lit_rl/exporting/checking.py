@@ -1,7 +1,7 @@
 """Made-up observations, on which an exported file must act as `predict` does."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from lit_rl_datamodules import InputError
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Space, categories, is_float
 
-Runner: TypeAlias = Callable[[Sequence[NDArray[Any]]], NDArray[Any]]
+type Runner = Callable[[Sequence[NDArray[Any]]], NDArray[Any]]
 """A loaded file: from one array for each input to the actions."""
 
 ROWS = 32

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import default_encoder, example, is_image
+from lit_rl.networks.heads import Head
 from lit_rl.networks.layers import MLP, Activation, PreciseLinear
 from lit_rl.networks.normalizers import ObservationNormalizer
-from lit_rl.networks.policy import H, Policy
+from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.spaces import Space, Tree
 
-NetArch: TypeAlias = list[int] | dict[str, list[int]]
-NetworkFactory: TypeAlias = Callable[..., nn.Module]
+NetArch = list[int] | dict[str, list[int]]
+type NetworkFactory = Callable[..., nn.Module]
 
 MAX_WIDTH = 65_536
 
@@ -106,7 +107,7 @@ class Architecture:
         return tuple(output.shape[1:])
 
 
-class Networks(nn.Module, Generic[H]):
+class Networks[H: Head](nn.Module):
     """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
 
     def __init__(self, space: Space, action_space: Space, head: H, design: Architecture) -> None:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from lit_rl import internals
 
-Activation: TypeAlias = Callable[[], nn.Module]
+type Activation = Callable[[], nn.Module]
 
 HIDDEN_GAIN = math.sqrt(2)
 

@@ -6,7 +6,7 @@ The calls are recorded from one ordinary pass, so normalisers, layers and heads 
 import operator
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lit_rl import internals
 from lit_rl.networks.layers import is_built_in
 
-T = TypeVar("T")
-Function: TypeAlias = Callable[..., Sequence[Any]]
+type Function = Callable[..., Sequence[Any]]
 
 MAX_PRODUCTS = 2**18
 """Above this many multiplications in one layer, PyTorch's threads and kernels win."""
@@ -97,7 +96,7 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
         sources = [places[id(argument)] for argument in arguments]
         try:
             value = _ON_NUMPY[func](*(values[source] for source in sources))
-        except (KeyError, TypeError):  # another form of that call
+        except KeyError, TypeError:  # another form of that call
             return None
         if not isinstance(value, np.ndarray) or (torch.from_numpy(value).dtype, value.shape) != (
             result.dtype,
@@ -121,7 +120,7 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
     return run
 
 
-class Lowered(Generic[T]):
+class Lowered[T]:
     """Keeps what was made from a lowered network for as long as its layers, hooks and memory stay the same."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,11 @@ from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tensors_of, tree_map
 from lit_rl_datamodules.values import has_fractions, value_checks
 
-H = TypeVar("H", bound=Head)
-
 _MAX_LOWERED_ROWS = 64
 """`predict` keeps a lowered network for each size of batch up to this."""
 
 
-class Policy(nn.Module, Generic[H]):
+class Policy[H: Head](nn.Module):
     """Normaliser, encoder, actor and action head, in that order.
 
     Args:
@@ -208,5 +206,5 @@ def _as_tensor(array: Any) -> Tensor:
 
 
 def _act_on_arrays(lowered: Function, dtypes: Any, action_dtype: Any, arrays: Any, flags: Array | None) -> Any:
-    inputs = map(np.asarray, arrays, dtypes)
+    inputs = [np.asarray(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
     return (lowered(*inputs) if flags is None else lowered(*inputs, flags))[1].astype(action_dtype)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -13,11 +12,8 @@ from lit_rl.networks.heads import full_precision
 from lit_rl.networks.replay_heads import Bounded, EpsilonGreedy
 from lit_rl_datamodules.spaces import Space, Tree
 
-B = TypeVar("B", bound=Bounded)
-M = TypeVar("M", bound=nn.Module)
 
-
-def target_of(network: M) -> M:
+def target_of[M: nn.Module](network: M) -> M:
     return copy.deepcopy(network).requires_grad_(False)
 
 
@@ -34,7 +30,7 @@ def follower(target: nn.Module, live: nn.Module) -> Callable[[float], None]:
     return follow
 
 
-class ActorAndCritics(Networks[B]):
+class ActorAndCritics[B: Bounded](Networks[B]):
     """A policy for a Box, its critics and their targets. Calling it gives the head's [B, n_inputs]."""
 
     def __init__(self, space: Space, action_space: Space, head: B, design: Architecture, n_critics: int) -> None:

@@ -120,5 +120,5 @@ def saved_task(checkpoint: dict[str, Any], data: Mapping[str, Any]) -> EnvDataMo
 def _last_task(model: Algorithm) -> EnvDataModule:
     try:
         return model.task
-    except (RuntimeError, InputError):  # it has no Trainer
+    except RuntimeError, InputError:  # it has no Trainer
         raise InputError("Give the checkpoint, or a `task` such as `EnvDataModule('CartPole-v1')`.") from None

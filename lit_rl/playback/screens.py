@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from lit_rl.extras import import_extra
 from lit_rl.outputs import output_format
 from lit_rl_datamodules import InputError
 
-Screen: TypeAlias = Callable[[NDArray[np.uint8]], None]
+type Screen = Callable[[NDArray[np.uint8]], None]
 
 SUFFIXES = (".mp4", ".gif")
 MAX_GIF_FPS = 50
@@ -74,7 +74,7 @@ def video_file(path: str | os.PathLike[str], fps: float) -> Iterator[Screen]:
         write_whole(path, partial.read_bytes())
 
 
-def _finish(process: "subprocess.Popen[bytes]") -> int:
+def _finish(process: subprocess.Popen[bytes]) -> int:
     assert process.stdin is not None
     with suppress(BrokenPipeError):
         process.stdin.close()

@@ -9,14 +9,14 @@ import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.adapters.base import seed_globals
 
-Objective: TypeAlias = Callable[[dict[str, Any]], Any]
+type Objective = Callable[[dict[str, Any]], Any]
 
 
 class Trial(NamedTuple):
@@ -114,6 +114,6 @@ class Log:
 def _record(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {}
     return record if isinstance(record, dict) else {}

@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces import LEAF_SPACES, Space, is_float, leaves, storage_dtype
 from lit_rl_datamodules.values import has_fractions
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy array or a tensor."""
 
 MASK_METHOD = "action_masks"

@@ -1,7 +1,7 @@
 """Which environments can be brought back to the middle of an episode, and those that save themselves."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 from gymnasium import wrappers
@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lit_rl_datamodules.packing import pack, unpack
 
-AnyEnv: TypeAlias = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+type AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 
 OPT_IN = "replayable"
 """The key in `metadata` by which a class says that stepping it again has no side effects."""

@@ -121,7 +121,7 @@ class WorkerEnvs(Envs):
                     if not process.is_alive():
                         raise EOFError
                 replies.append(pipe.recv())
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 process.join(_CLOSE_SECONDS)
                 raise RuntimeError(f"Worker {index} of {self.name} died with exit code {process.exitcode}.") from None
         for reply in replies:

@@ -70,7 +70,7 @@ def _members(source: Scenario, routes: Sequence[Sequence[int]]) -> dict[int, lis
     return members
 
 
-def draw(source: Scenario, routes: Sequence[Sequence[int]], figure: "Figure") -> None:
+def draw(source: Scenario, routes: Sequence[Sequence[int]], figure: Figure) -> None:
     """The routes beside a Gantt chart, in one colour for each set of skills."""
     figure.set_figwidth(2 * figure.get_figwidth())
     schedule, (plane, chart) = replay(source, routes), figure.subplots(1, 2, width_ratios=[1, 1.3])

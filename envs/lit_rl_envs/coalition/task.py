@@ -154,7 +154,7 @@ class Coalition(TensorTask):
     def check(self, problem: Problem, solution: Any) -> float:
         return schedules.replay(problem.source, solution).makespan
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         schedules.draw(problem.source, solution, figure)
 
 

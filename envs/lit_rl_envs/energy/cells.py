@@ -1,21 +1,21 @@
 """Columns of text as times and numbers. Their index is the line number, which errors name."""
 
 import warnings
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import pandas as pd
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.reading import MAX_NUMBER
 
-Texts: TypeAlias = "pd.Series[str]"
+type Texts = pd.Series[str]
 
 DATE = r"\d{1,4}[./-] ?\d{1,2}[./-] ?\d{1,4}|\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}"
 _OFFSET = r"(?i)(?<=\d:\d\d)(?:\.\d+)? ?(?:Z|UTC|GMT|(?:UTC|GMT)?([+-])(\d\d):?(\d\d)?)$"
 _MISSING = ("", "-", "--", "na", "n/a", "#n/a", "n/e", "nan", "null", "none")
 
 
-def times(texts: Texts, day_first: bool | None) -> tuple["pd.Series[pd.Timestamp]", "pd.Series[pd.Timedelta] | None"]:
+def times(texts: Texts, day_first: bool | None) -> tuple[pd.Series[pd.Timestamp], pd.Series[pd.Timedelta] | None]:
     """The times on the clock as written, and their offsets from UTC if they have any."""
     plain, offsets = texts.str.replace(_OFFSET, "", regex=True), None
     if (zoned := plain != texts).any():
@@ -53,7 +53,7 @@ def _year_first(texts: Texts, day_first: bool | None) -> Texts:
     return (year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + rest).reindex(texts.index).fillna(texts)
 
 
-def numbers(texts: Texts, decimal: str) -> "pd.Series[float]":
+def numbers(texts: Texts, decimal: str) -> pd.Series[float]:
     """NaN where a value is missing."""
     plain = _bare(texts)
     grouping = "," if decimal == "." else "."

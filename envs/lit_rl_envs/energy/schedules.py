@@ -66,7 +66,7 @@ def _within(what: str, values: Floats, low: Any, high: Any, slack: float = 0.0) 
         raise InputError(f"{what} is out of range in hour {inside.argmin()}.")
 
 
-def draw(day: Day, schedule: Mapping[str, Any], title: str, axes: "Axes") -> None:
+def draw(day: Day, schedule: Mapping[str, Any], title: str, axes: Axes) -> None:
     """Supplies stacked above the axis, and what takes power other than the load below it."""
     parts = {"PV": (day.pv, "gold")}
     for number, output in enumerate(schedule["generators"]):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from lit_rl_envs.energy import cells
 from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.reading import Floats, located, text_of
 
-Days: TypeAlias = dict[np.datetime64, Floats]
+type Days = dict[np.datetime64, Floats]
 """The 24 values of each date."""
 
 NAMES = {"load": r"(?<!net.)(?<!net)(load|demand|consumption)", "pv": "pv|solar|photovolt", "price": "price|tariff"}
@@ -106,7 +106,7 @@ def _table(text: str) -> tuple[pd.DataFrame, str]:
     return table.loc[:, (table != "").any()], separator
 
 
-def _clock(table: pd.DataFrame, form: Format) -> tuple["pd.Series[pd.Timestamp]", set[Any] | None]:
+def _clock(table: pd.DataFrame, form: Format) -> tuple[pd.Series[pd.Timestamp], set[Any] | None]:
     """Take the columns of time out of `table`. Return local times within each reading, and the offsets that occur."""
     dated, timed = ([c for c in table if re.match(kind, table[c].iloc[0])] for kind in (cells.DATE, r"\d\d?:\d\d"))
     if not dated:

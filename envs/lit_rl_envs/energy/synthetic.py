@@ -1,14 +1,12 @@
 """Made-up days of load, PV and prices, as [B, 24] arrays for [B] dates."""
 
-from typing import TypeAlias
-
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.reading import Floats
 
-Dates: TypeAlias = NDArray[np.datetime64]
+type Dates = NDArray[np.datetime64]
 
 YEAR = np.arange("2021-01-01", "2022-01-01", dtype="datetime64[D]")
 

@@ -266,7 +266,7 @@ class EnergyDispatch(TensorTask):
         unbalanced = float(np.abs(solution["imbalance"]).sum())
         return {"optimum_cost": self.check(problem, self.optimum(problem)), "unbalanced_kwh": round(unbalanced, 3)}
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         figure.set_size_inches(13, 5.5)
         both = {"Policy": solution, "Optimum with perfect foresight": self.optimum(problem)}
         for axes, (title, schedule) in zip(figure.subplots(1, 2, sharey=True), both.items(), strict=True):

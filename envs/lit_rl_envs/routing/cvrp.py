@@ -119,7 +119,7 @@ class CVRP(TensorTask):
     def check(self, problem: Problem, solution: Any) -> float:
         return solutions.routes_length(problem.source, solution)
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         solutions.draw(problem.source, [[problem.source.depot, *route] for route in solution], figure)
 
 

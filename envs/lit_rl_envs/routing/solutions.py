@@ -39,7 +39,7 @@ def _length(source: Map, cycle: Sequence[int]) -> float:
     return float(METRICS[source.metric](stops, np.roll(stops, -1, 0)).sum())
 
 
-def draw(source: Map, cycles: Sequence[Sequence[int]], figure: "Figure") -> None:
+def draw(source: Map, cycles: Sequence[Sequence[int]], figure: Figure) -> None:
     axes, on_globe = figure.subplots(), source.metric == "GEO"
     points = degrees(source.points)[:, ::-1] if on_globe else source.points
     size = 4 if len(points) <= 200 else 1.5

@@ -94,5 +94,5 @@ class TSP(TensorTask):
     def check(self, problem: Problem, solution: Any) -> float:
         return solutions.tour_length(problem.source, solution)
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         solutions.draw(problem.source, [solution], figure)

@@ -45,7 +45,7 @@ def _arrays(graph: Graph, schedule: Schedule) -> tuple[NDArray[np.intp], Floats,
     return np.array([names.index(entries[key]["machine"]) for key in graph.ids]), start, end
 
 
-def draw(graph: Graph, schedule: Schedule, figure: "Figure") -> None:
+def draw(graph: Graph, schedule: Schedule, figure: Figure) -> None:
     """A Gantt chart, in one colour for each depth in the graph."""
     (machine, start, end), cluster = _arrays(graph, schedule), graph.cluster
     figure.set_size_inches(12, min(20, 2 + 0.5 * len(cluster.names)))

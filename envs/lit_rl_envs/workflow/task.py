@@ -117,5 +117,5 @@ class Workflow(TensorTask):
     def details(self, problem: Problem, solution: Any) -> dict[str, float]:
         return dict(zip(("makespan", "rent"), schedules.makespan_and_rent(problem.source, solution), strict=True))
 
-    def plot(self, problem: Problem, solution: Any, figure: "Figure") -> None:
+    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         schedules.draw(problem.source, solution, figure)
