@@ -13,11 +13,7 @@ from torch.nn import functional as F
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_envs.graphs import signals
-
-try:
-    from torch_geometric.nn import GATConv
-except ImportError as error:
-    raise InputError("The graph objective needs torch-geometric, which the extra `graphs` installs.") from error
+from lit_rl_envs.graphs.attention import GraphAttention
 
 SHARES = (0.7, 0.85)
 """Where the training times end, and where the validation times do."""
@@ -30,15 +26,13 @@ class Network(nn.Module):
     def __init__(self, lags: int, edges: Tensor, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         each = math.ceil(width / heads)
-        self.edges, self.attention = edges, GATConv(lags, each, heads, add_self_loops=False, residual=True)
+        self.edges, self.attention = edges, GraphAttention(lags, heads, each)
         self.head = nn.Sequential(nn.ELU(), nn.Dropout(dropout), nn.Linear(each * heads, 1))
 
     def forward(self, past: Tensor) -> Tensor:
         """From [B, N, lags] to [B, N]."""
-        batch, nodes, _ = past.shape
-        edges = (self.edges.unsqueeze(1) + nodes * torch.arange(batch).unsqueeze(1)).flatten(1)
-        forecast: Tensor = self.head(self.attention(past.flatten(0, 1), edges))
-        return forecast.view(batch, nodes)
+        forecast: Tensor = self.head(self.attention(past, self.edges))
+        return forecast.squeeze(2)
 
 
 class GraphForecast:
