@@ -3,11 +3,16 @@
 import io
 import os
 import re
+import sys
+import zipfile
+from functools import lru_cache
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem, make_path_posix
 from lightning import LightningDataModule, LightningModule
 
 from lit_rl_datamodules.checks import InputError
@@ -23,6 +28,21 @@ RUN_KEY = "lit_rl_run"
 FORMAT = 1
 
 
+def locate(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
+    """The file system of a path or URL, and the path inside it. Only in a URL does `::` chain file systems."""
+    text = os.fspath(path)
+    found: tuple[AbstractFileSystem, str] = (
+        fsspec.url_to_fs(text) if "://" in text else (LocalFileSystem(), make_path_posix(text))
+    )
+    return found
+
+
+def local_path(path: str | os.PathLike[str]) -> Path | None:
+    """The path on this machine, or None for a URL."""
+    filesystem, inside = locate(path)
+    return Path(inside) if isinstance(filesystem, LocalFileSystem) else None
+
+
 def read_checkpoint(source: Source) -> dict[str, Any]:
     """A lit_rl checkpoint from a path, a URL, an open file or memory."""
     return check_format(source) if isinstance(source, dict) else check_format(read_plain(source), str(source))
@@ -32,11 +52,20 @@ def read_plain(source: Any) -> Any:
     """Load a file onto the CPU, as plain data only. A local file's tensors are read only when they are used."""
     try:
         if not isinstance(source, str | os.PathLike):
-            return torch.load(source, map_location="cpu", weights_only=True)
-        filesystem, path = fsspec.url_to_fs(os.fspath(source))
-        if isinstance(filesystem, LocalFileSystem):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return torch.load(io.BytesIO(filesystem.cat_file(path)), map_location="cpu", weights_only=True)
+            file = source
+        elif path := local_path(source):
+            check_undamaged(path)
+            # Windows cannot replace a file that is mapped, as the next save of a resumed run must.
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=sys.platform != "win32")
+        else:
+            filesystem, inside = locate(source)
+            file = io.BytesIO(filesystem.cat_file(inside))
+        start = file.tell()
+        _check_sums(file, str(source))
+        file.seek(start)
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"The checkpoint {source} cannot be opened: {error.strerror or 'not found'}.") from error
     except Exception as error:  # a damaged file fails in many ways, from KeyError to UnpicklingError
@@ -45,6 +74,25 @@ def read_plain(source: Any) -> Any:
         if "://" in str(source) and type(error).__module__.startswith("aiohttp"):
             raise InputError(f"The checkpoint {source} cannot be fetched: {error}") from error
         raise InputError(f"{source} is not a lit_rl checkpoint, or it is damaged or cut short.") from error
+
+
+def check_undamaged(path: Path) -> None:
+    """Refuse a local checkpoint whose bytes are not those that were written, which `torch.load` does not notice."""
+    status = path.stat()
+    _check_version(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=8)
+def _check_version(path: Path, version: tuple[int, ...]) -> None:
+    """A command opens its checkpoint several times, and reads all of each `version` only once."""
+    _check_sums(path, str(path))
+
+
+def _check_sums(file: Path | IO[bytes], name: str) -> None:
+    with zipfile.ZipFile(file) as archive:
+        has_sums = any(member.CRC for member in archive.infolist())  # `set_crc32_options(False)` leaves them out
+        if has_sums and (damaged := archive.testzip()):  # this reads a megabyte at a time
+            raise InputError(f"The checkpoint {name} is damaged: the CRC of its part {damaged} is wrong.")
 
 
 def check_format(checkpoint: Any, name: str = "The file") -> dict[str, Any]:

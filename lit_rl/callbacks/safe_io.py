@@ -2,6 +2,8 @@
 
 import glob
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,16 +11,14 @@ from typing import IO, Any
 
 import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lit_rl_datamodules.files import read_plain
+from lit_rl_datamodules.files import local_path, read_plain
 
+__all__ = ["SafeCheckpointIO", "local_path", "write_whole"]
 
-def local_path(path: str | os.PathLike[str]) -> Path | None:
-    """The path on this machine, or None for a URL."""
-    filesystem, inside = fsspec.url_to_fs(os.fspath(path))
-    return Path(inside) if isinstance(filesystem, LocalFileSystem) else None
+_READER_SECONDS = 10.0
+"""How long a file's reader is waited for on Windows."""
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
@@ -40,9 +40,23 @@ def _replacing(target: Path) -> Iterator[IO[bytes]]:
     try:
         with partial.open("wb") as file:
             yield file
-        partial.replace(target)
+        _rename(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while another process has the target open, as a plot or a virus scanner may for a moment."""
+    deadline = time.monotonic() + (_READER_SECONDS if sys.platform == "win32" else 0)
+    while True:
+        try:
+            source.replace(target)
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.02)
+        else:
+            return
 
 
 def _unwritten(what: str, path: str | os.PathLike[str], cause: OSError) -> OSError:
