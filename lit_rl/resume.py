@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lit_rl_datamodules import InputError
 from lit_rl_datamodules.packing import global_generators, set_global_generators
 from lit_rl_datamodules.ranks import gather, send_to_first
 
 if TYPE_CHECKING:
     from lit_rl.algorithm import Algorithm
+
+
+class Diverged(InputError):
+    """The weights are no longer finite. Those of just before are no better, so a run that ends so is not saved."""
 
 
 class Progress:
