@@ -9,6 +9,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 from torch._higher_order_ops.scan import scan as _scan
 from torch.optim import Optimizer, optimizer
@@ -31,6 +32,20 @@ def count_optimizer_step(trainer: Trainer) -> None:
 def set_log_step(trainer: Trainer, step: int) -> None:
     """Set the x-axis of what `self.log` and Lightning's own callbacks log."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def has_version(logger: CSVLogger | TensorBoardLogger) -> bool:
+    """Whether its folder is decided. Reading `version` would decide it."""
+    return logger._version is not None
+
+
+def set_version(logger: CSVLogger | TensorBoardLogger, version: int) -> None:
+    logger._version = version
+
+
+def forget_validations(trainer: Trainer) -> None:
+    """Let a Trainer that has validated before make up for a validation that was cut short, as a new one does."""
+    trainer.fit_loop.epoch_loop.val_loop._has_run = False
 
 
 def cluster_environment(trainer: Trainer) -> object:
