@@ -210,7 +210,9 @@ class Algorithm(LightningModule, ABC):
 
     def _use_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:
         if self.spaces is None:
-            self.build(observation_space, action_space)
+            # The Trainer makes its device the default here. On the CPU, one seed gives the same weights everywhere.
+            with torch.device("cpu"):
+                self.build(observation_space, action_space)
             self.spaces = observation_space, action_space
             self.eval()
         else:
