@@ -3,9 +3,14 @@
 import math
 from numbers import Real
 
+import numpy as np
+
 Count = int | float
 """A whole number, which may be written as `1e6`. An argument's alias is no `type` statement, which `--help` would not
 spell out."""
+
+MAX_COUNT = 2**62
+"""Counters are 64-bit integers."""
 
 
 class InputError(ValueError):
@@ -14,7 +19,8 @@ class InputError(ValueError):
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
     """Return `value` as a finite float between `low` and `high`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+    too_large = isinstance(value, int) and value.bit_length() > 1000  # to become a float
+    if too_large or isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"`{name}` must be a finite number, not {value!r}.")
     if not low <= float(value) <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
@@ -27,7 +33,16 @@ def count(name: str, value: object, low: int = 1, high: float = math.inf) -> int
     checked = number(name, value, low, high)
     if not checked.is_integer():
         raise InputError(f"`{name}` must be a whole number, not {value!r}.")
+    if checked > MAX_COUNT and high == math.inf:
+        raise InputError(f"`{name}` must be at most {MAX_COUNT:g}, not {value!r}.")
     return int(checked)
+
+
+def flag(name: str, value: object) -> bool:
+    """Return `value` as a Boolean. Text is refused, since "false" would count as true."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise InputError(f"`{name}` must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def choice[T](name: str, value: T, *options: object) -> T:

@@ -1,5 +1,6 @@
-"""Where a large buffer fits."""
+"""Whether and where something large fits."""
 
+import sys
 from pathlib import Path
 
 import psutil
@@ -26,9 +27,23 @@ def place_buffer(size: int, wanted: torch.device, ranks_here: int = 1) -> torch.
     return torch.device("cpu")
 
 
+def check_fits(size: float, subject: str, advice: str, device: torch.device | None = None) -> None:
+    """Refuse what needs at least `size` bytes, if `device` or the machine does not have them even when it is idle."""
+    if device is not None and device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+    else:
+        total = min(psutil.virtual_memory().total, _container_limit())
+    if size > total:
+        raise InputError(
+            f"{subject} would need over {size / 1e9:,.1f} GB of memory, and there are {total / 1e9:,.1f} GB. {advice}."
+        )
+
+
 def free_memory() -> int:
     """The bytes that this process can still take."""
-    free: int = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(free, int(limit) - int(psutil.Process().memory_info().rss))
-    return free
+    return int(min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss))
+
+
+def _container_limit() -> int:
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return int(limit) if limit.isdigit() else sys.maxsize
