@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from lit_rl import internals
 from lit_rl.compiler import Compiler
 from lit_rl.networks.layers import is_built_in
-from lit_rl.networks.normalizers import frozen
+from lit_rl.networks.modes import _frozen as frozen
 from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Tree, tree_map

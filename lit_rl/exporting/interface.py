@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, storage_dtype
+from lit_rl_datamodules.precision import exact_dtype
+from lit_rl_datamodules.spaces import Space, Tree, leaves, nest
 
 BATCH = "batch"
 
@@ -62,7 +63,7 @@ class Standalone(nn.Module):
     def prepare(self, observation: Tree, action_mask: Tensor | None = None) -> tuple[Tree, Tensor | None]:
         """The observations and the flags as `Policy.act` takes them."""
         anchor = self.policy.anchor
-        parts = [leaf.of(observation).to(storage_dtype(leaf.space, anchor.dtype)) for leaf in self.leaves]
+        parts = [leaf.of(observation).to(exact_dtype(leaf.space, anchor.dtype, anchor.device)) for leaf in self.leaves]
         if self.any_size:
             # This tells the tracer that all parts have one batch, of which it would otherwise demand two rows.
             parts = [part.expand(parts[0].shape[0], *part.shape[1:]) for part in parts]

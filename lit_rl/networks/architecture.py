@@ -8,10 +8,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.encoders import default_encoder, example, is_image
+from lit_rl.networks.encoders import CNN, default_encoder, example, is_image
 from lit_rl.networks.heads import Head
 from lit_rl.networks.layers import MLP, Activation, PreciseLinear
-from lit_rl.networks.normalizers import ObservationNormalizer
+from lit_rl.networks.normalizers import Moments, ObservationNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.spaces import Space, Tree
@@ -130,6 +130,16 @@ class Networks[H: Head](nn.Module):
     def update_normalizers(self, observation: Tree) -> None:
         self.policy.normalizer.update(observation)
         self.critic_normalizer.update(observation)
+        for cnn in self._dim_cnns():
+            cnn.update(observation)
+
+    @property
+    def keeps_statistics(self) -> bool:
+        """Whether `update_normalizers` still has anything to update."""
+        return any(isinstance(layer, Moments) for layer in self.modules()) or bool(self._dim_cnns())
+
+    def _dim_cnns(self) -> list[CNN]:
+        return [layer for layer in self.modules() if isinstance(layer, CNN) and layer.is_dim]
 
     def visible(self, observation: Tree) -> Tree:
         """What the policy sees of a normalised observation."""

@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,21 +10,26 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.layers import HIDDEN_GAIN, initialise
-from lit_rl_datamodules.spaces import Space, Tree, categories, is_float, leaves, nest, storage_dtype
+from lit_rl_datamodules.ranks import gather
+from lit_rl_datamodules.spaces import Leaf, Space, Tree, categories, is_float, leaves, nest, storage_dtype
 
 NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 """Channels, kernel, stride and padding of each layer (Mnih et al. 2015)."""
 NATURE_MIN_SIDE = 36
 SMALL_CNN = ((16, 3, 1, 1), (32, 3, 2, 1))
+DIM = 0.25
+"""Images whose pixels all stay within this share of the space's upper bound hold codes, or are in another unit."""
+CODE_RANGE = 4.0
+"""What the largest of such pixels becomes, so that neighbouring codes differ enough to be told apart."""
 
 
-def default_encoder(space: Space, orthogonal: bool, image_features: int = 512) -> nn.Module:
-    """A CNN for each image, one-hot codes for discrete parts, and all else flattened."""
+def default_encoder(space: Space, orthogonal: bool, path: tuple[Any, ...] = ()) -> nn.Module:
+    """A CNN for each image, one-hot codes for discrete parts, and all else flattened. `path` leads to a part."""
     if space.shape is None:
         return Concatenate(space, orthogonal)
     if is_image(space):
         assert isinstance(space, spaces.Box)
-        return CNN(space, image_features, orthogonal)
+        return CNN(space, 256 if path else 512, orthogonal, path)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(space)
     return nn.Identity() if len(space.shape) == 1 and is_float(space) else Flatten()
@@ -84,17 +90,22 @@ class OneHot(Flatten):
 class CNN(nn.Module):
     """Reads [H, W], [C, H, W] or [H, W, C] images, or a stack of them along one more leading axis.
 
-    The channels are on the shorter of the two outer axes. Pixels are divided by the space's upper bound.
+    The channels are on the shorter of the two outer axes. Pixels are divided by the space's upper bound, unless
+    all that `update` has seen are far below it.
     """
 
     scale: Tensor
+    brightest: Tensor
 
-    def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool) -> None:
+    def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool, path: tuple[Any, ...] = ()) -> None:
         super().__init__()
+        self.leaf, self.bound = Leaf(path, space, space.shape), max(float(space.high.max()), 1.0)
+        self.register_buffer("brightest", torch.zeros(()))
+        self.register_load_state_dict_pre_hook(_add_brightest)  # type: ignore[no-untyped-call]
         shape = space.shape
         self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
         self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
-        self.register_buffer("scale", torch.tensor(1 / max(float(space.high.max()), 1.0)))
+        self.register_buffer("scale", torch.tensor(1 / self.bound))
         channels, sides = math.prod(shape) // math.prod(self.sides), self.sides
         self.channels = channels
         gain = HIDDEN_GAIN if orthogonal else None
@@ -115,6 +126,25 @@ class CNN(nn.Module):
         features: Tensor = self.layers(images.to(self.scale.dtype, copy=True).mul_(self.scale))
         return features
 
+    @property
+    def is_dim(self) -> bool:
+        """Whether `update` may still change the scale."""
+        return float(self.brightest) <= DIM * self.bound
+
+    def update(self, observation: Tree) -> None:
+        """Fit the scale to the largest pixel that any rank has seen, with this batch of whole raw observations."""
+        if self.is_dim:
+            images = self.leaf.of(observation)
+            brightest = max(gather([float(self.brightest), float(images.max()) if len(images) else 0.0]))
+            self.brightest.fill_(brightest)
+            self.scale.fill_(CODE_RANGE / brightest if brightest and self.is_dim else 1 / self.bound)
+
+
+def _add_brightest(cnn: CNN, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Migrate weights that were trained with a fixed scale, which they keep."""
+    if f"{prefix}scale" in state:
+        state.setdefault(f"{prefix}brightest", torch.tensor(cnn.bound))
+
 
 class Concatenate(nn.Module):
     """Encodes each part of a Dict or Tuple on its own and joins the features."""
@@ -122,7 +152,7 @@ class Concatenate(nn.Module):
     def __init__(self, space: Space, orthogonal: bool) -> None:
         super().__init__()
         self.leaves = leaves(space)
-        self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, 256) for leaf in self.leaves)
+        self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, leaf.path) for leaf in self.leaves)
 
     def forward(self, observation: Tree) -> Tensor:
         return torch.cat([part(leaf.of(observation)) for leaf, part in zip(self.leaves, self.parts, strict=True)], 1)

@@ -1,18 +1,22 @@
 """Running statistics. They change only in `update`, which algorithms call between cycles."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import is_image
+from lit_rl.networks.modes import average_batch_norm as average_batch_norm
+from lit_rl.networks.modes import update_batch_norm as update_batch_norm
 from lit_rl.returns import discounted_sum
-from lit_rl_datamodules.ranks import sum_over_ranks
+from lit_rl_datamodules.precision import MIN_OFFSET
+from lit_rl_datamodules.ranks import gather, sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree
 
 CLIP = 10.0
 EPSILON = 1e-8
+MAX_ORIGIN = 2**62
 
 
 class Moments(nn.Module):
@@ -35,8 +39,12 @@ class Moments(nn.Module):
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
-        """Merge in [B, ...] rows (Chan et al. 1979)."""
-        rows = rows.to(self.mean.dtype)
+        """Merge in [B, ...] rows."""
+        self._merge(rows, self.mean)
+
+    def _merge(self, rows: Tensor, running_mean: Tensor) -> None:
+        """Chan et al. 1979."""
+        rows = rows.to(running_mean.dtype)
         added = sum_over_ranks(self.count.new_tensor(len(rows)))
         divisor = added.clamp(min=1)
         mean = sum_over_ranks(rows.sum(0)) / divisor
@@ -44,14 +52,57 @@ class Moments(nn.Module):
         mean += sum_over_ranks((rows - mean).sum(0)) / divisor
         variance = sum_over_ranks((rows - mean).square().sum(0)) / divisor
         self.count += added
-        share, shift = added.to(mean.dtype) / self.count.clamp(min=1), mean - self.mean
+        share, shift = added.to(mean.dtype) / self.count.clamp(min=1), mean - running_mean
         self.variance.lerp_(variance, share).add_(shift.square() * (share * (1 - share)))
-        self.mean += share * shift
+        running_mean += share * shift
         torch.rsqrt(self.variance + EPSILON, out=self.scale)
 
 
+class OffsetMoments(Moments):
+    """Takes a large offset away from float64 and integer values before they are rounded to the model's precision."""
+
+    origin: Tensor
+    """Whole numbers near the first row, or 0 where it is small. As integers they are exact on any device."""
+    remainder: Tensor
+    """The mean less the origin."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("origin", torch.zeros(shape, dtype=torch.int64))
+        self.register_buffer("remainder", torch.zeros(shape))
+        self.register_load_state_dict_pre_hook(_add_origin)  # type: ignore[no-untyped-call]
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.dtype is torch.float32:
+            return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
+        scale = self.scale
+        return (((values - self.origin).to(scale.dtype) - self.remainder) * scale).clamp(-CLIP, CLIP)
+
+    @torch.no_grad()
+    def update(self, rows: Tensor) -> None:
+        if not self.count and (firsts := gather([_offsets(row.cpu()) for row in rows[:1]])):
+            self.origin.copy_(torch.tensor(firsts[0]))
+        self._merge(rows - self.origin, self.remainder)
+        torch.add(self.remainder, self.origin, out=self.mean)
+
+
+def _offsets(row: Tensor) -> Any:
+    size = row.double().abs()
+    has_offset = (size >= MIN_OFFSET) & (size < MAX_ORIGIN) & (row.dtype in (torch.float64, torch.int64))
+    return torch.where(has_offset, row, 0).long().tolist()
+
+
+def _add_origin(moments: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Migrate statistics that were saved without an origin."""
+    if (mean := state.get(f"{prefix}mean")) is not None:
+        state.setdefault(f"{prefix}origin", torch.zeros_like(mean, dtype=torch.int64))
+        state.setdefault(f"{prefix}remainder", mean.clone())
+
+
 class ObservationNormalizer(nn.Module):
-    """Standardises each Box of an observation that is not an image. Other parts pass through."""
+    """Standardises each Box of an observation that is not an image. Other parts pass, floats in the model's type."""
+
+    anchor: Tensor
 
     def __init__(self, space: Space, enabled: bool = True) -> None:
         super().__init__()
@@ -59,13 +110,15 @@ class ObservationNormalizer(nn.Module):
         parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())
         self.parts = nn.ModuleList(ObservationNormalizer(part, enabled) for part in parts)
         applies = enabled and isinstance(space, spaces.Box) and not is_image(space)
-        self.moments = Moments(space.shape or ()) if applies else None
+        self.moments = OffsetMoments(space.shape or ()) if applies else None
+        self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the model's dtype
         self.nested = space.shape is None
 
     def forward(self, observation: Tree) -> Tree:
         if not self.nested:
-            moments = self.moments
-            return observation if moments is None else moments.forward(observation)
+            if (moments := self.moments) is not None:
+                return moments.forward(observation)
+            return observation.to(self.anchor.dtype) if observation.dtype is torch.float64 else observation
         if self.keys is None:
             return tuple(part(value) for part, value in zip(self.parts, observation, strict=True))
         return {key: part(observation[key]) for key, part in zip(self.keys, self.parts, strict=True)}
@@ -90,7 +143,12 @@ class RewardNormalizer(nn.Module):
 
     def forward(self, reward: Tensor) -> Tensor:
         # No clipping, which could make good and bad rewards equal. Returns that hardly vary stay near CLIP.
-        return reward * torch.minimum(self.moments.scale, CLIP / self.moments.mean.abs())
+        moments = self.moments
+        scaled = reward * torch.minimum(moments.scale, CLIP / moments.mean.abs())
+        # No reward that the statistics have seen can reach this bound. Replay may draw one before they have, and the
+        # first large reward after many zeros would then leave a gradient that Adam never forgets.
+        bound = 4 * (moments.count.to(scaled.dtype).sqrt() + CLIP)
+        return scaled.clamp(-bound, bound)
 
     def update(self, reward: Tensor, done: Tensor, valid: Tensor | None, gamma: float) -> None:
         """Merge in the [T, N] rewards that follow those of the last call."""
@@ -101,35 +159,3 @@ class RewardNormalizer(nn.Module):
         returns = discounted_sum(reward.flip(0), gamma * goes_on.roll(1, 0).flip(0)).flip(0)
         self.running = returns[-1] * goes_on[-1]
         self.moments.update(returns.flatten() if valid is None else returns[valid])
-
-
-def _tracking_layers(network: nn.Module) -> list[nn.Module]:
-    """The unfrozen layers that keep running statistics."""
-    return [layer for layer in network.modules() if getattr(layer, "track_running_stats", False) and not frozen(layer)]
-
-
-def frozen(layer: nn.Module) -> bool:
-    return not all(parameter.requires_grad for parameter in layer.parameters())
-
-
-@torch.no_grad()
-def update_batch_norm(network: nn.Module, batches: Iterable[Tree]) -> None:
-    """Show `batches` to the layers that keep running statistics."""
-    if not (layers := _tracking_layers(network)):
-        return
-    for layer in layers:
-        layer.train()
-    for batch in batches:
-        network(batch)
-    for layer in layers:
-        layer.eval()
-    average_batch_norm(network)
-
-
-@torch.no_grad()
-def average_batch_norm(network: nn.Module) -> None:
-    """Give every rank the mean of all ranks' running statistics."""
-    for layer in network.modules():
-        if getattr(layer, "track_running_stats", False):
-            for buffer in filter(torch.is_floating_point, layer.buffers()):
-                sum_over_ranks(buffer).div_(sum_over_ranks(buffer.new_ones(())))

@@ -100,7 +100,7 @@ class PairPolicy(AnySizePolicy):
         return pair_features(observation_space, action_space) == self.features
 
     def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
-        logits: Tensor = self.encoder(changing, flags)[0]
+        logits: Tensor = self.encoder(self.rounded(changing), flags)[0]
         return logits
 
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:

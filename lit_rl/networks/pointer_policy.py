@@ -14,6 +14,7 @@ from lit_rl.networks.architecture import Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Categorical, Density, full_precision
 from lit_rl.networks.layers import MLP
+from lit_rl.networks.modes import evaluating
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.pointer import CONSTANT_KEYS, SHAPES, Layout, Memory, PointerNetwork
 from lit_rl.networks.policy import Policy
@@ -55,7 +56,8 @@ class AnySizePolicy(Policy[Density], ABC):
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         if self.training:
-            self.eval()
+            with evaluating(self):
+                return self.predict(observation, deterministic, action_mask)
         return Policy.predict(self.sized_for(observation), observation, deterministic, action_mask)
 
     def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
@@ -93,11 +95,11 @@ class PointerPolicy(AnySizePolicy):
         return constant, {key: part for key, part in observation.items() if key not in (*CONSTANT_KEYS, MASK_KEY)}
 
     def encode(self, constant: Tree) -> Memory:
-        return self.encoder.encode(constant)
+        return self.encoder.encode(self.rounded(constant))
 
     def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
         assert flags is not None
-        return self.encoder.decode(memory, changing, flags)[0]
+        return self.encoder.decode(memory, self.rounded(changing), flags)[0]
 
     def memory_for(self, observation: Tree) -> Callable[[], Tree]:
         constant = self.split(observation)[0]

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from lit_rl.networks.encoders import example
 from lit_rl.networks.heads import Head
 from lit_rl.networks.lowering import Function, Lowered, lower
+from lit_rl.networks.modes import evaluating
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.adapters.base import Array, like, on_host
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, storage_dtype, tensors_of, tree_map
+from lit_rl_datamodules.precision import check_precision, exact_dtype
+from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, tensors_of, tree_map
 from lit_rl_datamodules.values import has_fractions, value_checks
 
 _MAX_LOWERED_ROWS = 64
@@ -71,9 +73,14 @@ class Policy[H: Head](nn.Module):
     def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
         """[B, ...] raw observations to [B, ...] actions: the most likely ones, unless `noise` is given."""
         flags = self._flags(observation, action_mask, self._leaves[0].of(observation).shape[0])
-        dtype = self.anchor.dtype
-        observation = tree_map(lambda part: part.to(dtype) if part.is_floating_point() else part, observation)
+        # The normaliser rounds float64 itself, once it has taken the offset away.
+        observation = tree_map(lambda part: part if part.dtype is torch.float64 else self.rounded(part), observation)
         return self.act(observation, flags, noise)[1]
+
+    def rounded(self, observation: Tree) -> Tree:
+        """Raw observations with their floats in the model's precision."""
+        dtype = self.anchor.dtype
+        return tree_map(lambda part: part.to(dtype) if part.is_floating_point() else part, observation)
 
     def act(self, observation: Tree, flags: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`decide` on whole observations."""
@@ -126,7 +133,8 @@ class Policy[H: Head](nn.Module):
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """See `Algorithm.predict`."""
         if self.training:
-            self.eval()
+            with evaluating(self):
+                return self.predict(observation, deterministic, action_mask)
         if type(observation) is tuple and self.observation_space.shape and isinstance(observation[-1], dict):
             raise InputError("`reset` returns `(observation, info)`. Pass only the observation.")
         given = [leaf.of(observation) for leaf in self._leaves]
@@ -143,10 +151,11 @@ class Policy[H: Head](nn.Module):
             return actions if batch else actions[0]
         flags = None if flags is None else torch.as_tensor(flags, device=self.anchor.device)
         anchor = self.anchor
-        tensors = [
-            _as_tensor(array if batch else array[None]).to(anchor.device, storage_dtype(leaf.space, anchor.dtype))
-            for leaf, array in zip(self._leaves, arrays, strict=True)
-        ]
+        tensors = []
+        for leaf, array in zip(self._leaves, arrays, strict=True):
+            part = _as_tensor(array if batch else array[None]).to(exact_dtype(leaf.space, anchor.dtype, anchor.device))
+            check_precision(leaf, part, anchor.device)
+            tensors.append(part.to(anchor.device))
         noise = None if deterministic else self.head.noise(batch or (1,)).to(anchor)
         with torch.inference_mode():
             action: Any = self.act(nest(self.observation_space, tensors), flags, noise)[1]
@@ -175,6 +184,10 @@ class Policy[H: Head](nn.Module):
         if key not in known and self.is_small and self.anchor.is_cpu and self.anchor.dtype != torch.bfloat16:
             space = self.observation_space
             samples = tensors_of(example(space, rows, self.anchor.dtype))
+            samples = [
+                sample.to(exact_dtype(leaf.space, self.anchor.dtype, self.anchor.device))
+                for leaf, sample in zip(self._leaves, samples, strict=True)
+            ]
             dtypes = [sample.numpy().dtype for sample in samples]
             samples += [] if flags is None else [torch.tensor(flags)]
 
