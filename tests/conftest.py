@@ -9,6 +9,15 @@ from helpers import ALGORITHMS
 from lit_rl.compiler import Compiler
 
 
+def pytest_addoption(parser):
+    kinds = ("simulated", "simulated-mps", "cuda", "mps")
+    parser.addoption("--device", choices=kinds, help="Run tests/devices on this device. Without it they are left out.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "devices" and not config.getoption("device") else None
+
+
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits one that is ignored
     if config.getoption("numprocesses", None):  # workers that each spin on every core are slower than one

@@ -1,4 +1,4 @@
-"""The promises that need a GPU. `.ci/gpu` runs these, and then the GPU benchmark."""
+"""The promises that are about CUDA itself."""
 
 from functools import partial
 
@@ -6,14 +6,13 @@ import pytest
 import torch
 from lightning import Callback, seed_everything
 
-import lit_rl
-from helpers import SaveEach, fit, rich, same, saved, small, task, task_for, weights
+from helpers import SaveEach, fit, rich, same, small, task, task_for, weights
 from lit_rl import DQN, POMO, PPO
 from lit_rl.engine import Update
 from lit_rl_datamodules import memory
 from toys import Masked
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.skipif("config.getoption('device') != 'cuda'", reason="needs --device cuda")
 
 GPU = {"accelerator": "cuda", "devices": 1}
 
@@ -49,12 +48,6 @@ def test_resuming_is_exact(algorithm, precision):
     whole = fit(rich(algorithm), task_for(algorithm), callbacks=[saves := SaveEach()], precision=precision, **GPU)
     path = saves.paths[len(saves.paths) // 2]
     assert same(whole, fit(rich(algorithm), task_for(algorithm), path, precision=precision, **GPU))
-
-
-def test_a_checkpoint_from_a_gpu_acts_and_goes_on_on_a_cpu(algorithm):
-    model, path = saved(rich(algorithm, total_timesteps=64), task_for(algorithm), **GPU)
-    assert same(model.cpu(), lit_rl.load(path))
-    assert fit(rich(algorithm), task_for(algorithm), path).budget.spent >= 128
 
 
 @pytest.mark.parametrize(("share", "place"), [(0.7, "cuda"), (0.0, "cpu")])
