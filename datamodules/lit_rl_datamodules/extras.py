@@ -1,0 +1,44 @@
+"""Optional packages, and what to do about one that is missing."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from lit_rl_datamodules.checks import InputError
+
+EXTRAS = {
+    "ale_py": "atari",
+    "cv2": "atari",
+    "Box2D": "box2d",
+    "mujoco": "mujoco",
+    "onnx": "onnx",
+    "onnx_ir": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
+    "imageio_ffmpeg": "video",
+    "pygame": "video",
+}
+"""The extra of lit_rl that installs each top-level module."""
+ONLY_FOR_3_14 = ("ale_py", "onnxruntime")
+"""These have no build for a later Python."""
+
+
+def advice(error: BaseException | None) -> str:
+    """A sentence on how to get the module for whose lack `error` was raised, or nothing if no extra has it."""
+    while error and not isinstance(error, ImportError):
+        error = error.__cause__
+    module = (getattr(error, "name", None) or "").partition(".")[0]
+    if module not in EXTRAS:
+        return ""
+    extra = EXTRAS[module]
+    if module in ONLY_FOR_3_14 and sys.version_info >= (3, 15):
+        return f"This needs Python 3.14 and the extra `{extra}`, because {module} has no build for a later Python."
+    return f"This needs the extra `{extra}`: in lit_rl's folder, run `pip install '.[{extra}]'`."
+
+
+def import_extra(module: str) -> Any:
+    """Import a module that comes with one of lit_rl's extras."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(f"{module} cannot be imported: {error}. {advice(error)}".rstrip()) from error
