@@ -12,7 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from helpers import always, collector
 from lit_rl import InputError
-from lit_rl_datamodules import Replay, memory, priorities, replay
+from lit_rl_datamodules import Replay, memory, priorities, replay, undo
+from lit_rl_datamodules.packing import map_tensors
 from lit_rl_datamodules.priorities import Priorities
 from toys import Counter, Sampler, TensorCounter, vector
 
@@ -171,3 +172,44 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size(monkeypatch, tmp_path
     monkeypatch.setattr(memory, "_CONTAINER_LIMIT", limit)
     with pytest.raises(InputError, match=r"needs 5\.0 GB"):
         filled(Counter, 0, size=2 * 10**8)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_roll_back_takes_back_every_step_and_priority(storage, seed, monkeypatch):
+    monkeypatch.setattr(undo, "BLOCK_BYTES", 30 * (1 + seed % 4))
+    rng = np.random.default_rng(seed)
+    source = collector(partial(Numbered, {}, iter(range(10**6))), rows := int(rng.integers(1, 4)))
+    buffer = Replay(source.envs, torch.tensor(0), 31, 0.5, alpha=0.6)
+    buffer.begin(source.arrays)
+
+    def train():
+        for _ in range(rng.integers(1, 25)):
+            buffer.add(source.step(always(0, rows)), source.arrays)
+            buffer.sample(4, rng)
+            buffer.reprioritise(5 * torch.rand(4))
+
+    def content():
+        state = buffer.state_dict()
+        actions = state["columns"].pop(1)[state["columns"][-1] != 0]  # other slots hold none
+        return repr(map_tensors(torch.Tensor.tolist, [state, actions])), windows(buffer)
+
+    train()
+    before = content()
+    buffer.remember()
+    train()
+    buffer.roll_back()
+    assert content() == before
+
+
+@pytest.mark.parametrize("alpha", [None, 0.6])
+def test_the_buffers_of_several_ranks_join_as_far_as_they_fit(storage, alpha):
+    make = partial(Numbered, log := {}, iter(range(10**6)))
+    parts = [filled(make, steps, 20, n_steps=2, alpha=alpha) for steps in (3, 47, 33)]
+    drawn, (*others, own) = [set(windows(part)) for part in parts], [part.state_dict() for part in parts]
+    for size in (60, 30):
+        joined = Replay(parts[0].envs, torch.tensor(0), size, 0.5, 2, alpha)
+        joined.load_state_dict(own | {"others": others})
+        found = set(windows(joined))
+        assert all(window == true_window(log, window[0], 2) for window in found)
+        assert found == set.union(*drawn) if size == 60 else drawn[0] | {*map(max, drawn)} < found
+    assert len(joined.state_dict()["columns"][0]) == joined.capacity

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -69,16 +70,30 @@ def unpack(packed: Any) -> Any:
             return Path(path)
 
 
-def global_generators() -> Any:
-    """The packed state of Python's, NumPy's and PyTorch's own generators."""
+def map_tensors(function: Callable[[Tensor], Any], plain: Any) -> Any:
+    """A copy of plain data with `function(tensor)` in place of each tensor."""
+    if isinstance(plain, Tensor):
+        return function(plain)
+    if type(plain) in (list, tuple):
+        return type(plain)([map_tensors(function, item) for item in plain])
+    if type(plain) in (dict, OrderedDict):
+        return type(plain)({key: map_tensors(function, item) for key, item in plain.items()})
+    return plain
+
+
+def global_generators(device: torch.device | None = None) -> Any:
+    """The packed state of Python's, NumPy's and PyTorch's own generators. Apple's GPU counts if it is the `device`."""
     on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return pack((random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu))
+    on_mps = (torch.mps.get_rng_state(),) if device and device.type == "mps" else ()
+    return (random.getstate(), *pack((np.random.get_state(), torch.get_rng_state(), on_gpu, *on_mps)))
 
 
 def set_global_generators(packed: Any) -> None:
-    python, numpy, on_cpu, on_gpu = unpack(packed)
+    python, numpy, on_cpu, on_gpu, *on_mps = unpack(packed)
     random.setstate(python)
     np.random.set_state(numpy)
     torch.set_rng_state(on_cpu)
     if on_gpu is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(on_gpu)
+    if on_mps and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(on_mps[0])

@@ -19,9 +19,11 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.base import Array, Envs, as_tensor, like, writable
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.memory import place_buffer
+from lit_rl_datamodules.precision import kept_dtype
 from lit_rl_datamodules.priorities import Priorities
 from lit_rl_datamodules.rollout import Step
 from lit_rl_datamodules.spaces import Tree, nest
+from lit_rl_datamodules.undo import Undo, copy_of
 
 MAX_SLOTS = 2**31 - 1
 MIN_PRIORITY = 1e-6
@@ -44,6 +46,15 @@ class Transitions(NamedTuple):
     next_mask: Tensor | None
     weight: Tensor | None
     """[B] Importance weights of at most 1, if sampling is prioritised."""
+
+
+class _Remembered(NamedTuple):
+    head: int
+    filled: int
+    newest: slice
+    priorities: Array | None
+    highest: Array
+    slots: Undo
 
 
 class Replay:
@@ -74,7 +85,7 @@ class Replay:
         self.envs, self.capacity, self.n_steps, self.alpha = envs, size + envs.num_envs, n_steps, alpha
         self.beta: Callable[[], float] = lambda: 1.0
         """How far the importance weights undo the priorities."""
-        layout = [(tensor.shape[1:], tensor.dtype) for tensor in envs.seen]
+        layout = [(tensor.shape[1:], kept_dtype(tensor, envs.dtype)) for tensor in envs.seen]
         layout += [(action.shape, action.dtype), *((torch.Size(), t) for t in (envs.dtype, torch.int32, torch.int32))]
         extra = 1 if alpha is None else 6
         self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + extra)
@@ -93,6 +104,9 @@ class Replay:
         self._highest = like(np.ones(1, np.float32), self._reward)
         self._head = self._filled = 0
         self._newest = slice(0, 0)
+        self._remembered: _Remembered | None = None
+        self._room = self.capacity
+        """The slot up to which the head may write with no further ado."""
 
     def __len__(self) -> int:
         """The number of transitions."""
@@ -128,15 +142,24 @@ class Replay:
 
     def _append(self, fields: Sequence[Array]) -> slice:
         count = len(fields[0])
-        if self._head + count > self.capacity:
-            self._unlink(self._head, self._filled - self._head)  # their successors are next to go
-            self._head = 0
+        if self._head + count > self._room:
+            self._make_room(count)
         slots = self._unlink(self._head, count)
         for index, column in enumerate(self._seen):
             column[slots] = like(fields[index], column)
         self._head = slots.stop
         self._filled = max(self._filled, slots.stop)
         return slots
+
+    def _make_room(self, count: int) -> None:
+        if self._head + count > self.capacity:
+            self._keep(self._head, self._filled)
+            self._unlink(self._head, self._filled - self._head)  # their successors are next to go
+            self._head = 0
+        self._room = self._keep(self._head, self._head + count)
+
+    def _keep(self, start: int, stop: int) -> int:
+        return self._remembered.slots.keep(start, stop) if self._remembered else self.capacity
 
     def _unlink(self, start: int, count: int) -> slice:
         slots = slice(start, start + count)
@@ -200,15 +223,40 @@ class Replay:
         return nest(self.envs.observation_space, [self._out(_rows(column, slots)) for column in self._leaves])
 
     def _out(self, array: Array) -> Tensor:
-        return as_tensor(array).to(self._target, non_blocking=True) if self._moves else as_tensor(array)
+        # Only CUDA takes a copy of the host's array before it returns. Others would read it after it is freed.
+        tensor = as_tensor(array)
+        return tensor.to(self._target, non_blocking=self._target.type == "cuda") if self._moves else tensor
+
+    # Going back
+
+    def remember(self) -> None:
+        """Make this the state to which `roll_back` returns."""
+        priorities = None if self._priorities is None else copy_of(self._priorities.leaves[: self._filled])
+        slots = Undo([*self._columns, self._linked], self._filled)
+        slots.keep(self._newest.start, self._newest.stop)
+        self._room = 0
+        self._remembered = _Remembered(
+            self._head, self._filled, self._newest, priorities, copy_of(self._highest), slots
+        )
+
+    def roll_back(self) -> None:
+        """Take back all since `remember`, even a write that was interrupted."""
+        assert self._remembered is not None
+        self._head, self._filled, self._newest, priorities, self._highest, slots = self._remembered
+        slots.apply()
+        self._linked[self._filled :] = False
+        if self._priorities is not None:
+            self._priorities.leaves[self._filled :] = 0
+            self._priorities.set_all(as_tensor(priorities))
+        self._remembered = None
 
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
-        """The filled part. On the CPU it shares the buffer's memory."""
+        """The filled part. It shares the buffer's memory, on the buffer's device."""
 
         def filled(array: Array) -> Tensor:
-            return as_tensor(array[: self._filled]).cpu()
+            return as_tensor(array[: self._filled])
 
         return {
             "columns": [filled(column) for column in self._columns],
@@ -219,26 +267,60 @@ class Replay:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved buffer, or its newest part if this one is smaller."""
-        columns, priorities, head = state["columns"], state["priorities"], state["head"]
-        if [column.shape[1:] for column in columns] != [column.shape[1:] for column in self._columns]:
+        """Take over a saved buffer, and those in its optional list "others". If not all fits, the newest of each."""
+        parts = [*state.get("others", ()), state]
+        if [column.shape[1:] for column in state["columns"]] != [column.shape[1:] for column in self._columns]:
             raise InputError("The saved replay buffer does not fit the environment, whose masks have come or gone.")
-        if state["capacity"] != self.capacity:  # lay it out afresh, oldest first
-            order = torch.arange(len(columns[0])).roll(-head)[-self.capacity :]
-            places = torch.arange(len(order))
-            moved = torch.empty(len(columns[0]), dtype=torch.int64).index_put_((order,), places)
-            columns, head = [column[order] for column in columns], len(order)
-            columns[-2] = moved[order + columns[-2]] - places
-            priorities = None if priorities is None else priorities[order]
-        self._head, self._filled = head, len(columns[0])
-        self._newest = slice(head - self.envs.num_envs, head)
-        for column, saved in zip(self._columns, columns, strict=True):
-            as_tensor(column)[: self._filled].copy_(saved)
-        linked = columns[-1] != _UNLINKED
-        self._linked[: self._filled] = linked.numpy()
+        self._keep_precision_of(state["columns"])
+        self._filled, self._remembered = 0, None
+        if len(parts) == 1 and state["capacity"] == self.capacity:
+            self._take(state, 0, len(state["columns"][0]))
+            self._head = state["head"]
+        else:
+            sizes = [len(part["columns"][0]) for part in parts]
+            for part, count in zip(parts, _shares(sizes, self.capacity), strict=True):
+                self._take_newest(part, count)
+            self._head = self._filled
+        self._newest = slice(self._head - self.envs.num_envs, self._head)
+        self._linked[: self._filled] = like(self._kind[: self._filled] != _UNLINKED, self._linked)
+        self._linked[self._filled :] = False
         if self._priorities is not None:
-            self._highest[0] = state["highest"]
-            self._priorities.set_all(linked.float() if priorities is None else priorities)
+            self._highest[0] = max(part["highest"] for part in parts)
+            self._priorities.leaves[self._filled :] = 0
+            self._priorities.set_all(as_tensor(self._priorities.leaves))
+
+    def _keep_precision_of(self, saved: Sequence[Tensor]) -> None:
+        """Whether float64 observations are narrowed was decided by the run's first ones, not by the present ones."""
+        for index, seen in enumerate(self.envs.seen):
+            if seen.dtype == torch.float64:
+                dtype = torch.promote_types(saved[index].dtype, self.envs.dtype)
+                column = writable(torch.empty_like(as_tensor(self._columns[index]), dtype=dtype))
+                self._columns[index] = self._seen[index] = self._leaves[index] = column
+
+    def _take_newest(self, state: Mapping[str, Any], count: int) -> None:
+        """Append the newest `count` slots of a saved buffer, oldest first."""
+        first, head, size = self._filled, state["head"], len(state["columns"][0])
+        self._take(state, size - max(0, count - head), size)
+        self._take(state, max(0, head - count), head)
+        self._distance[first : self._filled] %= size  # a link that led round the ring now leads ahead
+
+    def _take(self, state: Mapping[str, Any], start: int, stop: int) -> None:
+        """Append slots of a saved buffer, with no copy in between."""
+        slots = slice(self._filled, self._filled + stop - start)
+        for column, saved in zip(self._columns, state["columns"], strict=True):
+            as_tensor(column)[slots].copy_(saved[start:stop])
+        if self._priorities is not None:
+            saved, kinds = state["priorities"], state["columns"][-1][start:stop]
+            as_tensor(self._priorities.leaves)[slots].copy_(kinds != _UNLINKED if saved is None else saved[start:stop])
+        self._filled = slots.stop
+
+
+def _shares(sizes: Sequence[int], room: int) -> list[int]:
+    """How much of each size fits, if all get the same room and the larger take what the smaller leave."""
+    shares = [0] * len(sizes)
+    for served, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shares[index] = min(sizes[index], (room - sum(shares)) // (len(sizes) - served))
+    return shares
 
 
 def _rows(array: Array, indices: Array) -> Array:
