@@ -11,10 +11,11 @@ Result = dict[str, float]
 HERE = Path(__file__).resolve().parent
 
 
-def run(command: list[str], cache: str) -> tuple[float, str]:
-    """The seconds that a command takes in the folder `cache`, and what it prints."""
+def run(command: list[str], cache: str, checkout: Path = HERE.parent) -> tuple[float, str]:
+    """The seconds that a command takes in the folder `cache` with the lit_rl of `checkout`, and what it prints."""
+    paths = os.pathsep.join(map(str, (HERE, checkout, checkout / "datamodules", checkout / "envs")))
     # The compiler keeps its precompiled headers in the temporary folder, so a cold start needs a new one.
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONPATH": str(HERE)}
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONPATH": paths}
     started = time.perf_counter()
     done = subprocess.run(command, env=environment, cwd=cache, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -22,9 +23,11 @@ def run(command: list[str], cache: str) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def run_script(script: str, arguments: list[str], cache: str, python: str = sys.executable) -> Result:
+def run_script(
+    script: str, arguments: list[str], cache: str, python: str = sys.executable, checkout: Path = HERE.parent
+) -> Result:
     """The JSON that a script here prints last, and its `seconds`."""
-    seconds, output = run([python, str(HERE / script), *arguments], cache)
+    seconds, output = run([python, str(HERE / script), *arguments], cache, checkout)
     result: Result = json.loads(output.splitlines()[-1]) | {"seconds": seconds}
     print(*arguments, {key: float(f"{value:.4g}") for key, value in result.items()}, file=sys.stderr)
     return result
