@@ -44,9 +44,9 @@ class Collector:
         envs = self.envs
         with self.plain_modes():
             envs.reset(seed, only)
+            moved = [tensor.to(self.device) for tensor in envs.seen]  # inference mode would forbid writing to them
         self.arrays = [writable(tensor) for tensor in envs.seen]
         """Handles on `envs.seen`."""
-        moved = [tensor.to(self.device) for tensor in envs.seen]
         self._moves = [(copy, tensor) for copy, tensor in zip(moved, envs.seen, strict=True) if copy is not tensor]
         self.inputs = self.split(moved)
         """The observations and masks on the actor's device. Until the next reset, steps overwrite them."""

@@ -165,7 +165,11 @@ def like(array: Array, other: Array) -> Array:
     """`array` as the same kind of array as `other`, on its device. It is copied only if it must be."""
     if type(other) is np.ndarray:
         return array if type(array) is np.ndarray else array.numpy(force=True)
-    return as_tensor(array).to(other.device, non_blocking=not other.is_cpu)
+    tensor = as_tensor(array)
+    if tensor.dtype is torch.float64 and other.is_floating_point():
+        tensor = tensor.to(other.dtype)  # before the move, since Apple's GPUs have no float64
+    # CUDA stages the memory at once. Other devices may read it after it has been freed.
+    return tensor.to(other.device, non_blocking=other.is_cuda)
 
 
 def on_host(array: Array, dtype: DTypeLike | None) -> NDArray[Any]:

@@ -139,7 +139,7 @@ class TensorEnvs(Envs):
         return self._infos(*tree_map(itemgetter(done), ended)) if ended and done.any() else {}
 
     def _infos(self, instance: Batch, state: Batch) -> dict[str, list[float]]:
-        return {key: values.double().tolist() for key, values in self.task.info(instance, state).items()}
+        return {key: values.cpu().double().tolist() for key, values in self.task.info(instance, state).items()}
 
     def _baseline_costs(self) -> list[float] | None:
         if self._seed is None:
