@@ -1,13 +1,20 @@
-"""What every reader of instance files needs."""
+"""What every reader of instance files needs.
 
+A key that a reader does not know may be a constraint, so it is refused by name. Only `NOTES` pass everywhere.
+"""
+
+import difflib
 import json
 import math
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
@@ -16,6 +23,13 @@ type Floats = NDArray[np.float64]
 
 MAX_BYTES = 64 * 2**20
 MAX_NUMBER = 1e12
+NOTES = (
+    *("name", "id", "label", "title", "description", "author"),
+    *("comment", "comments", "_comment", "$comment", "note", "notes", "$schema"),
+)
+"""Keys that only describe."""
+KNOWN_COSTS = ("optimum", "optimal_value", "best_known", "reference")
+"""Keys under which benchmarks publish an instance's results."""
 
 
 @contextmanager
@@ -42,23 +56,77 @@ def text_of(path: Path) -> str:
 
 
 def records(text: str, stem: str) -> list[tuple[str, dict[str, Any]]]:
-    """The name and the fields of each object of a JSON list, or of a single object."""
+    """The name of each object of a JSON list, or of a single object, and the object itself."""
     try:
-        data = json.loads(text)
+        data = json.loads(text, object_pairs_hook=_json_object)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"the file is not valid JSON ({error}).") from None
-    items = [fields(item, "an instance") for item in (data if isinstance(data, list) else [data])]
+    items = data if isinstance(data, list) else [data]
     if not items:
         raise InputError("the file holds no instance.")
     names = [stem] if len(items) == 1 else [f"{stem}_{index}" for index in range(len(items))]
-    return [(str(item.get("name") or name), item) for name, item in zip(names, items, strict=True)]
+    return [
+        (str(_lowered(item, "an instance").get("name") or name), item) for name, item in zip(names, items, strict=True)
+    ]
 
 
-def fields(value: Any, what: str) -> dict[str, Any]:
-    """A JSON object, with its keys in lower case."""
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        refuse_repeats(key for key, _ in pairs)
+    return found
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        with located(f"line {node.start_mark.line + 1}"):
+            refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return node
+
+
+def yaml_data(text: str) -> Any:
+    try:
+        return yaml.load(text.expandtabs(2), _StrictLoader)
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"the file is not valid YAML or JSON ({error}).") from None
+
+
+def fields(value: Any, what: str, keys: Collection[str], harmless: Collection[str] = ()) -> dict[str, Any]:
+    """An object with its keys in lower case. The caller uses `keys`, and any other must be `harmless` or a note."""
+    record = _lowered(value, what)
+    known = {key.lower() for key in (*keys, *harmless, *NOTES)}
+    for key in map(str, value):
+        if key.strip().lower() not in known:
+            raise InputError(f"{what} has the unknown key `{key[:60]}`. {advice_on(key, keys)}")
+    return record
+
+
+def _lowered(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must be a JSON object, not {_short(value)}.")
-    return {str(key).strip().lower(): item for key, item in value.items()}
+    if len(record := {str(key).strip().lower(): item for key, item in value.items()}) < len(value):
+        refuse_repeats(str(key).strip().lower() for key in value)
+    return record
+
+
+def advice_on(unknown: str, keys: Collection[str]) -> str:
+    """What to do about a key that is none of `keys`."""
+    spellings = {key.lower(): key for key in keys}
+    if close := difflib.get_close_matches(unknown.lower(), spellings, 1, 0.8):
+        return f"Rename it if it means `{spellings[close[0]]}`, or remove it to go without."
+    return f"Only {', '.join(keys)} can be kept to. Remove it to go without."
+
+
+def refuse_repeats(names: Iterable[str], what: str = "the key") -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{what} `{name[:60]}` comes twice.")
 
 
 def need(record: Mapping[str, Any], key: str) -> Any:
@@ -76,7 +144,7 @@ def listed(value: Any, what: str, length: int | None = None) -> list[Any]:
 def number(value: Any, what: str, low: float = -MAX_NUMBER, high: float = MAX_NUMBER) -> float:
     """A number, or the text of one."""
     try:
-        result = float(value)
+        result = math.nan if isinstance(value, bool) else float(value)
     except TypeError, ValueError, OverflowError:
         result = math.nan
     if not low <= result <= high:
@@ -96,4 +164,4 @@ def point(value: Any, what: str) -> list[float]:
 
 
 def _short(value: Any) -> str:
-    return text if len(text := repr(value)) <= 60 else f"{text[:57]}..."
+    return text if len(text := reprlib.repr(value)) <= 60 else f"{text[:57]}..."

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.tasks import Batch
 from lit_rl_envs.plane import into_square
-from lit_rl_envs.reading import fields, listed, located, need, number, point, records, text_of, whole
+from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, number, point, records, text_of, whole
 
 MAX_TASKS, MAX_AGENTS, MAX_SKILL = 500, 200, 10_000
 DEFAULT_SPEED = 0.2
@@ -61,23 +61,24 @@ def read(path: Path) -> list[Scenario]:
     return scenarios
 
 
-def _scenario(name: str, record: dict[str, Any]) -> Scenario:
+def _scenario(name: str, given: Any) -> Scenario:
+    record = fields(given, "the instance", ("agents", "tasks", "speed"), KNOWN_COSTS)
     agents, tasks = (listed(need(record, key), f"`{key}`") for key in ("agents", "tasks"))
     if not (1 <= len(agents) <= MAX_AGENTS and 1 <= len(tasks) <= MAX_TASKS):
         counts = f"there are {len(agents)} agents and {len(tasks)} tasks"
         raise InputError(f"{counts}. From 1 to {MAX_AGENTS} and from 1 to {MAX_TASKS} can be solved.")
     depots, skills, points, requires, duration = [], [], [], [], []
     width = None
-    for index, given in enumerate(agents):
+    for index, entry in enumerate(agents):
         with located(f"agent {index}"):
-            agent = fields(given, "it")
+            agent = fields(entry, "it", ("depot", "skills"))
             depots.append(point(need(agent, "depot"), "`depot`"))
             skills.append(_amounts(agent, "skills", width))
             width = len(skills[0])
     team = np.sum(skills, 0)
-    for index, given in enumerate(tasks):
+    for index, entry in enumerate(tasks):
         with located(f"task {index}"):
-            task = fields(given, "it")
+            task = fields(entry, "it", ("position", "requires", "duration"))
             points.append(point(need(task, "position"), "`position`"))
             duration.append(number(need(task, "duration"), "`duration`", 0))
             requires.append(wanted := _amounts(task, "requires", width))
@@ -93,7 +94,8 @@ def _scenario(name: str, record: dict[str, Any]) -> Scenario:
 
 
 def _amounts(record: dict[str, Any], key: str, width: int | None) -> list[int]:
-    amounts = [whole(each, f"each of `{key}`") for each in listed(need(record, key), f"`{key}`", width)]
+    given = listed(need(record, key), f"`{key}`", width)
+    amounts = [int(each) if isinstance(each, bool) else whole(each, f"each of `{key}`") for each in given]
     if max(amounts, default=0) > MAX_SKILL:
         raise InputError(f"`{key}` must be at most {MAX_SKILL:,}. Use a larger unit.")
     return amounts

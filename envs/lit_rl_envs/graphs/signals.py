@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import listed, located, need, number, records, text_of
+from lit_rl_envs.reading import fields, listed, located, need, number, records, refuse_repeats, text_of, whole
 
 
 class Signal(NamedTuple):
@@ -32,7 +32,8 @@ def generate(seed: int, nodes: int = 20, steps: int = 500) -> Signal:
 def read(path: Path) -> Signal:
     """JSON with `FX`, a row of values for each time, and `edges`, pairs of columns or of names in `node_ids`."""
     with located(path):
-        (_, record), *others = records(text_of(path), path.stem)
+        (_, given), *others = records(text_of(path), path.stem)
+        record = fields(given, "the graph", ("FX", "edges", "node_ids"))
         rows = listed(need(record, "FX"), "`FX`")
         if others or not rows or not listed(rows[0], "a row of `FX`"):
             raise InputError("the file must hold one graph, with some values in `FX`.")
@@ -44,10 +45,7 @@ def read(path: Path) -> Signal:
                     for value in listed(row, f"row {step} of `FX`", count)
                 ]
             )
-        names = record.get("node_ids") or {}
-        names = (
-            names if isinstance(names, dict) else {str(name): at for at, name in enumerate(listed(names, "`node_ids`"))}
-        )
+        names = _named_columns(record.get("node_ids") or {}, count)
         pairs = [listed(edge, "an edge", 2) for edge in listed(need(record, "edges"), "`edges`")]
         ends = {str(end) for pair in pairs for end in pair}
         if ends - names.keys() and any(str(names[end]) != end for end in ends & names.keys() if end.isdecimal()):
@@ -56,8 +54,22 @@ def read(path: Path) -> Signal:
     return Signal(np.array(edges, np.int64).reshape(-1, 2).T, np.array(values))
 
 
-def _column(end: Any, names: dict[str, Any], count: int) -> int:
+def _named_columns(given: Any, count: int) -> dict[str, int]:
+    """From a list with a name for each column, or from an object of names and their columns."""
+    if isinstance(given, dict):
+        columns = {name: whole(column, f"the column of {name!r} in `node_ids`") for name, column in given.items()}
+        refuse_repeats(map(str, columns.values()), "in `node_ids`, the column")
+    else:
+        names = [str(name) for name in listed(given, "`node_ids`")]
+        refuse_repeats(names, "in `node_ids`, the name")
+        columns = {name: column for column, name in enumerate(names)}
+    if (isinstance(given, list) and len(given) != count) or max(columns.values(), default=0) >= count:
+        raise InputError(f"`node_ids` names {max(columns.values()) + 1} columns, but `FX` has {count}.")
+    return columns
+
+
+def _column(end: Any, names: dict[str, int], count: int) -> int:
     column = names.get(str(end), int(end) if str(end).isdecimal() else end)
-    if column not in range(count):
+    if isinstance(column, bool) or column not in range(count):
         raise InputError(f"an edge names {end!r}, which is neither in `node_ids` nor a column from 0 to {count - 1}.")
     return int(column)

@@ -17,6 +17,7 @@ from lit_rl_datamodules.tasks import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
 from lit_rl_envs.reading import MAX_NUMBER
 from lit_rl_envs.routing import baselines, files, solutions
+from lit_rl_envs.routing.maps import Map
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -123,5 +124,5 @@ class CVRP(TensorTask):
         solutions.draw(problem.source, [[problem.source.depot, *route] for route in solution], figure)
 
 
-def _depot_first(source: files.Map) -> list[int]:
+def _depot_first(source: Map) -> list[int]:
     return sorted(range(len(source.points)), key=lambda node: node != source.depot)

@@ -6,6 +6,9 @@ import numpy as np
 
 from lit_rl_envs.reading import Floats
 
+EARTH_RADIUS = 6378.388
+"""In km, as the format fixes it."""
+
 
 def degrees(points: Floats) -> Floats:
     """From TSPLIB's DDD.MM, degrees and minutes."""
@@ -22,11 +25,11 @@ def _nearest(values: Floats) -> Floats:
 
 
 def _geographic(first: Floats, second: Floats) -> Floats:
-    # The format fixes these values of pi and of the Earth's radius.
+    # The format fixes this value of pi.
     (lat1, lon1), (lat2, lon2) = (3.141592 * degrees(points).T / 180 for points in (first, second))
     q1, q2, q3 = np.cos(lon1 - lon2), np.cos(lat1 - lat2), np.cos(lat1 + lat2)
     arcs: Floats = np.arccos(np.clip(((1 + q1) * q2 - (1 - q1) * q3) / 2, -1, 1))
-    return np.floor(6378.388 * arcs + 1)
+    return np.floor(EARTH_RADIUS * arcs + 1)
 
 
 METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {

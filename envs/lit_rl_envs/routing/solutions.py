@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.routing.files import Map
+from lit_rl_envs.routing.maps import Map
 from lit_rl_envs.routing.metrics import METRICS, degrees
 
 if TYPE_CHECKING:

@@ -88,8 +88,8 @@ class TSP(TensorTask):
         return [Problem(each.name, {"points": into_square(each.flat())[0][None]}, each) for each in maps]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[int]:
-        """The cities in order, from city 0."""
-        return actions.roll(-int(actions.argmin())).tolist()
+        """The cities in order, from the depot if the file names one, and otherwise from city 0."""
+        return actions.roll(-actions.tolist().index(problem.source.depot)).tolist()
 
     def check(self, problem: Problem, solution: Any) -> float:
         return solutions.tour_length(problem.source, solution)

@@ -1,4 +1,4 @@
-"""WfCommons' WfFormat, versions 1.4 and 1.5, and descriptions of machines."""
+"""Workflows and machines from files, as graphs of times."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import Floats, fields, listed, located, need, number, records, text_of
+from lit_rl_envs.reading import Floats, fields, listed, located, need, number, records, text_of, yaml_data
+from lit_rl_envs.workflow import wfformat
 from lit_rl_envs.workflow.graphs import NO_EDGE
 
-MAX_TASKS, MAX_MACHINES, MAX_BYTES = 5000, 256, 1e18
+MAX_TASKS, MAX_MACHINES = 5000, 256
 
 
 class Cluster(NamedTuple):
@@ -40,14 +40,6 @@ class Graph:
     cluster: Cluster
 
 
-class _Task(NamedTuple):
-    seconds: float
-    parents: list[str]
-    children: list[str]
-    reads: set[str]
-    writes: dict[str, float]
-
-
 def is_cluster(path: Path) -> bool:
     """Whether a file describes machines, and not a workflow."""
     with located(path):
@@ -58,15 +50,15 @@ def is_cluster(path: Path) -> bool:
 def cluster(given: str | Path | Mapping[str, Any]) -> Cluster:
     if isinstance(given, str | Path):
         with located(given):
-            try:
-                return cluster(fields(yaml.safe_load(text_of(Path(given)).expandtabs(2)), "the file"))
-            except (yaml.YAMLError, RecursionError) as error:
-                raise InputError(f"the file is not valid YAML or JSON ({error}).") from None
-    record = _only(given, "`machines`", "machines", "bandwidth")
-    machines = [
-        _only(each, "a machine", "name", "speed", "price") for each in listed(need(record, "machines"), "`machines`")
-    ]
-    names = [str(machine.get("name", f"m{index}")) for index, machine in enumerate(machines)]
+            return _cluster(yaml_data(text_of(Path(given))), "the file")
+    return _cluster(given, "`machines`")
+
+
+def _cluster(given: Any, what: str) -> Cluster:
+    record = fields(given, what, ("machines", "bandwidth"))
+    entries = listed(need(record, "machines"), "`machines`")
+    machines = [fields(each, "a machine", ("name", "speed", "price")) for each in entries]
+    names = [str(machine.get("name", machine.get("id", f"m{index}"))) for index, machine in enumerate(machines)]
     if not 1 <= len(set(names)) == len(names) <= MAX_MACHINES:
         raise InputError(f"there must be from 1 to {MAX_MACHINES} machines, with different names.")
     speeds = [number(need(machine, "speed"), "a machine's `speed`", 1e-9) for machine in machines]
@@ -75,64 +67,15 @@ def cluster(given: str | Path | Mapping[str, Any]) -> Cluster:
     return Cluster(names, np.array(speeds), np.array(prices), bandwidth)
 
 
-def _only(value: Any, what: str, *keys: str) -> dict[str, Any]:
-    record = fields(value, what)
-    if unknown := record.keys() - keys:
-        raise InputError(f"{what} has the key `{min(unknown)}`, which is none of {', '.join(keys)}.")
-    return record
-
-
 def read(path: Path, machines: Cluster) -> list[Graph]:
     with located(path):
         found = records(text_of(path), path.stem)
-        return [_graph(path.stem if len(found) == 1 else name, _tasks(record), machines) for name, record in found]
+        return [_graph(path.stem if len(found) == 1 else name, wfformat.tasks(each), machines) for name, each in found]
 
 
-def _tasks(record: dict[str, Any]) -> dict[str, _Task]:
-    workflow = fields(need(record, "workflow"), "`workflow`")
-    is_new = "specification" in workflow
-    holder = fields(workflow["specification"], "`specification`") if is_new else workflow
-    entries = _by_key(need(holder, "tasks"), "task", "id" if is_new else "name")
-    if not 1 <= len(entries) <= MAX_TASKS:
-        raise InputError(f"there are {len(entries):,} tasks. From 1 to {MAX_TASKS:,} can be scheduled.")
-    files = _by_key(holder.get("files", []), "file", "id")
-    runs = (
-        _by_key(need(fields(need(workflow, "execution"), "`execution`"), "tasks"), "run", "id") if is_new else entries
-    )
-    tasks = {}
-    for key, entry in entries.items():
-        with located(f"task {key!r}"):
-            parents, children, reads, outputs = (
-                [str(each) for each in listed(entry.get(part.lower()) or [], f"`{part}`")]
-                for part in ("parents", "children", "inputFiles", "outputFiles")
-            )
-            if unknown := set(outputs) - files.keys():
-                raise InputError(f"its output {min(unknown)!r} is not among `files`.")
-            writes = {name: _size(files[name]) for name in outputs}
-            for file in (fields(each, "a file") for each in listed(entry.get("files") or [], "`files`")):
-                name = f"{file.get('path', '')}{need(file, 'name')}"
-                if str(need(file, "link")).lower() == "output":
-                    writes[name] = _size(file)
-                else:
-                    reads.append(name)
-            seconds = number(need(runs.get(key, {}), "runtimeInSeconds"), "`runtimeInSeconds`", 0)
-            tasks[key] = _Task(seconds, parents, children, set(reads), writes)
-    return tasks
-
-
-def _size(file: dict[str, Any]) -> float:
-    return number(need(file, "sizeInBytes"), "`sizeInBytes`", 0, MAX_BYTES)
-
-
-def _by_key(items: Any, what: str, key: str) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for item in (fields(each, f"a {what}") for each in listed(items, f"the {what}s")):
-        if found.setdefault(name := str(need(item, key)), item) is not item and (what == "task" or found[name] != item):
-            raise InputError(f"the {what} {name!r} comes twice.")
-    return found
-
-
-def _graph(name: str, tasks: dict[str, _Task], machines: Cluster) -> Graph:
+def _graph(name: str, tasks: dict[str, wfformat.Task], machines: Cluster) -> Graph:
+    if not 1 <= len(tasks) <= MAX_TASKS:
+        raise InputError(f"there are {len(tasks):,} tasks. From 1 to {MAX_TASKS:,} can be scheduled.")
     parents = {key: dict.fromkeys(task.parents) for key, task in tasks.items()}
     for key, task in tasks.items():
         for kind, others in (("parent", task.parents), ("child", task.children)):
@@ -150,6 +93,29 @@ def _graph(name: str, tasks: dict[str, _Task], machines: Cluster) -> Graph:
             writes = tasks[parent].writes
             size = sum(sorted(writes[file] for file in writes.keys() & tasks[key].reads))
             transfer[place[parent], place[key]] = size / machines.bandwidth
-    return Graph(
-        name, ids, np.array([tasks[key].seconds for key in ids])[:, None] / machines.speeds, transfer, machines
-    )
+    _add_distant_inputs([tasks[key] for key in ids], ids, transfer, machines.bandwidth)
+    run = np.array([tasks[key].seconds for key in ids])[:, None] / machines.speeds
+    return Graph(name, ids, run, transfer, machines)
+
+
+def _add_distant_inputs(tasks: list[wfformat.Task], ids: list[str], transfer: Floats, bandwidth: float) -> None:
+    """Give an edge to each file that a task gets from an ancestor other than its parents. `tasks` has parents first."""
+    is_parent = transfer >= 0
+    follows = np.eye(len(tasks), dtype=bool)
+    writers: dict[str, list[int]] = {}
+    for index, task in enumerate(tasks):
+        follows[index] |= follows[is_parent[:, index]].any(0)
+        for file in task.writes:
+            writers.setdefault(file, []).append(index)
+    for index, task in enumerate(tasks):
+        for file in sorted(task.reads & writers.keys()):
+            # The task itself, or one that follows it, can only overwrite the file.
+            others = [writer for writer in writers[file] if not follows[writer, index]]
+            if not others or is_parent[others, index].any():
+                continue
+            if not (ancestors := [writer for writer in others if follows[index, writer]]):
+                raise InputError(
+                    f"task {ids[index]!r} reads {file!r}, which {ids[others[0]]!r} writes. Add that to its `parents`."
+                )
+            last = ancestors[-1]
+            transfer[last, index] = max(transfer[last, index], 0) + tasks[last].writes[file] / bandwidth
