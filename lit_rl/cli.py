@@ -1,7 +1,9 @@
 """The command `lit-rl`. It imports PyTorch only once it knows which subcommand to run."""
 
 import argparse
+import atexit
 import gc
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from lit_rl.commands import COMMANDS
+from lit_rl.notices import drop_idle_lines
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -19,8 +22,11 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.path.insert(0, str(Path.cwd()))
     with _kept_for_good() if args is None else nullcontext():
         module = import_module(f"lit_rl.commands.{command.module}")
+        from lit_rl.commands.configs import check_flags_and_configs
         from lit_rl.commands.errors import as_message
+    drop_idle_lines()
     with as_message():
+        check_flags_and_configs(given[1:])
         if command.module == "trainer":
             module.main(None if args is None else given)  # LightningCLI wants to read `sys.argv` for itself
         else:
@@ -42,9 +48,23 @@ def _parser() -> argparse.ArgumentParser:
 @contextmanager
 def _kept_for_good() -> Iterator[None]:
     """Hide what is made here from the garbage collector, whose searches take a third of the imports' time."""
+    atexit.register(_end_native_output)  # before any library's handler, so that it runs after them all
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _end_native_output() -> None:
+    """Keep nanobind from reporting Triton's frozen classes as leaks, once the interpreter has gone.
+
+    The report has no switch, and to free them means freeing all of PyTorch, which takes over a second. Python goes on
+    writing to the real stderr, so what finalisers warn of or raise still shows.
+    """
+    if "triton" in sys.modules and (old := sys.__stderr__) and not old.closed:
+        old.flush()
+        real = os.fdopen(os.dup(old.fileno()), "w", buffering=1, encoding=old.encoding, errors=old.errors)
+        vars(sys).update(stderr=real, __stderr__=real)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), old.fileno())

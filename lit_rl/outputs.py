@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection
 from pathlib import PurePath
 
-from lit_rl.callbacks.safe_io import local_path
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.files import local_path
 
 PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 

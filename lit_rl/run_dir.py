@@ -3,15 +3,16 @@
 import os
 from typing import Any
 
-import fsspec
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lit_rl.callbacks.config import SaveArguments
+from lit_rl.callbacks.config import SaveConfig, plain_only
 from lit_rl.callbacks.files import Best, Last, Snapshots
 from lit_rl.callbacks.record import Record
-from lit_rl.run_files import read_status
+from lit_rl.run_files import LAST, exists, read_status
+from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.files import locate
 
 
 class RunDir:
@@ -22,14 +23,15 @@ class RunDir:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path) if "://" in str(path) else fsspec.url_to_fs(os.fspath(path))[1]
+        if not (text := os.fspath(path)):
+            raise InputError("The name of the run's folder is empty.")
+        self.path = (text if "://" in text else locate(text)[1]).rstrip("/")
         self.checkpoints = f"{self.path}/checkpoints"
 
     @property
     def last(self) -> str | None:
         """The `ckpt_path` to continue from, or None if the run has not saved yet."""
-        filesystem, inside = fsspec.url_to_fs(path := f"{self.checkpoints}/last.ckpt")
-        return path if filesystem.exists(inside) else None
+        return path if exists(path := f"{self.path}/{LAST}") else None
 
     def status(self) -> dict[str, Any] | None:
         """What `status.json` says, or None before the run starts. Any process may ask.
@@ -39,12 +41,13 @@ class RunDir:
         return read_status(self.path)
 
     def logger(self) -> TensorBoardLogger:
-        return TensorBoardLogger(self.path, name="", version="")
+        # The slash keeps fsspec from taking the end of a name such as `exp::base` for a file system.
+        return TensorBoardLogger(f"{self.path}/", name="", version="")
 
     def trainer(
         self, monitor: str = "val/return", mode: str = "max", snapshot_every: Count | None = None, **kwargs: Any
     ) -> Trainer:
-        """A stock Trainer that logs and saves here.
+        """A stock Trainer that logs and saves here. If there is a run already, `fit` needs `ckpt_path=self.last`.
 
         Args:
             monitor: The logged value that picks `best.ckpt`.
@@ -53,10 +56,15 @@ class RunDir:
             kwargs: For the Trainer.
         """
         given = kwargs.pop("callbacks", None) or []
+        if kwargs.pop("default_root_dir", None) is not None:
+            raise InputError("A `RunDir` is the Trainer's `default_root_dir`. Leave that out.")
+        if kwargs.get("logger", True) in (None, True):
+            kwargs["logger"] = self.logger()
+        best = None if (monitor, mode) == ("val/return", "max") else {"monitor": monitor, "mode": mode}
+        config = plain_only({"trainer": plain_only(kwargs) or None, "best": best, "snapshot_every": snapshot_every})
         record = Record(self.path)
-        callbacks: list[Callback] = [record, SaveArguments(record, kwargs)]
+        callbacks: list[Callback] = [record, SaveConfig(record, config)]
         callbacks += given if isinstance(given, list | tuple) else [given]
         callbacks += [] if snapshot_every is None else [Snapshots(snapshot_every, record)]
         callbacks += [Best(monitor, mode, self.checkpoints), Last(self.checkpoints)]
-        defaults: dict[str, Any] = {"default_root_dir": self.path, "logger": self.logger()}
-        return Trainer(callbacks=callbacks, **defaults | kwargs)
+        return Trainer(callbacks=callbacks, default_root_dir=f"{self.path}/", **kwargs)

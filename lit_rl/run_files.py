@@ -5,14 +5,19 @@ import math
 import socket
 from typing import Any
 
-import fsspec
 import psutil
 
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.files import locate
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 STATUS = "status.json"
+BEST, LAST, SNAPSHOTS = "checkpoints/best.ckpt", "checkpoints/last.ckpt", "snapshots"
+OLD_CONFIG = "config_until_{:09d}.yaml"
+"""The settings up to the step at which a continued run changed them."""
+EARLIER = "earlier"
+"""Holds a numbered folder for each attempt that ended before its first save."""
 
 STEPS, SECONDS = AXES = ("env_steps", "seconds")
 """The keys that every row of `metrics.jsonl` has."""
@@ -41,14 +46,19 @@ def parse_row(line: bytes) -> Row | None:
     """A line of `metrics.jsonl`, or None if it is not a whole row."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except ValueError, RecursionError:
         return None
     return row if isinstance(row, dict) and all(is_number(row.get(key)) for key in AXES) else None
 
 
+def exists(path: str) -> bool:
+    filesystem, inside = locate(path)
+    return bool(filesystem.exists(inside))
+
+
 def read_bytes(path: str) -> bytes:
     """The content of a file or URL. One that does not exist is empty."""
-    filesystem, inside = fsspec.url_to_fs(path)
+    filesystem, inside = locate(path)
     try:
         return bytes(filesystem.cat_file(inside))
     except FileNotFoundError:
@@ -65,7 +75,7 @@ def read_status(folder: str) -> dict[str, Any] | None:
             # Unless it has ended in good order since the file was read.
             killed = status | {"state": "killed", "seconds_left": None}
             return killed if read_bytes(path) == text else read_status(folder)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is not the status of a lit_rl run: {error!r}") from error
     return status
 

@@ -18,6 +18,7 @@ from lit_rl.cli import main
 SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --data.num_envs 2"
 CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
 CONFIGS = sorted(Path(__file__).parents[1].glob("configs/*/*.yaml"))
+NEEDED = {"half_cheetah": "mujoco", "hopper": "mujoco", "lunar_lander": "Box2D", "atari": "ale_py"}
 
 
 @pytest.fixture
@@ -196,8 +197,8 @@ def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_shipped_configs_run(run, config):
     short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
-    if config.stem in ("half_cheetah", "hopper", "lunar_lander"):  # these need an extra
-        short += " --data.env " + ("CartPole-v1" if config.parent.name == "dqn" else "Pendulum-v1")
+    if library := NEEDED.get(config.stem):
+        pytest.importorskip(library, reason=f"{library} comes with an extra, and ale_py has no build for Python 3.15")
     short += " --model.total_timesteps 1"
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"

@@ -188,12 +188,12 @@ def test_the_files_are_together_whatever_the_logger(cli, flags, folder):
     assert yaml.safe_load(Path(folder, "config.yaml").read_text())["data"]["env"] == "CartPole-v1"
 
 
-def test_a_failure_before_training_is_recorded_and_keeps_the_rows(cli):
+def test_a_refused_start_keeps_the_status_and_the_rows(cli):
     cli(f"{FIT} --run_dir run")
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="spaces do not match"):
         cli("fit --run_dir run --data.env MountainCar-v0")
     status = RunDir("run").status()
-    assert (status["state"], "spaces do not match" in status["error"], len(rows())) == ("failed", True, 2)
+    assert (status["state"], status["error"], len(rows())) == ("completed", None, 2)
 
 
 def test_a_refused_resume_keeps_the_progress_and_callbacks_may_write_to_every_logger():
@@ -206,7 +206,7 @@ def test_a_refused_resume_keeps_the_progress_and_callbacks_may_write_to_every_lo
     run.trainer(accelerator="cpu", callbacks=[Writes()]).fit(small(), task())
     with pytest.raises(lit_rl.InputError):
         run.trainer(accelerator="cpu").fit(small(), task("Acrobot-v1"), ckpt_path=run.last)
-    assert [run.status()[key] for key in ("state", "env_steps", "last")] == ["failed", 64, run.last]
+    assert [run.status()[key] for key in ("state", "env_steps", "last")] == ["completed", 64, run.last]
 
 
 def test_an_environment_that_cannot_be_made_is_a_failure():

@@ -1,4 +1,4 @@
-"""The `config.yaml` that a run leaves in its folder."""
+"""The `config.yaml` that a run leaves in its folder, which describes what trained the weights there."""
 
 import copy
 import os
@@ -7,65 +7,114 @@ from typing import Any
 
 import yaml
 from lightning import Callback, Trainer
-from lightning.pytorch.cli import SaveConfigCallback
 
+from lit_rl.callbacks.earlier import changed_arguments
 from lit_rl.callbacks.record import Record
 from lit_rl.callbacks.safe_io import write_whole
-from lit_rl.run_files import CONFIG, read_bytes
+from lit_rl.run_files import CONFIG, LAST, OLD_CONFIG, exists, read_bytes
+from lit_rl.yaml_text import read_yaml
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED, to_plain
 
-
-class SaveResolvedConfig(SaveConfigCallback):
-    """Writes the config of a run from the command line, from which `--config` repeats the run."""
-
-    def __init__(self, *args: Any, record: Record, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._record = record
-
-    def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if not self._record.active:
-            return
-        config = yaml.safe_load(self.parser.dump(copy.deepcopy(self.config), skip_none=False))
-        for section, owner in ((config["model"]["init_args"], pl_module), (config["data"], pl_module.task)):
-            section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
-        config.pop("run_dir", None)
-        if config["ckpt_path"] == f"{self._record.folder}/checkpoints/last.ckpt":
-            config |= {"ckpt_path": None} | _sources(self._record)  # what repeats it is how it first began
-        _write(self._record, config)
+_BEGINNING = ("seed_everything", "ckpt_path", "init_from")
+"""How a run began, which continuing it does not change."""
+_SPEED = ("compile", "num_threads", "num_workers")
 
 
-class SaveArguments(Callback):
-    """Writes the config of a run from Python, in the same form.
+class SaveConfig(Callback):
+    """Writes the config from which `--config` repeats a run.
+
+    That of a continued run changes only with its next checkpoint. If the settings differ, the old config is kept.
 
     Args:
         record: The callback that owns the folder. It must come first.
-        trainer_arguments: Those that the user gave. Objects among them are left out.
+        given: The command line's whole config, or from Python the part that the model and the task do not know.
     """
 
-    def __init__(self, record: Record, trainer_arguments: Mapping[str, Any]) -> None:
-        self._record = record
-        self._trainer = {name: value for name, value in to_plain(trainer_arguments, ()).items() if value != UNSAVED}
+    def __init__(self, record: Record, given: Mapping[str, Any]) -> None:
+        self._record, self._given = record, given
+        self._due = False
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self._saved: dict[str, Any] | None = None
+        self._due = False
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved = _settings_in(checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        argument, unit, spent, total = pl_module.budget
+        if self._saved and spent >= total and (names := _changed(self._saved, pl_module) - {argument}):
+            raise InputError(
+                f"The run has finished its {spent:,} {unit}, so the change of `{'`, `'.join(sorted(names))}` would "
+                f"train nothing. Raise `{argument}` to go on, or start a new run in another folder."
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not self._record.active:
             return
-        cls, seed = type(pl_module), os.environ.get("PL_GLOBAL_SEED")
-        arguments = {name: value for name, value in pl_module.arguments.items() if name in pl_module.own_arguments}
-        config = {
-            "seed_everything": None if seed is None else int(seed),
-            "trainer": self._trainer or None,
-            "model": {"class_path": f"{cls.__module__}.{cls.__qualname__}", "init_args": arguments},
-            "data": pl_module.task.arguments,
-        }
-        _write(self._record, config | (_sources(self._record) if trainer.ckpt_path else {}))
+        self._start = pl_module.env_steps
+        self._due = self._record.continues and exists(self._path(CONFIG))
+        if self._due and not self._saved and exists(self._path(LAST)):  # it goes on from memory
+            self._saved = _settings_in(read_checkpoint(self._path(LAST)))
+        elif not self._due:
+            beginning = {"seed_everything": _seed()}
+            if self._saved:
+                beginning = {"seed_everything": self._saved[KEY]["seed"]}
+                beginning["ckpt_path"] = None if self._record.continues else str(trainer.ckpt_path)
+            self._write(pl_module, beginning)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if not (self._due and self._record.active and pl_module.env_steps > self._start):
+            return
+        self._due = False
+        text, kept = read_bytes(self._path(CONFIG)), self._path(OLD_CONFIG.format(self._start))
+        if self._saved and not exists(kept):
+            header = self._saved[KEY]
+            machines = header["precision"], header["devices"] * header["num_nodes"]
+            if _changed(self._saved, pl_module) or machines != (str(trainer.precision), trainer.world_size):
+                write_whole(kept, text)
+        self._write(pl_module, beginning_of(str(self._record.folder)))
+
+    def _write(self, model: Any, beginning: Mapping[str, Any]) -> None:
+        config = {"seed_everything": None} | copy.deepcopy(dict(self._given)) | dict(beginning)
+        if "model" in config:
+            for section, owner in ((config["model"]["init_args"], model), (config["data"], model.task)):
+                section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})
+        else:
+            cls = type(model)
+            arguments = {name: value for name, value in model.arguments.items() if name in model.own_arguments}
+            config["model"] = {"class_path": f"{cls.__module__}.{cls.__qualname__}", "init_args": arguments}
+            config["data"] = model.task.arguments
+        known = {key: value for key, value in config.items() if value is not None and key != "run_dir"}
+        write_whole(self._path(CONFIG), yaml.safe_dump(known, sort_keys=False, encoding="utf-8"))
+
+    def _path(self, name: str) -> str:
+        return f"{self._record.folder}/{name}"
 
 
-def _write(record: Record, config: Mapping[str, Any]) -> None:
-    given = {key: value for key, value in config.items() if value is not None}
-    write_whole(f"{record.folder}/{CONFIG}", yaml.safe_dump(given, sort_keys=False, encoding="utf-8"))
+def plain_only(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not objects."""
+    return {name: value for name, value in to_plain(arguments, ()).items() if value != UNSAVED}
 
 
-def _sources(record: Record) -> dict[str, Any]:
-    """The checkpoint that the folder's earlier config starts from."""
-    config = yaml.safe_load(read_bytes(f"{record.folder}/{CONFIG}")) or {}
-    return {key: config[key] for key in ("ckpt_path", "init_from") if key in config}
+def beginning_of(folder: str) -> dict[str, Any]:
+    """The seed and the checkpoint that a folder's config starts from."""
+    config = read_yaml(read_bytes(path := f"{folder}/{CONFIG}"), path)
+    return {key: config.get(key) if isinstance(config, dict) else None for key in _BEGINNING}
+
+
+def _seed() -> int | None:
+    return None if (seed := os.environ.get("PL_GLOBAL_SEED")) is None else int(seed)
+
+
+def _settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: checkpoint[key] for key in (KEY, MODEL_KEY, DATA_KEY)}
+
+
+def _changed(saved: Mapping[str, Any], model: Any) -> set[str]:
+    names = changed_arguments(saved[MODEL_KEY], model.arguments) | changed_arguments(
+        saved[DATA_KEY], model.task.arguments
+    )
+    return names - set(_SPEED)

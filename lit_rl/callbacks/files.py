@@ -1,5 +1,6 @@
 """The checkpoints that a run keeps."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -7,40 +8,79 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl.callbacks.earlier import changed_arguments
+from lit_rl.callbacks.safe_io import write_whole
+from lit_rl.run_files import SNAPSHOTS, exists, read_bytes
 from lit_rl_datamodules import checks
-from lit_rl_datamodules.files import KEY, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, KEY, read_checkpoint
 
 if TYPE_CHECKING:
     from lit_rl.callbacks.record import Record
 
+_DECIDE_A_SCORE = (
+    "env_kwargs",
+    "wrappers",
+    "eval_env",
+    "eval_env_kwargs",
+    "eval_episodes",
+    "eval_max_steps",
+    "eval_seed",
+)
+
 
 class Best(ModelCheckpoint):
-    """Keeps `best.ckpt`, which holds only weights."""
+    """Keeps `best.ckpt`, which holds only weights.
+
+    One that was picked on another task, evaluation or monitor is no rival, and stays as `best_until_<steps>.ckpt`.
+    """
 
     def __init__(self, monitor: str, mode: str, folder: str | None = None) -> None:
         super().__init__(
             folder,
             filename="best",
             monitor=monitor,
-            mode=mode,
+            mode=checks.choice("mode", mode, "max", "min"),
             save_weights_only=True,
             save_on_train_epoch_end=True,
             enable_version_counter=False,
         )
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._same_choice = True
+        self._outdated: str | None = None
+        """On rank 0, where to keep the present file before it is replaced."""
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        choices = [state["choice"] for key, state in checkpoint.get("callbacks", {}).items() if key.startswith("Best{")]
+        self._same_choice = not choices or self.state_dict()["choice"] in choices
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """The score to beat is in the file itself, which may be newer than `last.ckpt` or have been moved."""
         super().on_train_start(trainer, pl_module)
         self.best_k_models, self.best_model_path, self.best_model_score = {}, "", None
         path = self.format_checkpoint_name({})
         if self.file_exists(path, trainer):
-            scores = read_checkpoint(path)[KEY].get("metrics", {}) if trainer.is_global_zero else {}
-            if (score := trainer.strategy.broadcast(scores.get(self.monitor))) is not None:
-                self.best_model_score = self.kth_value = self.best_k_models[path] = torch.tensor(score)
+            score = trainer.strategy.broadcast(self._score_in(path, pl_module) if trainer.is_global_zero else None)
+            if score is not None:
+                rival = torch.tensor(score, dtype=pl_module.dtype)
+                self.best_model_score = self.kth_value = self.best_k_models[path] = rival
                 self.best_model_path = self.kth_best_model_path = path
+
+    def _score_in(self, path: str, model: Any) -> float | None:
+        saved = read_checkpoint(path)
+        score: float | None = saved[KEY].get("metrics", {}).get(self.monitor)
+        changed = changed_arguments(saved[DATA_KEY], model.task.arguments).intersection(_DECIDE_A_SCORE)
+        if score is None or changed or not self._same_choice:
+            self._outdated = f"{self.dirpath}/best_until_{model.env_steps:09d}.ckpt"
+            return None
+        worst = -math.inf if self.mode == "max" else math.inf
+        return worst if math.isnan(score) else score  # as Lightning counts it, since nothing beats NaN
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.monitor in trainer.callback_metrics:
+            if self._outdated and not exists(self._outdated):
+                write_whole(self._outdated, read_bytes(self.format_checkpoint_name({})))
             super().on_train_epoch_end(trainer, pl_module)
         elif trainer.enable_validation or self.monitor != "val/return":
             # Not an error yet: a value in `info` may appear only once the agent gets that far.
@@ -71,7 +111,7 @@ class Snapshots(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         before, self._steps = self._steps, pl_module.env_steps
         if self._steps // self.every > before // self.every and not pl_module.is_dev_run:
-            path = f"{self._record.folder}/snapshots/step_{self._steps:09d}.ckpt"  # only rank 0's is used
+            path = f"{self._record.folder}/{SNAPSHOTS}/step_{self._steps:09d}.ckpt"  # only rank 0's is used
             trainer.save_checkpoint(path, weights_only=True)
 
     def state_dict(self) -> dict[str, Any]:

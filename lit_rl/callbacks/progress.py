@@ -1,13 +1,21 @@
-"""Progress in environment steps: the bar, and the x-axis of logs."""
+"""Progress in environment steps: the line that opens a run, the bar, and the x-axis of logs."""
 
 import sys
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelSummary, ProgressBar, RichModelSummary, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.utilities import rank_zero_info
 from tqdm.auto import tqdm
 
 from lit_rl import internals
+
+
+def in_place_of(callback: Callback) -> Callback:
+    """Ours for a bar or a model summary as the Trainer adds it by default, and otherwise the callback itself."""
+    if type(callback) in (ModelSummary, RichModelSummary) and vars(type(callback)()).items() <= vars(callback).items():
+        return Headline()
+    return StepBar() if is_stock_bar(callback) else callback
 
 
 def is_stock_bar(callback: Callback) -> bool:
@@ -15,6 +23,18 @@ def is_stock_bar(callback: Callback) -> bool:
     if type(callback) not in (TQDMProgressBar, RichProgressBar):
         return False
     return all(getattr(callback, name) == getattr(type(callback)(), name) for name in ("refresh_rate", "is_enabled"))
+
+
+class Headline(Callback):
+    """Says what trains where. Lightning's table is mostly modes and FLOPs, which mean nothing here."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        size = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
+        ranks = f"{trainer.world_size} ranks of " if trainer.world_size > 1 else ""
+        rank_zero_info(
+            f"Training {type(pl_module).__name__} ({size:,} parameters) on {pl_module.task.factory.name}, "
+            f"using {ranks}{trainer.strategy.root_device.type}"
+        )
 
 
 class StepAxis(Callback):

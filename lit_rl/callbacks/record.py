@@ -5,32 +5,39 @@ import signal
 import socket
 import time
 import traceback
+import uuid
 from collections import deque
 from contextlib import ExitStack, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning import Callback, LightningModule, Trainer
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from lit_rl.callbacks.earlier import Earlier
 from lit_rl.callbacks.files import Best, Last
 from lit_rl.callbacks.lock import claim
 from lit_rl.callbacks.rows import RowLogger
-from lit_rl.callbacks.safe_io import local_path, write_whole
+from lit_rl.callbacks.safe_io import write_whole
 from lit_rl.run_files import METRICS, SECONDS, STATUS, STEPS, read_status, strict_json
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.files import local_path
 
 RECORD_KEY = "lit_rl_record"
-"""The checkpoint's entry with the seconds so far and the open row."""
+"""The checkpoint's entry with the id of the run, the seconds so far and the open row."""
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
 """The least time between two updates of the files."""
-_PROGRESS = (STEPS, "progress", "budget", SECONDS, "best", "last", "metrics")
 _SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SEEN_BY_A_PARENT = (ProcessExitedException, ProcessRaisedException, KeyboardInterrupt)
 """Under `ddp_spawn`, only the ranks' parent is told of an exception."""
+_RUN_OF: WeakKeyDictionary[LightningModule, str] = WeakKeyDictionary()
+"""The id of each model's latest run, which a second `fit` continues from memory."""
 
 
 class Record(Callback):
     """During `fit`, rank 0 locks the run's folder and keeps `metrics.jsonl` and `status.json` in it.
+
+    It refuses to overwrite another run. A start that is refused, or has nothing to train, leaves the folder as it is.
 
     Args:
         folder: The run's folder. The default is that of the first logger.
@@ -38,6 +45,9 @@ class Record(Callback):
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
+        self.continues = False
+        """Whether the run is the one that the folder already held."""
+        self._made = time.time()
         self._held: ExitStack | None = None
         self._rows: RowLogger | None = None
         self._saved: dict[str, Any] = {}
@@ -51,30 +61,59 @@ class Record(Callback):
         return self._held is not None
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and self._open(trainer):
+        if stage == "fit" and self._open(trainer) and self._earlier.is_free:
             self._write_status(trainer, "training")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get(RECORD_KEY, {})
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._held:
-            self._rows = RowLogger(f"{self.folder}/{METRICS}", trainer, self._saved)
-            self._held.callback(setattr, trainer, "loggers", trainer.loggers)
-            trainer.loggers = [*trainer.loggers, self._rows]
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        refusal = None
+        try:
+            if self.active:
+                self._enter(trainer.ckpt_path and os.fspath(trainer.ckpt_path), pl_module)
+        except InputError as error:
+            refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise InputError(refusal)
+
+    def _enter(self, ckpt_path: str | None, model: Any) -> None:
+        run = self._saved.get("run") if ckpt_path else _RUN_OF.get(model)
+        self.continues = self._earlier.is_continued_by(ckpt_path, run, model.env_steps)
+        if self.continues:
+            self._run = run or self._earlier.status.get("run") or self._run
+        else:
+            self._earlier.check_room(ckpt_path)
+            self._earlier.set_aside()
+        self._start = model.env_steps
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._held:
+            return
+        _RUN_OF[pl_module] = self._run
+        if self._earlier.status.get("state") == "completed" and pl_module.budget.spent >= pl_module.budget.total:
+            return
+        self._rows = RowLogger(f"{self.folder}/{METRICS}", trainer, self._saved)
+        self._held.callback(setattr, trainer, "loggers", trainer.loggers)
+        trainer.loggers = [*trainer.loggers, self._rows]
+        if not self._earlier.is_free:
+            self._write_status(trainer, "training")
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         if self._rows and (now := time.monotonic()) >= self._due:
             self._due = now + self._period
             self._pace.append((now, pl_module.budget.spent))
             self._rows.flush()
-            self._write_status(trainer, "training")
+            with suppress(PermissionError):  # on Windows a reader holds it up, which must not end the run
+                self._write_status(trainer, "training")
 
     on_train_epoch_start = on_train_batch_end  # validation and saving may have taken long
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._rows:
-            checkpoint[RECORD_KEY] = self._rows.state()
+            checkpoint[RECORD_KEY] = self._rows.state() | {"run": self._run}
+        elif pl_module in _RUN_OF:  # a save after the run
+            checkpoint[RECORD_KEY] = {"run": _RUN_OF[pl_module]}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end(trainer, "completed")
@@ -86,28 +125,35 @@ class Record(Callback):
         with suppress(OSError, InputError):
             if self.active or not isinstance(exception, _SEEN_BY_A_PARENT):
                 self._open(trainer)  # an environment can fail before `setup`
-                self._end(trainer, *_outcome(exception))
+                self._end(trainer, *_outcome(exception), refused=isinstance(exception, InputError))
             elif self.folder and trainer.is_global_zero:
-                _conclude(self.folder, *_outcome(exception))
+                _conclude(self.folder, self._made, *_outcome(exception))
 
     def _open(self, trainer: Trainer) -> bool:
         if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.folder = self.folder or run_folder(trainer)
             self._period = LOCAL_SECONDS if local_path(self.folder) else REMOTE_SECONDS
             self._held, self._saved, self._due = claim(self.folder), {}, 0.0
+            self._earlier, self._run, self.continues = Earlier(self.folder), uuid.uuid4().hex, False
             self._pace.clear()
         return self.active
 
-    def _end(self, trainer: Trainer, state: str, error: str | None = None) -> None:
+    def _end(self, trainer: Trainer, state: str, error: str | None = None, refused: bool = False) -> None:
         if not self._held:
             return
         with self._held:
             self._held.callback(self._forget)
+            if not (self._rows or self._earlier.is_free):
+                return  # the status is still that of the earlier run
+            model: Any = trainer.lightning_module
             try:
                 if self._rows:
                     self._rows.flush(ending=True)
             finally:
-                self._write_status(trainer, state, error)
+                if refused and self.continues and self._earlier.status and model.env_steps == self._start:
+                    write_whole(f"{self.folder}/{STATUS}", self._earlier.status_file)
+                else:
+                    self._write_status(trainer, state, error)
 
     def _forget(self) -> None:
         self._held = self._rows = None
@@ -130,14 +176,11 @@ class Record(Callback):
             "accelerator": trainer.strategy.root_device.type,
             "ranks": trainer.world_size,
             "precision": trainer.precision,
+            "run": self._run,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "updated": round(time.time(), 3),
         }
-        if not rows:  # nothing has been restored yet, and the folder may hold a run that has come far
-            with suppress(InputError):
-                earlier = read_status(str(self.folder)) or {}
-                status |= {key: earlier[key] for key in _PROGRESS if key in earlier}
         write_whole(f"{self.folder}/{STATUS}", strict_json(status, indent=2))
 
     def _seconds_left(self, total: int) -> float | None:
@@ -148,9 +191,9 @@ class Record(Callback):
         return round(max(0, total - spent) * (now - then) / (spent - before), 1) if spent > before else None
 
 
-def _conclude(folder: str, state: str, error: str) -> None:
+def _conclude(folder: str, since: float, state: str, error: str) -> None:
     """Say how a run ended whose rank 0 could not, and keep the progress that it last wrote."""
-    if (status := read_status(folder)) and status["state"] == "killed":
+    if (status := read_status(folder)) and status["state"] == "killed" and status["updated"] >= since:
         write_whole(f"{folder}/{STATUS}", strict_json(status | {"state": state, "error": error}, indent=2))
 
 

@@ -8,8 +8,9 @@ from typing import Any, cast
 from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lit_rl.callbacks.safe_io import local_path, write_whole
+from lit_rl.callbacks.safe_io import write_whole
 from lit_rl.run_files import AXES, SECONDS, STEPS, Row, parse_row, read_bytes, strict_json
+from lit_rl_datamodules.files import local_path
 
 
 class RowLogger(DummyLogger):

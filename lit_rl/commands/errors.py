@@ -24,7 +24,7 @@ def as_message() -> Iterator[None]:
     except (InputError, MisconfigurationException, OSError) as error:
         if isinstance(error, OSError) and error.errno not in _ABOUT_FILES:
             raise
-        sys.exit(f"lit-rl: error: {error}")
+        sys.exit("\n".join([f"lit-rl: error: {error}", *getattr(error, "__notes__", ())]))
 
 
 @contextmanager

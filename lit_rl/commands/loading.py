@@ -4,8 +4,10 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
+from lit_rl import algorithms
 from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import CODE
+from lit_rl_datamodules import InputError
 from lit_rl_datamodules.files import Source
 from lit_rl_datamodules.names import import_named
 
@@ -24,7 +26,14 @@ def given(section: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(section).items() if value is not None}
 
 
+def algorithm_named(name: str) -> type[Algorithm]:
+    """The class that `--model` names."""
+    named = import_named("model", name, algorithms)
+    if not (isinstance(named, type) and issubclass(named, Algorithm)):
+        raise InputError(f"--model names {name}, which is no algorithm. Give its class, as module:Class.")
+    return named
+
+
 def load_model(checkpoint: Source, options: Namespace) -> Algorithm:
-    named = import_named("model", options.algorithm)
-    cls = named if isinstance(named, type) and issubclass(named, Algorithm) else Algorithm
+    cls = Algorithm if options.algorithm is None else algorithm_named(options.algorithm)
     return cls.load_from_checkpoint(checkpoint, **given(options.code))

@@ -1,50 +1,62 @@
 """The commands `fit`, `validate` and `test`, which are methods of the Trainer."""
 
 import argparse
+import copy
 import os
 import re
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 import yaml
-from jsonargparse import get_loader, set_loader
+from jsonargparse import set_loader
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from lit_rl import algorithms, checkpoints
 from lit_rl.algorithm import Algorithm
-from lit_rl.callbacks.config import SaveResolvedConfig
+from lit_rl.callbacks.config import SaveConfig, beginning_of
+from lit_rl.callbacks.earlier import Earlier, same_file
 from lit_rl.callbacks.episodes import SaveEpisodes
 from lit_rl.callbacks.files import Best, Last, Snapshots
 from lit_rl.callbacks.lock import claim
-from lit_rl.callbacks.record import Record
+from lit_rl.callbacks.record import Record, run_folder
+from lit_rl.callbacks.versions import reserve_version, reserve_versions
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import as_message
+from lit_rl.commands.flags import (
+    PLACES,
+    load_with_exact_model,
+    peek,
+    refuse_training_flags,
+    saved_flags,
+    with_exact_model,
+)
 from lit_rl.internals import PlainCLI
 from lit_rl.run_dir import RunDir
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.factory import different_tasks
-from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, local_path, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED
 
-PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
+_UNUSED = {
+    "num_sanity_val_steps": "there is no sanity check. Run `lit-rl validate`, or `--trainer.fast_dev_run true`",
+    "gradient_clip_algorithm": "the algorithm clips its own gradients, by `max_grad_norm`",
+}
+"""Settings of the Trainer that `Run` passes over, because in Python it cannot tell them from defaults."""
 
 
 def main(args: Sequence[str] | None) -> None:
     """`args` begin with the command's name. None stands for the command line."""
-    set_loader("lit_rl", _load_yaml, exceptions=(yaml.YAMLError,))
+    set_loader("lit_rl", load_with_exact_model, exceptions=(yaml.YAMLError,))
     method = (sys.argv[1:] if args is None else args)[0]
-    page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]"}
+    page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]", "allow_abbrev": False}
     CLI(
         method,
         subclass_mode_model=True,
-        save_config_callback=SaveResolvedConfig,
-        save_config_kwargs={"save_to_log_dir": False},
+        save_config_callback=None,
         parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", method: page},
         seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
         auto_configure_optimizers=False,
@@ -71,7 +83,7 @@ class CLI(PlainCLI):
         return {self._method: LightningCLI.subcommands()[self._method] | {"weights_only"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add = parser.add_argument
+        self._subparser, add = parser, parser.add_argument
         add("--init_from", type=str | None, help="For fit: start a new run from this checkpoint's weights.")
         add("--run_dir", type=str | None, help="For fit: the run's folder. If it holds a run, that continues.")
         add("--best.monitor", type=str | None, help="The logged value that picks best.ckpt (val/return).")
@@ -82,44 +94,81 @@ class CLI(PlainCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert args is None or isinstance(args, list)
         given = sys.argv[1:] if args is None else args
-        command, flags = given[:1], _with_exact_model(given[1:])
-        found = _peek(flags)
-        self.run_dir = RunDir(str(found["run_dir"])) if found.get("run_dir") and command == ["fit"] else None
-        if self.run_dir and (last := self.run_dir.last):
-            if given_source := found.get("ckpt_path") or found.get("init_from"):
-                rank_zero_info(f"{self.run_dir.path} already holds a run, which continues in place of {given_source}.")
-            found.update(ckpt_path=last, init_from=None)
-            flags = [*flags, "--init_from=null"]
-        if found.get("ckpt_path") and found.get("init_from"):
-            raise InputError("Give --ckpt_path to continue a run or --init_from to start one, not both.")
-        self.source = str(found.get("ckpt_path") or found.get("init_from") or "")
-        if command in (["validate"], ["test"]):
+        command, flags = given[:1], with_exact_model(given[1:])
+        found, fits = peek(flags), command == ["fit"]
+        self.flags, self.run_dir = flags, None
+        if not fits:
+            refuse_training_flags(command[0], flags)
             if not found.get("ckpt_path") and not {"-h", "--help", "--print_config"} & set(flags):
                 raise InputError(f"`{command[0]}` needs --ckpt_path.")
-            flags = ["--trainer.logger=false", *flags]
+            found.update(init_from=None, run_dir=None)
+            flags = ["--trainer.logger=false", *flags, "--init_from=null", "--run_dir=null"]
+        if found.get("ckpt_path") and found.get("init_from"):
+            raise InputError("Give --ckpt_path to continue a run or --init_from to start one, not both.")
+        if found.get("run_dir"):
+            self.run_dir = RunDir(str(found["run_dir"]))
+            if last := self.run_dir.last:
+                _check_beginning(self.run_dir.path, last, found)
+                found.update(ckpt_path=last, init_from=None)
+                flags = [*flags, "--init_from=null"]
+            elif not found.get("ckpt_path"):
+                Earlier(self.run_dir.path).check_room()  # `Record` would, but only once all has been set up
+        self.source = str(found.get("ckpt_path") or found.get("init_from") or "")
         if self.source:
-            self.checkpoint, self.flags = read_checkpoint(self.source), flags
+            self.checkpoint = read_checkpoint(self.source)
             self.checkpoint.pop(RUN_KEY, None)
             # The source comes last, where a config's null cannot cancel it.
             source = f"--{'ckpt_path' if found.get('ckpt_path') else 'init_from'}={self.source}"
-            flags = [*_saved_flags(self.checkpoint, found, command == ["fit"]), *flags, source]
+            flags = [*saved_flags(self.checkpoint, found, fits), *flags, source]
             self.explicit = parser.parse_args(command + flags, defaults=False)[command[0]]
         self.config = parser.parse_args(command + flags)
         self.options = self.config[self.config.subcommand]
-        if command == ["fit"] and self.options.episodes_file:
-            raise InputError("--episodes_file is for `validate` and `test`. Run one of them after `fit`.")
+        self._check_options(found, fits)
 
-    def before_instantiate_classes(self) -> None:
-        self.parser.add_instantiator(self._make_model, Algorithm)
-        if self.source:
-            self.parser.add_instantiator(self._load_task, EnvDataModule)
+    def _check_options(self, found: dict[str, Any], fits: bool) -> None:
+        options = self.options
+        if fits and options.episodes_file:
+            raise InputError("--episodes_file is for `validate` and `test`. Run one of them after `fit`.")
+        for name in PLACES:
+            if options[name] is not None and not found.get(name):
+                raise InputError(f"`{name}` cannot be read from there, or is empty. Give it as --{name}.")
+        for name, reason in _UNUSED.items():
+            if options.trainer[name]:
+                raise InputError(f"--trainer.{name} would change nothing: {reason}.")
+        if fits and options.ckpt_path:
+            self._keep_seed()
+
+    def _keep_seed(self) -> None:
+        """A run that continues takes its generators from the checkpoint."""
+        saved, given = self.checkpoint[KEY]["seed"], self.explicit.get("seed_everything")
+        if type(given) is int and given != saved:
+            began = "without a known seed" if saved is None else f"with the seed {saved}"
+            raise InputError(
+                f"The run in {self.source} began {began}, so --seed_everything {given} would change nothing. "
+                "Give each seed a folder of its own, or start a new run from these weights with --init_from."
+            )
+        if saved is not None:
+            self.options.seed_everything = saved
+
+    def instantiate_classes(self) -> None:
+        makers = [
+            (self._make_model, Algorithm, True),
+            *([(self._load_task, EnvDataModule, True)] if self.source else []),
+        ]
+        self.config_init = self.parser.instantiate(self.config, instantiators=makers)
+        made = self.config_init[self.subcommand]
+        self.model, self.datamodule = made.model, made.data
+        if self.subcommand != "fit":
+            refuse_training_flags(self._method, self.flags, self.model)
+        self.trainer = self.instantiate_trainer()
 
     @as_message()  # before the parser can bury the error in one of its own
     def _make_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
         if not self.source:
             return cls(**kwargs)
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
-        return load(self.checkpoint, **self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY]))
+        chosen = self._chosen("model.init_args", kwargs, self.checkpoint[MODEL_KEY])
+        return load(self.checkpoint, **chosen | (self.options.model.get("dict_kwargs") or {}))
 
     def _load_task(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
         saved = self.checkpoint[DATA_KEY]
@@ -146,52 +195,80 @@ class CLI(PlainCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[self.subcommand].trainer
-        callbacks: list[Callback] = []
-        folder = self.run_dir.checkpoints if self.run_dir else None
+        record = Record(self.run_dir.path if self.run_dir else None)
+        if self.subcommand == "fit":
+            callbacks = self._keepers(record, settings)
+        else:
+            callbacks = [SaveEpisodes(self.options.episodes_file)] if self.options.episodes_file else []
         if self.run_dir:
-            if settings.enable_checkpointing is False or settings.barebones:
-                raise InputError("--run_dir needs checkpoints, but the Trainer's settings turn them off.")
+            if settings.default_root_dir is not None:
+                raise InputError("--run_dir takes the place of --trainer.default_root_dir. Give only one.")
             _refuse_if_busy(self.run_dir)
-            kwargs["default_root_dir"] = self.run_dir.path
+            kwargs["default_root_dir"] = f"{self.run_dir.path}/"
             if settings.logger in (None, True):
                 kwargs["logger"] = self.run_dir.logger()
-        record = Record(self.run_dir.path if self.run_dir else None)
-        self.save_config_kwargs["record"] = record
-        if self.subcommand == "fit" and not settings.barebones:
-            callbacks.append(record)
-            if self.options.snapshot_every is not None:
-                callbacks.append(Snapshots(self.options.snapshot_every, record))
-        if self.options.episodes_file:
-            callbacks.append(SaveEpisodes(self.options.episodes_file))
-        if self.subcommand == "fit" and settings.enable_checkpointing is not False and not settings.barebones:
-            best = self.options.best
-            if (best.monitor or "").startswith("val/") and not self.datamodule.validates:
-                raise InputError(f"--best.monitor is {best.monitor}, but validation is off.")
-            if best.monitor or self.datamodule.validates:
-                self.best = Best(best.monitor or "val/return", best.mode, folder)
-            self.last = Last(folder)
-            callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
         given = settings.callbacks or []
         callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
         try:
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (TypeError, ValueError) as error:
             raise InputError(f"The Trainer refuses its settings: {error}") from error
-        if record in callbacks and not (folder or trainer.loggers):  # or each run would overwrite the one before
-            record.folder = str(Path(CSVLogger(trainer.default_root_dir).log_dir).resolve())
+        if record in callbacks and not settings.fast_dev_run:
+            self._choose_folder(trainer, record)
+        return trainer
+
+    def _keepers(self, record: Record, settings: Any) -> list[Callback]:
+        """The callbacks that write a run's folder."""
+        best, every = self.options.best, self.options.snapshot_every
+        chooses = best.monitor is not None or best.mode != "max"
+        saves = settings.enable_checkpointing is not False and not settings.barebones
+        if not saves and (self.run_dir or chooses):
+            flag = "--run_dir" if self.run_dir else "--best"
+            raise InputError(f"{flag} needs checkpoints, but the Trainer's settings turn them off.")
+        if settings.barebones:
+            if every is not None:
+                raise InputError("--snapshot_every needs a run's folder, which --trainer.barebones goes without.")
+            return []
+        config = yaml.safe_load(self._subparser.dump(copy.deepcopy(self.options), skip_unset=False))
+        config["data"].pop("task_changed", None)  # or the config would allow every later change
+        callbacks = [record, SaveConfig(record, config), *([] if every is None else [Snapshots(every, record)])]
+        if saves:
+            monitor, folder = best.monitor or "val/return", self.run_dir.checkpoints if self.run_dir else None
+            if chooses and monitor.startswith("val/") and not self.datamodule.validates:
+                raise InputError(f"--best.monitor is {monitor}, but validation is off.")
+            if chooses or self.datamodule.validates:
+                self.best = Best(monitor, best.mode, folder)
+            self.last = Last(folder)
+            callbacks += filter(None, (self.best, self.last))  # in this order, last.ckpt knows the best score
+        return callbacks
+
+    @rank_zero_only
+    def _choose_folder(self, trainer: Trainer, record: Record) -> None:
+        """Before the other ranks start, which are told where the checkpoints go."""
+        reserve_versions(trainer)
+        if not (self.run_dir or trainer.loggers):  # or each run would overwrite the one before
+            reserve_version(numbered := CSVLogger(trainer.default_root_dir))
+            record.folder = str(local_path(numbered.log_dir) or numbered.log_dir)
             for callback in filter(None, (self.last, self.best)):
                 callback.dirpath = f"{record.folder}/checkpoints"
-        return trainer
+        record.folder = run_folder(trainer)
 
     def fit(self, **kwargs: Any) -> None:
         self.checkpoint = {}  # which would keep the old file open
         self.trainer.fit(weights_only=True, **kwargs)
 
-    def validate(self, ckpt_path: str, **kwargs: Any) -> None:
-        self.trainer.validate(**kwargs)
+    def validate(self, ckpt_path: str, verbose: bool, **kwargs: Any) -> None:
+        self._show(self.trainer.validate(verbose=False, **kwargs), verbose)
 
-    def test(self, ckpt_path: str, **kwargs: Any) -> None:
-        self.trainer.test(**kwargs)
+    def test(self, ckpt_path: str, verbose: bool, **kwargs: Any) -> None:
+        self._show(self.trainer.test(verbose=False, **kwargs), verbose)
+
+    @rank_zero_only
+    def _show(self, results: Sequence[Mapping[str, float]], verbose: bool) -> None:
+        """A line for each value, with no digits that float32 made up."""
+        for name, value in sorted(results[0].items()) if verbose and results else ():
+            if name != "step":
+                print(name, single if float(single := np.float32(value)) == value else value)
 
     @rank_zero_only
     def after_fit(self) -> None:
@@ -212,82 +289,14 @@ def _refuse_if_busy(run_dir: RunDir) -> None:
     claim(run_dir.path).close()
 
 
-def _exact(name: Any) -> Any:
-    """An algorithm's name as the parser wants it: a bundled one in its own letter case, and with no colon."""
-    if isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name):
-        return name.replace(":", ".")
-    return next((known for known in algorithms.__all__ if known.lower() == str(name).lower()), name)
-
-
-def _with_exact_model(flags: Sequence[str]) -> list[str]:
-    names, exact = ("--model", "--model.class_path", "--model.help"), []
-    for before, flag in zip(["", *flags], flags, strict=False):
-        name, equals, value = flag.partition("=")
-        exact.append(
-            _exact(flag) if before in names else f"{name}={_exact(value)}" if equals and name in names else flag
-        )
-    return exact
-
-
-def _load_yaml(text: str) -> Any:
-    """The parser's own reader, which then spells a config's algorithm exactly."""
-    config = get_loader("yaml")(text)
-    if isinstance(config, dict) and isinstance(model := config.get("model"), dict) and "class_path" in model:
-        model["class_path"] = _exact(model["class_path"])
-    elif isinstance(config, dict) and "model" in config and "data" in config:  # not a flag's own dict
-        config["model"] = _exact(config["model"])
-    return config
-
-
-def _peek(flags: Sequence[str]) -> dict[str, Any]:
-    """The checkpoint and the model that flags and configs name, before the real parser can run."""
-    found: dict[str, Any] = {}
-
-    class Note(argparse.Action):
-        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-            if self.dest != "config":
-                found[self.dest] = None if value == "null" else value
-                return
-            try:
-                config = yaml.safe_load(Path(value).read_bytes())
-            except OSError, yaml.YAMLError:
-                return  # the real parser reports it
-            found.update({key: item for key, item in config.items() if item} if isinstance(config, dict) else {})
-
-    parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
-    for names in (("--config", "-c"), ("--ckpt_path",), ("--init_from",), ("--run_dir",), ("--model",)):
-        parser.add_argument(*names, action=Note)
-    parser.parse_known_args(flags)
-    return found
-
-
-def _saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) -> list[str]:
-    """Flags for the few saved settings that the parser needs. The user's own come later, and win."""
-    header = checkpoint[KEY]
-    flags = [f"--data.env={UNSAVED}"]
-    model = found.get("model")
-    if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-        cls = checkpoints.algorithm_class(checkpoint, Algorithm, Algorithm)  # type: ignore[type-abstract]
-        flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
-    if found.get("ckpt_path"):
-        flags.append(f"--trainer.precision={checks.choice('precision', header['precision'], *PRECISIONS)}")
-        if fits:
-            flags += _device_flags(header)
-        if header["seed"] is not None:
-            flags.append(f"--seed_everything={int(header['seed'])}")
-        for state in checkpoint.get("callbacks", {}).values():
-            choice = state.get("choice", {}) if isinstance(state, dict) else {}
-            if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
-                flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
-            if fits and isinstance(state, dict) and "snapshot_every" in state:
-                flags.append(f"--snapshot_every={int(state['snapshot_every'])}")
-    return flags
-
-
-def _device_flags(header: dict[str, Any]) -> list[str]:
-    """The saved run's devices, if this machine has them. Several machines need their launcher's flags."""
-    kind, devices = header.get("accelerator", "cpu"), int(header["devices"])
-    available = {"cpu": os.cpu_count() or 1, "cuda": torch.cuda.device_count()}.get(kind, 0)
-    if header["num_nodes"] > 1 or devices > available:
-        return []
-    return [f"--trainer.accelerator={kind}", f"--trainer.devices={devices}"]
+def _check_beginning(folder: str, last: str, found: dict[str, Any]) -> None:
+    """The command that began a run may be given again to continue it. Any other source would go unused."""
+    for name in ("ckpt_path", "init_from"):
+        if not (given := str(found.get(name) or "")) or (name == "ckpt_path" and same_file(given, last)):
+            continue
+        if not same_file(given, str(beginning_of(folder)[name])):
+            raise InputError(
+                f"{folder} already holds a run, which did not begin with --{name} {given}. "
+                "Leave that out to continue the run, or use another folder."
+            )
+        rank_zero_info(f"{folder} already holds the run that began from {given}, and it continues.")

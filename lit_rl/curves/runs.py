@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from lightning import Trainer
 from numpy.typing import NDArray
 
-from lit_rl.run_files import AXES, CONFIG, METRICS, Row, is_number, parse_row, read_status
+from lit_rl.run_files import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row, read_status
+from lit_rl.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
 
 Array = NDArray[np.float64]
@@ -57,15 +57,31 @@ def find_runs(place: str | os.PathLike[str]) -> list[Path]:
     path = Path(place).expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    if not (files := [path] if path.is_file() else list(path.rglob(METRICS))):
+    found = (file for file in path.rglob(METRICS) if not _is_set_aside(file.parent, path))
+    if not (files := [path] if path.is_file() else list(found)):
         raise InputError(f"There is no run in {path}: no folder in it has a {METRICS}.")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _is_set_aside(folder: Path, named: Path) -> bool:
+    return folder.relative_to(named).parent.name == EARLIER and (folder.parent.parent / STATUS).exists()
 
 
 def read_run(file: Path) -> Run:
     config = _read_config(file.with_name(CONFIG))
     settings = _settings(config, read_status(str(file.parent)) or {}) if config else {"folder": str(file.parent)}
-    return Run(file.parent, _read_rows(file), settings, config.get("seed_everything"))
+    return Run(file.parent, _read_rows(file), settings | _former(file.parent, config), config.get("seed_everything"))
+
+
+def _former(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The values that a continued run has changed. One that only went on for longer is still the same experiment."""
+    former, now = {}, _flatten(config, "")
+    for file in sorted(folder.glob("config_until_[0-9]*.yaml")):
+        steps = file.stem.rpartition("_")[2].lstrip("0")
+        for name, value in _flatten(_read_config(file), "").items():
+            if re.match(r"(model|data)\.(?!total_)", name) and value != now.get(name):
+                former[f"{name} until {steps}"] = value
+    return former
 
 
 def _read_rows(file: Path) -> list[Row]:
@@ -80,10 +96,7 @@ def _read_rows(file: Path) -> list[Row]:
 
 
 def _read_config(file: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(file.read_bytes()) if file.exists() else None
-    except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {error}") from error
+    config = read_yaml(file.read_bytes(), str(file)) if file.exists() else None
     return config if isinstance(config, dict) else {}
 
 

@@ -1,0 +1,34 @@
+"""How every command reads configs, and flags whose values are YAML."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader, set_loader
+
+from lit_rl.commands.errors import as_message
+from lit_rl.yaml_text import check_yaml
+from lit_rl_datamodules import InputError
+
+_TAKE_A_FILE = ("--config", "-c", "--model", "--data", "--trainer")
+_load_unchecked = get_loader("yaml")
+
+
+def check_flags_and_configs(flags: Sequence[str]) -> None:
+    """Refuse malformed YAML in `flags` now, and in any file when a parser reads it."""
+    for before, flag in zip(["", *flags], flags, strict=False):
+        name, _, value = flag.partition("=") if flag.startswith("--") else (before, "", flag)
+        check_yaml(value, f"The value of {name}")
+        if name in _TAKE_A_FILE and Path(value).is_file():
+            try:
+                Path(value).read_text(encoding="utf-8")
+            except UnicodeDecodeError as error:
+                raise InputError(f"{value} is not text in UTF-8: {error}") from error
+    set_loader("yaml", load_config, exceptions=(yaml.YAMLError,))
+
+
+@as_message()  # or the parser would take what it cannot load for a string
+def load_config(text: str, path: Any = None) -> Any:
+    check_yaml(text, str(path or "A config"))
+    return _load_unchecked(text)

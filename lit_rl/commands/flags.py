@@ -1,0 +1,132 @@
+"""The flags of `fit`, `validate` and `test`, as far as they must be known before the real parser can run."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import yaml
+
+from lit_rl import algorithms, checkpoints
+from lit_rl.algorithm import Algorithm
+from lit_rl.commands.configs import load_config
+from lit_rl.run_files import read_bytes
+from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.files import KEY
+from lit_rl_datamodules.plain import UNSAVED
+
+PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
+PLACES = ("ckpt_path", "init_from", "run_dir")
+
+_FOR_FIT = re.compile(
+    r"run_dir|init_from|snapshot_every|best(\..*)?|data\.eval_every"
+    r"|trainer\.((max|min)_(epochs|steps|time)|limit_train_batches|val_check_interval|check_val_every_n_epoch)"
+)
+
+
+def names_of(flags: Sequence[str]) -> list[str]:
+    """Such as `model.gamma`, also for `--model.init_args.gamma=0.9`."""
+    return [flag[2:].partition("=")[0].replace(".init_args.", ".", 1) for flag in flags if flag.startswith("--")]
+
+
+def refuse_training_flags(command: str, flags: Sequence[str], model: Algorithm | None = None) -> None:
+    """For `validate` and `test`. A config may have such keys, since one config serves all three commands."""
+    arguments = (*model.training_arguments, model.budget.argument) if model else ()
+    for name in names_of(flags):
+        section, argument, *_ = f"{name}.".split(".")
+        if _FOR_FIT.fullmatch(name) or (section == "model" and argument in arguments):
+            raise InputError(f"--{name} is for `fit`, and would change nothing in `{command}`.")
+
+
+def _exact(name: Any) -> Any:
+    """An algorithm's name as the parser wants it: a bundled one in its own letter case, and with no colon."""
+    if isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return name.replace(":", ".")
+    return next((known for known in algorithms.__all__ if known.lower() == str(name).lower()), name)
+
+
+def with_exact_model(flags: Sequence[str]) -> list[str]:
+    names, exact = ("--model", "--model.class_path", "--model.help"), []
+    for before, flag in zip(["", *flags], flags, strict=False):
+        name, equals, value = flag.partition("=")
+        exact.append(
+            _exact(flag) if before in names else f"{name}={_exact(value)}" if equals and name in names else flag
+        )
+    return exact
+
+
+def load_with_exact_model(text: str, path: Any = None) -> Any:
+    """The parser's own reader, which then spells a config's algorithm exactly."""
+    config = load_config(text, path)
+    if isinstance(config, dict) and isinstance(model := config.get("model"), dict) and "class_path" in model:
+        model["class_path"] = _exact(model["class_path"])
+    elif isinstance(config, dict) and "model" in config and "data" in config:  # not a flag's own dict
+        config["model"] = _exact(config["model"])
+    return config
+
+
+def peek(flags: Sequence[str]) -> dict[str, Any]:
+    """The checkpoint, the folder and the model that flags and configs name."""
+    found: dict[str, Any] = {}
+
+    class Note(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+            if self.dest == "config":
+                found.update({key: item for key, item in _config(value).items() if item})
+            elif not value:
+                raise InputError(f"{option_string} is empty.")  # as an unset shell variable leaves it
+            else:
+                found[self.dest] = None if value == "null" else value
+
+    parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
+    for names in (("--config", "-c"), ("--model",), *((f"--{name}",) for name in PLACES)):
+        parser.add_argument(*names, action=Note)
+    parser.parse_known_args(flags)
+    return found
+
+
+def _config(given: str) -> dict[str, Any]:
+    """The content of a file, or of YAML that stands in its place. The real parser reports what cannot be read."""
+    content = b""
+    with suppress(OSError):
+        content = read_bytes(given)
+    try:
+        config = load_config(content.decode() or given, given if content else None)
+    except yaml.YAMLError, ValueError:
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) -> list[str]:
+    """Flags for the few saved settings that the parser needs. The user's own come later, and win."""
+    header = checkpoint[KEY]
+    flags = [f"--data.env={UNSAVED}"]
+    model = found.get("model")
+    if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
+        cls = checkpoints.algorithm_class(checkpoint, Algorithm, Algorithm)  # type: ignore[type-abstract]
+        flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
+    if found.get("ckpt_path"):
+        flags.append(f"--trainer.precision={checks.choice('precision', header['precision'], *PRECISIONS)}")
+        if fits:
+            flags += _device_flags(header)
+        if header["seed"] is not None:
+            flags.append(f"--seed_everything={int(header['seed'])}")
+        for state in checkpoint.get("callbacks", {}).values():
+            choice = state.get("choice", {}) if isinstance(state, dict) else {}
+            if choice.get("monitor", "val/return") != "val/return" or choice.get("mode") == "min":
+                flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
+            if fits and isinstance(state, dict) and "snapshot_every" in state:
+                flags.append(f"--snapshot_every={int(state['snapshot_every'])}")
+    return flags
+
+
+def _device_flags(header: dict[str, Any]) -> list[str]:
+    """The saved run's devices, if this machine has them. Several machines need their launcher's flags."""
+    kind, devices = header.get("accelerator", "cpu"), int(header["devices"])
+    available = {"cpu": os.cpu_count() or 1, "cuda": torch.cuda.device_count()}.get(kind, 0)
+    if header["num_nodes"] > 1 or devices > available:
+        return []
+    return [f"--trainer.accelerator={kind}", f"--trainer.devices={devices}"]
