@@ -123,9 +123,9 @@ def test_a_stopped_search_goes_on_as_if_it_never_stopped():
         file.write('{"number": 14, "sett')
     whole = history(tune(Bowl(), SPACE, 40, initial=START))
     for budget, calls in ((30, 17), (30, 0), (40, 10)):
-        assert history(tune(bowl := Bowl(), SPACE, budget, log="log", initial=START)) == whole[:budget]
+        assert history(tune(bowl := Bowl(), SPACE, budget, log="log", resume=True, initial=START)) == whole[:budget]
         assert bowl.calls == calls
-    other = tune(bowl := Bowl(), SPACE, 45, log="log", seed=1)
+    other = tune(bowl := Bowl(), SPACE, 45, log="log", resume=True, seed=1)
     assert (history(other)[:40], bowl.calls, len(Path("log").read_text().splitlines())) == (whole, 5, 46)
 
 
@@ -141,7 +141,7 @@ def test_another_file_or_search_is_refused_and_left_alone():
     ):
         before = Path(log).read_text()
         with pytest.raises(InputError, match=message):
-            tune(objective, space, 5, log=log)
+            tune(objective, space, 5, log=log, resume=True)
         assert Path(log).read_text() == before
 
 
@@ -151,7 +151,7 @@ def test_partials_and_graphs_have_logs_of_their_own():
     ):
         tune(first, GraphForecast.space, 1, log=str(log))
         with pytest.raises(InputError, match="another objective"):
-            tune(second, GraphForecast.space, 1, log=str(log))
+            tune(second, GraphForecast.space, 1, log=str(log), resume=True)
 
 
 def test_a_script_that_exits_and_a_failing_test_lose_nothing():
@@ -183,7 +183,44 @@ def test_the_command_searches_a_users_function(run):
     Path("search.yaml").write_text("objective: my_loss:loss\nspace:\n  rate: {low: 1e-4, high: 1, log: true}\n")
     first = run("--config=search.yaml", "--trials=2e1")
     assert (first["trials"], first["loss"]) == (20, abs(first["settings"]["rate"] - 0.01))
-    assert run("--config=search.yaml", "--trials=24", "--model=sac")["loss"] <= first["loss"]
+    assert run("--config=search.yaml", "--trials=24", "--model=sac", "--resume")["loss"] <= first["loss"]
+
+
+def test_an_earlier_search_is_continued_only_on_request():
+    SearchEnv(Bowl(), SPACE, 2, log="log", name="Bowl")
+    tune(Bowl(), SPACE, 2, log="log")
+    before = Path("log").read_bytes()
+    for start in (tune, SearchEnv):
+        with pytest.raises(InputError, match=r"log already holds.*resume=True"):
+            start(Bowl(offset=5), SPACE, 2, log="log")
+    assert Path("log").read_bytes() == before
+    assert len(SearchEnv(Bowl(), SPACE, 3, log="log", resume=True, name="Bowl").trials) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"resume": True}, "needs the `log`"), ({"algorithm_kwargs": {"total_timesteps": 2}}, "give `trials`")],
+)
+def test_an_argument_that_would_go_unused_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        tune(Bowl(), SPACE, 5, **options)
+
+
+def test_the_command_starts_a_new_log_after_an_edit_and_resumes_the_latest(run):
+    def search(loss, *flags):
+        sys.modules.pop("edited", None)
+        Path("edited.py").write_text(f"def loss(settings):\n    return {loss}\n")
+        found = run("--objective=edited:loss", "--space={x: {low: 0, high: 1}}", "--trials=2", *flags)
+        return found["loss"], found["trials"], found["log"]
+
+    assert search(1) == (1, 2, "trials.jsonl")
+    first = Path("trials.jsonl").read_bytes()
+    assert search(20) == (20, 2, "trials_2.jsonl")
+    for flag, message in (("--log=trials.jsonl", "--resume"), ("--model_kwargs.nosuch=1", "nosuch")):
+        with pytest.raises(SystemExit, match=message):
+            search(20, flag)
+    assert search(300, "--resume", "--trials=3") == (20, 3, "trials_2.jsonl")
+    assert Path("trials.jsonl").read_bytes() == first
 
 
 # The graph objective

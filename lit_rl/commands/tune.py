@@ -2,8 +2,11 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import entry_points
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
@@ -20,19 +23,47 @@ from lit_rl_datamodules.names import import_named
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     keywords = options.objective_kwargs or {}
-    search = tune(
-        _objective(options.objective, keywords),
-        options.space,
-        options.trials,
-        algorithm=import_named("model", options.model, algorithms),
-        algorithm_kwargs=options.model_kwargs,
-        name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
-        on_trial=_show,
-        **{name: options[name] for name in ("initial", "episode_length", "reward", "log", "seed")},
-    )
+    objective = _objective(options.objective, keywords)
+    named = options.log or (_default_log(max(_latest_number(), 1)) if options.resume else None)
+    with nullcontext(named) if named else _new_log() as log:
+        search = tune(
+            objective,
+            options.space,
+            options.trials,
+            algorithm=import_named("model", options.model, algorithms),
+            algorithm_kwargs=options.model_kwargs,
+            name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
+            log=log,
+            on_trial=_show,
+            **{name: options[name] for name in ("initial", "episode_length", "reward", "resume", "seed")},
+        )
     best, failed = search.best, sum(trial.loss is None for trial in search.trials)
     found = {"settings": best.settings, "loss": best.loss, "test_loss": search.test_loss, "trial": best.number}
-    print(json.dumps(found | {"trials": len(search.trials), "failed": failed, "log": options.log}))
+    print(json.dumps(found | {"trials": len(search.trials), "failed": failed, "log": str(log)}))
+
+
+def _default_log(number: int) -> Path:
+    return Path("trials.jsonl" if number == 1 else f"trials_{number}.jsonl")
+
+
+def _latest_number() -> int:
+    """Of the default logs in the working folder, or 0."""
+    suffixes = [path.stem.removeprefix("trials_") for path in Path().glob("trials_*.jsonl")]
+    return max([int(_default_log(1).exists()), *map(int, filter(str.isdecimal, suffixes))])
+
+
+@contextmanager
+def _new_log() -> Iterator[Path]:
+    """The next default log. It is made at once, so that a search that starts at the same time takes another."""
+    for number in count(_latest_number() + 1):
+        with suppress(FileExistsError):
+            (path := _default_log(number)).touch(exist_ok=False)
+            break
+    try:
+        yield path
+    finally:
+        if path.exists() and path.read_bytes().count(b"\n") < 2:  # a log without trials would hide the one before
+            path.unlink()
 
 
 def _objective(name: str, keywords: dict[str, Any]) -> Objective:
@@ -63,7 +94,8 @@ def _parser() -> ArgumentParser:
     add("--objective_kwargs", **table, help="Keywords for a class.")
     add("--space", **table, help="Such as {rate: {low: 1e-5, high: 0.1, log: true}}. By default the objective's own.")
     add("--trials", type=Count, default=100, metavar="N", help="The budget, which includes the trials in the log.")
-    add("--log", default="trials.jsonl", metavar="FILE", help="Keeps the trials. A search that it holds continues.")
+    add("--log", metavar="FILE", help="Keeps the trials. By default trials.jsonl, then trials_2.jsonl and so on.")
+    add("--resume", action="store_true", help="Continue the search in --log, or in the latest default log.")
     add("--initial", **table, help="The first trial's settings.")
     add("--model", default="PPO", help="PPO, SAC, TD3, DDPG, or a subclass as module:Class.")
     add("--model_kwargs", **table, help="Its arguments.")

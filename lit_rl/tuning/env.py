@@ -40,7 +40,8 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         episode_length: Trials in an episode.
         reward: With "rank" a score is the squared share of the trials so far that were worse, whatever the losses'
             scale and sign. With "inverse" it is 1 / (1 + loss).
-        log: A file that keeps the trials. Steps get those that it holds without running them again.
+        log: A file that keeps the trials. One that already has some is refused, unless `resume` is set.
+        resume: Continue the search in `log`, if there is one. Steps get its trials without running them again.
         seed: With a trial's number, this seeds the global generators while the objective runs.
         name: Of the objective, which a log must match.
         on_trial: Called with each new trial and the best so far.
@@ -56,6 +57,7 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         episode_length: Count = 4,
         reward: Literal["rank", "inverse"] = "rank",
         log: str | os.PathLike[str] | None = None,
+        resume: bool = False,
         seed: Count = 0,
         name: str = "",
         on_trial: Callable[[Trial, Trial | None], None] | None = None,
@@ -70,7 +72,9 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         self.action_space = spaces.Box(-1, 1, (size,), np.float32)
         self.observation_space = spaces.Box(-1, 1, (2 * size + 2,), np.float32)
         ranges = {key: asdict(each) for key, each in self.space.ranges.items()}
-        self.log = None if log is None else Log(log, {"objective": name, "space": ranges})
+        if checks.choice("resume", resume, True, False) and log is None:
+            raise InputError("`resume` needs the `log` of the search to continue.")
+        self.log = None if log is None else Log(log, {"objective": name, "space": ranges}, resume)
         self.trials: list[Trial] = list(self.log.trials) if self.log else []
         """Every trial so far, logged ones included."""
         for trial in self.trials:

@@ -73,7 +73,7 @@ def tune(
         trials: The budget, which includes those in the log.
         algorithm: PPO, SAC, TD3, DDPG or a subclass.
         algorithm_kwargs: Its arguments, in place of `SETTINGS`.
-        options: `log`, `initial`, `seed` and the other keywords of `SearchEnv`.
+        options: `log`, `resume`, `initial`, `seed` and the other keywords of `SearchEnv`.
     """
     if not callable(objective):
         raise InputError(f"`objective` must be a function of the settings, not {objective!r}.")
@@ -82,14 +82,16 @@ def tune(
     )
     if defaults is None:
         raise InputError(f"`algorithm` must be PPO, SAC, TD3 or DDPG, not {algorithm!r}.")
+    if unknown := set(algorithm_kwargs or ()).difference(keywords(algorithm)):
+        raise InputError(f"{algorithm.__name__} has no argument `{min(unknown)}`.")
+    if "total_timesteps" in (algorithm_kwargs or ()):
+        raise InputError("A step is a trial, so give `trials` in place of the algorithm's `total_timesteps`.")
     options.setdefault("name", name_of(objective))
     space = getattr(objective, "space", {}) if space is None else space
     env = SearchEnv(objective, space, trials, **options)
     arguments = {key: value for key, value in defaults.items() if key in keywords(algorithm)}
     # The objective runs inside `fit`, and keeps the caller's threads.
     arguments |= {"total_timesteps": env.budget, "compile": False, "num_threads": torch.get_num_threads()}
-    if unknown := set(algorithm_kwargs or ()).difference(keywords(algorithm)):
-        raise InputError(f"{algorithm.__name__} has no argument `{min(unknown)}`.")
     with isolate_rng(), closing(_KeepSignals()) as signals, suppress(BudgetSpent):
         seed_globals(env.trial_seed)
         model = algorithm(**arguments | dict(algorithm_kwargs or {}))
@@ -101,7 +103,7 @@ def tune(
         if len(env.trials) < env.budget:
             trainer.fit(model, EnvDataModule(env, eval_episodes=0))
     if (best := env.best) is None:
-        advice = f" Once that is mended, remove {env.log.path}, which keeps these failures." if env.log else ""
+        advice = f" Once that is mended, start a new log: {env.log.path} keeps these failures." if env.log else ""
         raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}.{advice}")
     tested = (
         run(test, best.number, best.settings, env.trial_seed)

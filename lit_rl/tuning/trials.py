@@ -65,9 +65,9 @@ def name_of(objective: Any) -> str:
 
 
 class Log:
-    """JSON lines: what the search is, and then each trial as it ends."""
+    """JSON lines: what the search is, and then each trial as it ends. One with trials opens only to `resume`."""
 
-    def __init__(self, path: str | os.PathLike[str], search: Mapping[str, Any]) -> None:
+    def __init__(self, path: str | os.PathLike[str], search: Mapping[str, Any], resume: bool) -> None:
         self.path, header = Path(path), json.loads(json.dumps(search))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         content = self.path.read_bytes() if self.path.exists() else b""
@@ -75,6 +75,11 @@ class Log:
         records = [_record(line) for line in lines]
         if records and not (records[0] and records[0].keys() == header.keys()):
             raise InputError(f"{path} exists, but is no log of trials. Choose another file.")
+        if len(records) > 1 and not resume:
+            raise InputError(
+                f"{path} already holds the trials of a search. Continue it with `resume=True` (--resume) if the "
+                "objective is unchanged, or choose another file."
+            )
         for key in header if records else ():
             if records[0][key] != header[key]:
                 raise InputError(
@@ -98,9 +103,8 @@ class Log:
 
     def _trial(self, number: int, record: dict[str, Any]) -> Trial:
         loss = record.get("loss")
-        if record.keys() != set(Trial._fields) or not (
-            loss is None or (type(loss) in (int, float) and math.isfinite(loss))
-        ):
+        has_loss = loss is None or (type(loss) in (int, float) and math.isfinite(loss))
+        if not (record.keys() == set(Trial._fields) and has_loss and isinstance(record["settings"], dict)):
             raise InputError(f"{self.path}: the line of trial {number} is damaged. Mend it or remove it.")
         return Trial(**record)._replace(number=number)
 
