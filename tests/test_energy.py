@@ -197,8 +197,6 @@ def test_a_file_as_people_save_it_reads_the_same(texts, settings):
         ([text().replace("1203.5", "1203,5")], "line 3 has more values"),
         ([text().replace("03-13 01", "03-33 01")], "line 3.*not a date"),
         ([text().replace("03-14 00", "03-13 24")], "`stamps`"),
-        ([text().replace("load", "Load (MW)")], "`load_scale`"),
-        ([text().replace("price", "PriceEURperMWh")], "`price_scale`"),
         ([text(table().assign(local=TIMES))], "all hold times"),
         ([text().replace("pv", "load 2")], "Name its column"),
         ([text(table(pv=1, price=2))], "no column for the load"),

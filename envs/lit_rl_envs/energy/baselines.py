@@ -44,7 +44,7 @@ def optimum(grid: Grid, day: Day) -> tuple[Floats, Floats, float]:
 
     A mixed-integer programme, in which tangents stand for each quadratic cost.
     """
-    model, limit, power = _Programme(), grid.grid_limit, grid.battery_power
+    model, power = _Programme(), grid.battery_power
     before = np.eye(HOURS, k=-1)
     charge, discharge, charging = model.add(power), model.add(power), model.add(1, whole=True)
     model.limit({charge: 1, charging: -power}, high=0)
@@ -52,21 +52,10 @@ def optimum(grid: Grid, day: Day) -> tuple[Floats, Floats, float]:
     room = [(share - day.charge) * grid.capacity for share in (grid.min_charge, grid.max_charge)]
     model.limit({charge: np.tri(HOURS) * grid.efficiency, discharge: -np.tri(HOURS) / grid.efficiency}, *room)
 
-    # The grid takes all it can before any imbalance counts. That needs flags only at prices where it does not pay.
-    odd = (day.price < 0) | (day.price > grid.penalty)
-    most = np.abs(day.load - day.pv) + power + sum(unit.high for unit in grid.generators)
-    balance: dict[int, Any] = {charge: -1, discharge: 1}
-    flags = []
-    for sign, share in ((1, 1.0), (-1, grid.export_share)):
-        traded, excess = model.add(limit, sign * share * day.price), model.add(most, grid.penalty)
-        active, full = model.add(1, whole=odd), model.add(1, whole=odd)
-        model.limit({traded: 1, excess: 1, active: np.diag(-most - limit)}, high=0)
-        model.limit({excess: 1, full: np.diag(-most)}, high=0)
-        model.limit({traded: 1, full: -limit}, low=0)
-        balance |= {traded: sign, excess: sign}
-        flags.append(active)
-    model.limit(dict.fromkeys(flags, 1), high=1)
+    readings = [*zip(day.net_readings.T, day.price_readings.T, strict=True)]
+    trades = [_trade(model, grid, net, price, 1 / len(readings)) for net, price in readings]
 
+    supply: dict[int, Any] = {charge: -1, discharge: 1}
     outputs = []
     for unit in grid.generators:
         output, on, square = model.add(unit.high, unit.b), model.add(1, unit.c, True), model.add(np.inf, unit.a)
@@ -77,12 +66,31 @@ def optimum(grid: Grid, day: Day) -> tuple[Floats, Floats, float]:
         model.limit({output: np.eye(HOURS) - before}, low=-unit.ramp)
         for point in np.linspace(unit.low, unit.high, TANGENTS):
             model.limit({square: 1, output: -2 * point, on: point**2}, low=0)
-        balance[output] = 1
+        supply[output] = 1
         outputs.append((unit, output, on))
-    model.limit(balance, day.load - day.pv, day.load - day.pv)
+    for trade, (net, _) in zip(trades, readings, strict=True):
+        model.limit(supply | trade, net, net)
     values, bound = model.solve()
     found = [values[on].round() * values[output].clip(unit.low, unit.high) for unit, output, on in outputs]
     return values[charge] - values[discharge], np.array(found), bound
+
+
+def _trade(model: _Programme, grid: Grid, net: Floats, price: Floats, hours: float) -> dict[int, Any]:
+    """Add the exchange and the imbalance during one reading of each hour, and return their terms in its balance."""
+    # The grid takes all it can before any imbalance counts. That needs flags only at prices where it does not pay.
+    odd, limit = (price < 0) | (price > grid.penalty), grid.grid_limit
+    most = np.abs(net) + grid.battery_power + sum(unit.high for unit in grid.generators)
+    terms, flags = {}, []
+    for sign, share in ((1, 1.0), (-1, grid.export_share)):
+        traded, excess = model.add(limit, sign * share * price * hours), model.add(most, grid.penalty * hours)
+        active, full = model.add(1, whole=odd), model.add(1, whole=odd)
+        model.limit({traded: 1, excess: 1, active: np.diag(-most - limit)}, high=0)
+        model.limit({excess: 1, full: np.diag(-most)}, high=0)
+        model.limit({traded: 1, full: -limit}, low=0)
+        terms |= {traded: sign, excess: sign}
+        flags.append(active)
+    model.limit(dict.fromkeys(flags, 1), high=1)
+    return terms
 
 
 class _Programme:

@@ -1,6 +1,7 @@
 """Which days there are, and where their series come from."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,8 @@ import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import series, synthetic
+from lit_rl_envs.energy.columns import NAMES
+from lit_rl_envs.energy.format import Format
 from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.energy.synthetic import Dates
 from lit_rl_envs.reading import Floats
@@ -20,16 +23,34 @@ LAST_TRAINING_DAY = 19
 class Calendar:
     """Files are read on first use, so that solving other days needs none of them. What they lack is generated."""
 
-    sources: Sequence[tuple[Path, str | None]]
-    form: series.Format
+    sources: series.Sources
+    form: Format
     fill_in: bool
+    recalled: Mapping[str, str] | None = None
+    """A checkpoint's record of `references`."""
 
     @cached_property
-    def measured(self) -> dict[str, series.Days]:
+    def _read(self) -> series.Measured:
         found = series.read(self.sources, self.form)
         if any(only is None for _, only in self.sources):  # or a header that is not understood would go unnoticed
-            self._lacking(found)
+            self._lacking(found.days)
         return found
+
+    @property
+    def measured(self) -> dict[str, series.Days]:
+        return self._read.days
+
+    @property
+    def references(self) -> Mapping[str, str]:
+        """For each series of the training files, the header whose unit its scale belongs to."""
+        if self.recalled is not None:
+            return self.recalled
+        is_needed = any(self.form.scales.values()) and all(path.exists() for path, _ in self.sources)
+        return self._read.references if is_needed or "_read" in vars(self) else {}
+
+    @cached_property
+    def _readings_a_day(self) -> int:
+        return _finest(day for days in self.measured.values() for day in days.values())
 
     @cached_property
     def _dates(self) -> Dates:
@@ -47,21 +68,21 @@ class Calendar:
         return chosen
 
     def values(self, dates: Dates, rng: np.random.Generator) -> dict[str, Floats]:
-        """[B, 24] of each series."""
-        return {name: self._series(name, self.measured, dates, rng) for name in series.NAMES}
+        """[B, 24 K] of each series, with as many readings an hour as the finest file needs."""
+        return {name: self._series(name, self.measured, dates, rng, self._readings_a_day) for name in NAMES}
 
     def to_solve(self, paths: Sequence[Path]) -> dict[str, dict[str, Floats]]:
-        """The series of each whole day in other files."""
-        found = series.read([(path, None) for path in paths], self.form)
+        """The [24 K] readings of each series on each whole day in other files."""
+        found = series.read([(path, None) for path in paths], self.form, self.references).days
         found |= {name: self.measured[name] for name in self._lacking(found) if name in self.measured}
         days = {}
         for date in series.common_dates(found):
-            rng = np.random.default_rng(abs(date.astype(int)))
-            days[str(date)] = {name: self._series(name, found, np.array([date]), rng)[0] for name in series.NAMES}
+            rng, count = np.random.default_rng(abs(date.astype(int))), _finest(each[date] for each in found.values())
+            days[str(date)] = {name: self._series(name, found, np.array([date]), rng, count)[0] for name in NAMES}
         return days
 
     def _lacking(self, found: Mapping[str, series.Days]) -> list[str]:
-        lacking = [name for name in series.NAMES if name not in found and self.form.scales[name] != 0]
+        lacking = [name for name in NAMES if name not in found and self.form.scales[name] != 0]
         if lacking and not self.fill_in:
             raise InputError(
                 f"The files have no column for the {' or '.join(lacking)}. Add one, name it in `columns`, set its "
@@ -69,8 +90,17 @@ class Calendar:
             )
         return lacking
 
-    def _series(self, name: str, found: Mapping[str, series.Days], dates: Dates, rng: np.random.Generator) -> Floats:
+    def _series(
+        self, name: str, found: Mapping[str, series.Days], dates: Dates, rng: np.random.Generator, count: int
+    ) -> Floats:
+        """[B, count] A coarser reading is repeated."""
         if name in found:
-            return np.array([found[name][date] for date in dates])
+            return np.array([(day := found[name][date]).repeat(count // len(day)) for date in dates])
         scale = self.form.scales[name]
-        return synthetic.SERIES[name](dates, rng).reshape(-1, HOURS) * (1.0 if scale is None else scale)
+        hourly = synthetic.SERIES[name](dates, rng).reshape(-1, HOURS) * (1.0 if scale is None else scale)
+        return hourly.repeat(count // HOURS, 1)
+
+
+def _finest(days: Iterable[Floats]) -> int:
+    """The fewest readings a day in which each of these days can be given."""
+    return math.lcm(HOURS, *set(map(len, days)))

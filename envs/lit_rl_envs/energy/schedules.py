@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -19,24 +19,44 @@ SLACK = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Day:
-    """[24] kW and prices, and the battery's charge at midnight as a share of its capacity."""
+    """[24] mean kW and prices, and the battery's charge at midnight as a share of its capacity."""
 
     load: Floats
     pv: Floats
     price: Floats
     charge: float
+    net_readings: Floats
+    """[24, K] The load less the PV, at the files' own resolution."""
+    price_readings: Floats
+    """[24, K]"""
+
+    @classmethod
+    def of(cls, readings: Mapping[str, Floats], charge: float) -> Self:
+        """From [24 K] readings of each series."""
+        load, pv, price = (readings[name].reshape(HOURS, -1) for name in ("load", "pv", "price"))
+        return cls(load.mean(1), pv.mean(1), price.mean(1), charge, load - pv, price)
+
+
+def balance(grid: Grid, day: Day, schedule: Mapping[str, Any]) -> tuple[Floats, Floats]:
+    """[24, K] kW from the grid and of imbalance. The battery and the generators hold their power for a whole hour."""
+    residual = day.net_readings + (np.array(schedule["battery"]) - np.sum(schedule["generators"], 0))[:, None]
+    exchange = residual.clip(-grid.grid_limit, grid.grid_limit)
+    return exchange, residual - exchange
+
+
+def unbalanced_kwh(grid: Grid, day: Day, schedule: Mapping[str, Any]) -> float:
+    return float(np.abs(balance(grid, day, schedule)[1]).mean(1).sum())
 
 
 def settle(grid: Grid, day: Day, battery: Floats, outputs: Floats) -> dict[str, Any]:
-    """The whole schedule that [24] kW into the battery and [generators, 24] kW of output lead to."""
-    residual = day.load - day.pv + battery - outputs.sum(0)
-    exchange = residual.clip(-grid.grid_limit, grid.grid_limit)
+    """The whole schedule that [24] kW into the battery and [generators, 24] kW of output lead to, as hourly means."""
+    exchange, imbalance = balance(grid, day, {"battery": battery, "generators": outputs})
     stored = np.where(battery > 0, battery * grid.efficiency, battery / grid.efficiency).cumsum()
     parts = {
         "battery": battery,
         "generators": outputs,
-        "grid": exchange,
-        "imbalance": residual - exchange,
+        "grid": exchange.mean(1),
+        "imbalance": imbalance.mean(1),
         "charge": day.charge + stored / grid.capacity,
     }
     return {key: (part.round(6) + 0.0).tolist() for key, part in parts.items()}
@@ -47,18 +67,19 @@ def cost(grid: Grid, day: Day, schedule: Mapping[str, Any]) -> float:
     battery, outputs = np.array(schedule["battery"], float), np.array(schedule["generators"], float)
     if battery.shape != (HOURS,) or outputs.shape != (len(grid.generators), HOURS):
         raise InputError(f"A schedule needs {HOURS} values for the battery and for each generator.")
-    settled = {key: np.array(part) for key, part in settle(grid, day, battery, outputs).items()}
+    charge = np.array(settle(grid, day, battery, outputs)["charge"])
     _within("The battery's power", battery, -grid.battery_power, grid.battery_power)
     limits = grid.min_charge * grid.capacity, grid.max_charge * grid.capacity
-    _within("The battery's energy", settled["charge"] * grid.capacity, *limits, 1e-6 * grid.capacity)
+    _within("The battery's energy", charge * grid.capacity, *limits, 1e-6 * grid.capacity)
     total = 0.0
     for number, (unit, power) in enumerate(zip(grid.generators, outputs, strict=True), 1):
         on, before = power != 0, np.append(0.0, power[:-1])
         _within(f"Generator {number}'s output", power, unit.low * on, unit.high)
         _within(f"Generator {number}'s ramp", power, before - unit.ramp, np.maximum(before + unit.ramp, unit.low))
         total += (unit.a * power**2 + unit.b * power + unit.c * on).sum()
-    traded = np.where(settled["grid"] > 0, 1.0, grid.export_share) * settled["grid"]
-    return float(total + traded @ day.price + grid.penalty * np.abs(settled["imbalance"]).sum())
+    exchange = balance(grid, day, schedule)[0]
+    bill = (np.where(exchange > 0, 1.0, grid.export_share) * exchange * day.price_readings).mean(1).sum()
+    return float(total + bill + grid.penalty * unbalanced_kwh(grid, day, schedule))
 
 
 def _within(what: str, values: Floats, low: Any, high: Any, slack: float = 0.0) -> None:

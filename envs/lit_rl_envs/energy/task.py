@@ -16,11 +16,13 @@ from lit_rl_datamodules import InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks import Batch, Rule
 from lit_rl_envs.energy import baselines, schedules
+from lit_rl_envs.energy.columns import NAMES
 from lit_rl_envs.energy.days import Calendar
+from lit_rl_envs.energy.format import Format
 from lit_rl_envs.energy.grid import GENERATORS, HOURS, MAX_GENERATORS, Generator, Grid
 from lit_rl_envs.energy.schedules import Day
-from lit_rl_envs.energy.series import NAMES, Format
-from lit_rl_envs.plane import features
+from lit_rl_envs.energy.units import unit_of
+from lit_rl_envs.plane import features, pick
 from lit_rl_envs.reading import Floats
 
 if TYPE_CHECKING:
@@ -39,12 +41,15 @@ class EnergyDispatch(TensorTask):
         load: A CSV file of the load alone. Without `series`, one that has no file is generated.
         pv: Likewise.
         price: Likewise.
-        load_scale: What turns the load into kW (or kWh, for `readings` of energy).
+        load_scale: What turns the load into kW (or kWh, for `readings` of energy). By default a header's unit decides.
         pv_scale: Likewise. 0 stands for no PV.
         price_scale: What turns prices into the generators' currency for a kWh.
+        units: For `load`, `pv` and `price`, the unit that its scale is for and that a header without one has, such as
+            "MW" or "EUR/MWh". By default that of the training files. A column in another unit is converted to it.
         price_floor: Lower prices are raised to this, after scaling.
         columns: The header of each of `time`, `load`, `pv` and `price` whose name does not tell.
-        readings: Whether values finer than hourly are averaged or summed. By default summed if the header has "Wh".
+        ignore_columns: Headers of columns to go without. Any other unknown column is refused.
+        readings: Whether values finer than hourly are power or energy, where no unit says so. By default power.
         stamps: Whether a time marks the start or the end of its reading.
         timezone: Where the site is, such as "Europe/Berlin". Times with a UTC offset are converted to it.
         day_first: Whether 01/02/2024 is in February. Needed only where a file does not show it.
@@ -75,8 +80,10 @@ class EnergyDispatch(TensorTask):
         load_scale: float | None = None,
         pv_scale: float | None = None,
         price_scale: float | None = None,
+        units: dict[str, str] | None = None,
         price_floor: float | None = None,
         columns: dict[str, str] | None = None,
+        ignore_columns: str | Sequence[str] = (),
         readings: Literal["power", "energy"] | None = None,
         stamps: Literal["start", "end"] = "start",
         timezone: str | None = None,
@@ -100,13 +107,18 @@ class EnergyDispatch(TensorTask):
         scales = {"load": load_scale, "pv": pv_scale, "price": price_scale}
         if timezone is not None and timezone not in zoneinfo.available_timezones():
             raise InputError(f"`timezone` must be a name such as 'Europe/Berlin', not {timezone!r}.")
+        for name, unit in (units or {}).items():
+            if not unit_of(checks.choice("a key of units", name, *NAMES), str(unit)):
+                raise InputError(f"`units` must be such as kW, MWh or EUR/MWh, not {unit!r}.")
         form = Format(
             {name: scale and checks.number(f"{name}_scale", scale, -math.inf) for name, scale in scales.items()},
+            dict(units or {}),
             price_floor and checks.number("price_floor", price_floor, -math.inf),
             {
                 checks.choice("a key of columns", name, "time", *NAMES): str(header)
                 for name, header in (columns or {}).items()
             },
+            [*map(str, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)],
             checks.choice("readings", readings, None, "power", "energy"),
             checks.choice("stamps", stamps, "start", "end"),
             timezone,
@@ -119,10 +131,10 @@ class EnergyDispatch(TensorTask):
         self.days = checks.choice("days", days, "auto", "training", "evaluation", "all")
         self.horizon = checks.count("horizon", horizon, 0, HOURS - 1)
         self.forecast_error = checks.number("forecast_error", forecast_error)
-        units = GENERATORS if generators is None else tuple(map(Generator.of, generators))
-        checks.count("the number of generators", len(units), high=MAX_GENERATORS)
+        plants = GENERATORS if generators is None else tuple(map(Generator.of, generators))
+        checks.count("the number of generators", len(plants), high=MAX_GENERATORS)
         self.grid = Grid(
-            units,
+            plants,
             checks.number("capacity", capacity, 1e-3),
             checks.number("battery_power", battery_power),
             checks.number("min_charge", min_charge, high=1),
@@ -135,24 +147,39 @@ class EnergyDispatch(TensorTask):
         if initial_charge is not None:
             checks.number("initial_charge", initial_charge, min_charge, max_charge)
         self.charges = (min_charge, max_charge) if initial_charge is None else (initial_charge, initial_charge)
-        self.action_space = spaces.Box(-1, 1, (1 + len(units),), np.float32)
-        self.observation_space = features(7 + 2 * len(units) + 2 * self.horizon)
+        self.action_space = spaces.Box(-1, 1, (1 + len(plants),), np.float32)
+        self.observation_space = features(7 + 2 * len(plants) + 2 * self.horizon)
 
     def held_out(self) -> Self:
         other = copy.copy(self)
         other.days = "evaluation" if self.days == "auto" else self.days
         return other
 
+    def notes(self) -> dict[str, Any]:
+        """The header of each series in the training files, and the scale that was chosen for its unit."""
+        scales = self.calendar.form.scales
+        return {name: {"header": header, "scale": scales[name]} for name, header in self.calendar.references.items()}
+
+    def recall(self, notes: dict[str, Any]) -> None:
+        """A scale that has been changed since training is meant for the files to solve."""
+        scales = self.calendar.form.scales
+        kept = [name for name in NAMES if name in notes and notes[name]["scale"] == scales[name]]
+        self.calendar.recalled = {name: notes[name]["header"] for name in kept}
+
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
         dates = rng.choice(self.calendar.dates("training" if self.days == "auto" else self.days), count)
         return self._instance(self.calendar.values(dates, rng), rng.uniform(*self.charges, count), rng)
 
     def _instance(self, values: dict[str, Floats], charge: Floats, rng: np.random.Generator) -> Batch:
-        load, pv = values["load"], values["pv"]
+        """From [B, 24 K] readings. The policy sees hourly means, and with K > 1 the readings decide the cost."""
+        readings = {name: part.reshape(len(part), HOURS, -1) for name, part in values.items()}
+        load, pv, price = (readings[name].mean(2) for name in NAMES)
         errors = 1 + self.forecast_error * rng.standard_normal((2, *load.shape))
-        ahead = {"net": load - pv, "forecast": load * errors[0] - pv * errors[1], "price": values["price"]}
+        ahead = {"net": load - pv, "forecast": load * errors[0] - pv * errors[1], "price": price}
         arrays = {key: np.pad(part, ((0, 0), (0, 1 + self.horizon))) for key, part in ahead.items()}
         arrays |= {"charge": charge, "demand": np.abs(load).sum(1)}
+        if readings["load"].shape[2] > 1:
+            arrays |= {"net_readings": readings["load"] - readings["pv"], "price_readings": readings["price"]}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
     def reset(self, instance: Batch) -> Batch:
@@ -163,19 +190,20 @@ class EnergyDispatch(TensorTask):
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
         grid, action = self.grid, action.to(state["charge"].dtype).clamp(-1, 1)
-        net, price = (_now(instance[key], state) for key in ("net", "price"))
         a, b, c, low, high, ramp = self._units(action)
         target = state["outputs"] + action[:, 1:] * ramp
         outputs = torch.where(target > 0, target.clamp(low, high), 0.0)
         battery = (action[:, 0] * grid.battery_power).clamp(*self._battery_range(state))
         stored = torch.where(battery > 0, battery * grid.efficiency, battery / grid.efficiency)
-        residual = net + battery - outputs.sum(1)
-        exchange = residual.clamp(-grid.grid_limit, grid.grid_limit)
-        imbalance = (residual - exchange).abs()
         fuel = torch.where(outputs > 0, (a * outputs + b) * outputs + c, 0.0).sum(1)
-        cost = (
-            fuel + price * torch.where(exchange > 0, exchange, exchange * grid.export_share) + grid.penalty * imbalance
-        )
+        if "net_readings" in instance:
+            net, price = (pick(instance[key], state["hour"]) for key in ("net_readings", "price_readings"))
+            residual = net + (battery - outputs.sum(1)).unsqueeze(1)
+            bill, imbalance = (part.mean(1) for part in self._trade(residual, price))
+        else:
+            net, price = (_now(instance[key], state) for key in ("net", "price"))
+            bill, imbalance = self._trade(net + battery - outputs.sum(1), price)
+        cost = fuel + bill + grid.penalty * imbalance
         stepped = {
             "hour": state["hour"] + 1,
             "charge": state["charge"] + stored / grid.capacity,
@@ -185,6 +213,13 @@ class EnergyDispatch(TensorTask):
             "imbalance": state["imbalance"] + imbalance,
         }
         return stepped, -cost / REWARD_UNIT, stepped["hour"] == HOURS
+
+    def _trade(self, residual: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
+        """What the grid charges an hour for the kW that the site still needs, and the kW that stay unbalanced."""
+        exchange = residual.clamp(-self.grid.grid_limit, self.grid.grid_limit)
+        return price * torch.where(exchange > 0, exchange, exchange * self.grid.export_share), (
+            residual - exchange
+        ).abs()
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
         """Powers are in units of the generators' mean ramp, and prices in those of the cheapest one's kWh."""
@@ -237,7 +272,7 @@ class EnergyDispatch(TensorTask):
         charge, problems = sum(self.charges) / 2, []
         for date, values in self.calendar.to_solve(paths).items():
             rows, rng = {name: part[None] for name, part in values.items()}, np.random.default_rng([*date.encode()])
-            problems.append(Problem(date, self._instance(rows, np.array([charge]), rng), Day(**values, charge=charge)))
+            problems.append(Problem(date, self._instance(rows, np.array([charge]), rng), Day.of(values, charge)))
         return problems
 
     def solution(self, problem: Problem, actions: Tensor) -> dict[str, Any]:
@@ -263,7 +298,7 @@ class EnergyDispatch(TensorTask):
         return self.solution(problem, torch.stack(actions))
 
     def details(self, problem: Problem, solution: Any) -> dict[str, float]:
-        unbalanced = float(np.abs(solution["imbalance"]).sum())
+        unbalanced = schedules.unbalanced_kwh(self.grid, problem.source, solution)
         return {"optimum_cost": self.check(problem, self.optimum(problem)), "unbalanced_kwh": round(unbalanced, 3)}
 
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
