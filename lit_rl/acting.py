@@ -28,8 +28,6 @@ SMALL_INSTANCE = 32
 """Up to this many numbers, it pays to draw a spare instance for every step, in case an episode ends there."""
 MAX_CHANGES = 6
 """Each change of a task may compile its steps again. The count is saved, so a resumed run gives up as soon."""
-SCAN_COMPILES = torch.__version__ >= "2.13"
-"""PyTorch 2.11 cannot write the loop as C++, so there each step is a call."""
 _NOISE_BLOCK = 2**20
 """How many random numbers are drawn at once, at most."""
 
@@ -68,6 +66,8 @@ class Acting:
 
     def collect(self, n_steps: int, generator: torch.Generator) -> Rollout:
         """Continue the running episodes for `n_steps` steps of each environment."""
+        if self._policy.training:  # a callback has switched it, but the policy that acts must be the one that learns
+            self._policy.eval()
         if self._fuses() and self._restarts_inside() and (rollout := self._whole_rollout(n_steps, generator)):
             return rollout
         noise = (step for block in self._noise(n_steps, generator) for step in writable(block))
@@ -84,8 +84,7 @@ class Acting:
             inputs = torch.cat([*self._noise(n_steps, generator)]), spares
             with self._collector.plain_modes(), torch.no_grad():
                 # A GPU would wait at each pass of a compiled loop. It replays a CUDA graph for each step.
-                scans = SCAN_COMPILES and self._policy.anchor.is_cpu
-                played = (self._fused_scan if scans else self._loop)(envs.running(), inputs)
+                played = (self._fused_scan if self._policy.anchor.is_cpu else self._loop)(envs.running(), inputs)
         except Exception as error:
             self._compiler.give_up(f"a whole rollout failed ({error!r})")
         if played is None:

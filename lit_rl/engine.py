@@ -21,8 +21,9 @@ from torch import Tensor, nn
 
 from lit_rl import internals
 from lit_rl.compiler import Compiler
+from lit_rl.gradients import FlatLayout, Gradients, Missing, align_state, dense, missing_of
 from lit_rl.networks.layers import is_built_in
-from lit_rl.networks.modes import _frozen as frozen
+from lit_rl.networks.modes import TrainingMode
 from lit_rl.traced_adam import TracedAdam
 from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Tree, tree_map
@@ -30,19 +31,8 @@ from lit_rl_datamodules.spaces import Tree, tree_map
 type Stats = dict[str, Tensor]
 type Loss = Callable[..., tuple[Tensor, Stats]]
 """Returns the scalar to minimise, and scalars to log."""
-
-_MODELESS = (
-    nn.Linear,
-    nn.Conv2d,
-    nn.ReLU,
-    nn.Tanh,
-    nn.LayerNorm,
-    nn.Identity,
-    nn.Flatten,
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ParameterList,
-)
+type Unapplied = tuple[Tensor | None, Missing, Stats]
+"""The result of a fused step. If it has left the step to the optimiser, the clipped gradient comes first."""
 
 
 class Clip(NamedTuple):
@@ -88,14 +78,6 @@ class Update:
     def prepare(self) -> None:
         """Take in what may have changed since the last cycle: frozen parameters, layers and hooks."""
         inner = self.optimizer.optimizer
-        self._clips = [
-            clip._replace(parameters=parameters)
-            for clip in self._all_clips
-            if (parameters := [parameter for parameter in clip.parameters if parameter.requires_grad])
-        ]
-        self._parameters = [parameter for clip in self._clips for parameter in clip.parameters]
-        self._sizes = [parameter.numel() for parameter in self._parameters]
-        self._spans = [sum(parameter.numel() for parameter in clip.parameters) for clip in self._clips]
         self.watches_backward = (
             self._hooked("on_before_backward", "on_after_backward")
             or is_overridden("backward", self.module)
@@ -104,8 +86,23 @@ class Update:
         if self.watches_backward:
             self.compiler.give_up("a hook watches the backward pass")
         watches_step = self._hooked("on_before_optimizer_step") or internals.has_step_hooks(inner)
+        # Only a hook could tell if the built-in layers stayed in evaluation mode, as by calling `predict`.
+        self._training = TrainingMode(self._trains, whole=watches_step or self.watches_backward)
+        with self._training:  # a user's `train` may freeze or thaw parameters
+            self._clips = [
+                clip._replace(parameters=parameters)
+                for clip in self._all_clips
+                if (parameters := [parameter for parameter in clip.parameters if parameter.requires_grad])
+            ]
+        self._parameters = [parameter for clip in self._clips for parameter in clip.parameters]
+        self._layout = FlatLayout(self._parameters, self._world_size)
+        sizes = iter(self._layout.sizes)
+        self._spans = [sum(islice(sizes, len(clip.parameters))) for clip in self._clips]
+        self._wants_sparse = isinstance(inner, torch.optim.SparseAdam)
+        align_state(inner)
         self._fuses = (
             type(inner) is torch.optim.Adam
+            and not any(parameter.is_complex() for parameter in self._parameters)
             and self._scaler is None
             and not watches_step
             and not any(group["amsgrad"] for group in inner.param_groups)
@@ -113,7 +110,6 @@ class Update:
         # Freezing a parameter, or loading or clearing the optimiser's state, ends a binding.
         if not self._fuses or [*map(id, self._bound)] != [*map(id, self._moments())]:
             self._adam = []
-        self._moody = [layer for network in self._trains for layer in network.modules() if _minds_mode(layer)]
         # Where none of a user's code runs between two updates, nothing that a graph was traced from can change.
         self.compiler.recheck(trusted=self.compiler.active and not watches_step and is_built_in(self.module))
 
@@ -126,23 +122,16 @@ class Update:
 
         If `unless(statistics)` is true on any rank, no rank steps and the result is empty.
         """
-        return self._in_training_mode(self._step, inputs, unless)
+        with self._training:
+            return self._step(inputs, unless)
 
     def in_chunks(self, chunks: Iterable[tuple[float, Sequence[Any]]]) -> Stats:
         """One step on the sum of `share * loss(*inputs)` over pairs of these, which are drawn one at a time.
 
         Gradients also flow through the inputs, to the parameters that they were computed from.
         """
-        return self._in_training_mode(self._step_on_chunks, chunks)
-
-    def _in_training_mode(self, step: Callable[..., Stats], *arguments: Any) -> Stats:
-        for layer in self._moody:
-            layer.training = True
-        try:
-            return step(*arguments)
-        finally:
-            for layer in self._moody:
-                layer.training = False
+        with self._training:
+            return self._step_on_chunks(chunks)
 
     def _step(self, inputs: Sequence[Any], unless: Callable[[Stats], Tensor] | None) -> Stats:
         if not self._parameters:  # all are frozen
@@ -151,14 +140,15 @@ class Update:
         if fused and alone and unless is None:
             return self._with_adam(*inputs)
         scale = self._scale()
-        flat, stats = self._compiled_gradients(scale, *inputs)
+        flat, missing, stats = self._compiled_gradients(scale, *inputs)
         if unless is not None and sum_over_ranks(unless(stats).int()):
             return {}
         if not alone:
-            if fused:
-                return stats | self._with_adam(sum_over_ranks(flat))
-            flat = self._clip_flat(sum_over_ranks(flat) / self._world_size, scale, stats)
-        return self._with_optimizer(flat, stats)
+            flat, missing = self._layout.total(flat, missing)
+            if fused and not missing:
+                return stats | self._with_adam(flat)
+            flat = self._clip_flat(flat / self._world_size, scale, stats)
+        return self._with_optimizer(flat, missing, stats)
 
     def _step_on_chunks(self, chunks: Iterable[tuple[float, Sequence[Any]]]) -> Stats:
         if not self._parameters:
@@ -168,21 +158,26 @@ class Update:
         for share, inputs in chunks:
             loss, stats = self._compiled_loss(*inputs)
             total = {name: total.get(name, 0) + share * value for name, value in stats.items()}
-            if self.watches_backward:
+            if loss.requires_grad and self.watches_backward:
                 self._backward(share * loss)
             elif loss.requires_grad:
                 (loss * (share if scale is None else share * scale)).backward()
-        flat = sum_over_ranks(_flatten(self._accumulated())) / self._world_size
-        return self._with_optimizer(self._clip_flat(flat, scale, total), total)
+        gradients = self._accumulated()
+        flat, missing = self._layout.total(self._layout.flatten(gradients), missing_of(gradients))
+        return self._with_optimizer(self._clip_flat(flat / self._world_size, scale, total), missing, total)
 
     def _scale(self) -> Tensor | None:
         return None if self._scaler is None else self._scaler.scale(torch.ones((), device=self.module.device))
 
-    def _with_optimizer(self, flat: Tensor, stats: Stats) -> Stats:
+    def _with_optimizer(self, flat: Tensor, missing: Missing, stats: Stats) -> Stats:
+        """A parameter without a gradient is left alone: it does not decay, and its moments stand still."""
         self._adam = []  # which counts steps for itself
-        for parameter, gradient in zip(self._parameters, self._unflatten(flat), strict=True):
-            parameter.grad = gradient
-        self.optimizer.step()
+        for parameter, gradient in zip(self._parameters, self._layout.unflatten(flat), strict=True):
+            parameter.grad = gradient.to_sparse(1) if self._wants_sparse else gradient
+        for place in missing:
+            self._parameters[place].grad = None
+        if len(missing) < len(self._parameters):
+            self.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
         return stats
@@ -194,7 +189,11 @@ class Update:
             self.compiler.recheck()
         for part in self._adam:
             part.advance()
-        stats: Stats = self._compiled_step(*inputs)
+        stats: Stats
+        flat, missing, stats = self._compiled_step(*inputs)
+        if flat is not None:
+            self._fuses = False  # for this cycle
+            return self._with_optimizer(flat, missing, stats)
         for part in self._adam:
             part.commit()
         internals.count_optimizer_step(self._trainer)
@@ -206,27 +205,32 @@ class Update:
         loss, stats = self.loss(*inputs)
         return loss, {name: value.detach() for name, value in stats.items()}
 
-    def _fused_step(self, *inputs: Any) -> Stats:
+    def _fused_step(self, *inputs: Any) -> Unapplied:
+        """It steps only if every parameter has a gradient, because `TracedAdam` counts their steps together."""
         gradients, stats = self._gradients(None, inputs)
-        return self._clip_and_step(gradients, stats)
+        if missing := missing_of(gradients):
+            return self._clip_flat(self._layout.flatten(gradients), None, stats), missing, stats
+        return None, (), self._clip_and_step([gradient for gradient in gradients if gradient is not None], stats)
 
-    def _step_on_sum(self, flat: Tensor) -> Stats:
-        return self._clip_and_step(self._unflatten(flat / self._world_size), {})
+    def _step_on_sum(self, flat: Tensor) -> Unapplied:
+        return None, (), self._clip_and_step(self._layout.unflatten(flat / self._world_size), {})
 
-    def _flat_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Stats]:
+    def _flat_gradient(self, scale: Tensor | None, *inputs: Any) -> tuple[Tensor, Missing, Stats]:
         """The gradient times `scale`. With one rank it is clipped already."""
         gradients, stats = self._gradients(scale, inputs)
-        flat = _flatten(gradients)
-        return self._clip_flat(flat, scale, stats) if self._world_size == 1 else flat, stats
+        flat = self._layout.flatten(gradients)
+        return self._clip_flat(flat, scale, stats) if self._world_size == 1 else flat, missing_of(gradients), stats
 
-    def _gradients(self, scale: Tensor | None, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Stats]:
+    def _gradients(self, scale: Tensor | None, inputs: Sequence[Any]) -> tuple[Gradients, Stats]:
         loss, stats = self._loss(*inputs)
+        if not loss.requires_grad:
+            return [None] * len(self._parameters), stats
         if self.watches_backward:
             self.optimizer.zero_grad()
             self._backward(loss)
             return self._accumulated(), stats
         scaled = loss if scale is None else loss * scale
-        return torch.autograd.grad(scaled, self._parameters, allow_unused=True, materialize_grads=True), stats
+        return dense(torch.autograd.grad(scaled, self._parameters, allow_unused=True)), stats
 
     def _backward(self, loss: Tensor) -> None:
         """Add to the gradients by way of Lightning, which calls the hooks. Stock DDP's own averaging is kept out."""
@@ -234,8 +238,8 @@ class Update:
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             self.module.manual_backward(loss, inputs=self._parameters)
 
-    def _accumulated(self) -> list[Tensor]:
-        return [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+    def _accumulated(self) -> Gradients:
+        return dense([parameter.grad for parameter in self._parameters])
 
     def _clip_and_step(self, gradients: Sequence[Tensor], stats: Stats) -> Stats:
         remaining = iter(gradients)
@@ -249,9 +253,6 @@ class Update:
             return _clip(self._clips[0], [flat], scale, stats)[0]
         parts = zip(self._clips, flat.split(self._spans), strict=True)
         return torch.cat([_clip(clip, [part], scale, stats)[0] for clip, part in parts])
-
-    def _unflatten(self, flat: Tensor) -> list[Tensor]:
-        return [part.view_as(p) for part, p in zip(flat.split(self._sizes), self._parameters, strict=True)]
 
     def _hooked(self, *hooks: str) -> bool:
         owners = [self.module, *self._trainer.callbacks]  # type: ignore[attr-defined]
@@ -269,10 +270,6 @@ def shared(computed: Tree) -> Iterator[Tree]:
         torch.autograd.backward(*zip(*pairs, strict=True))
 
 
-def _flatten(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat([part.reshape(-1) for part in parts])
-
-
 def _clip(clip: Clip, parts: list[Tensor], scale: Tensor | None, stats: Stats) -> list[Tensor]:
     """Limit the joint norm that `parts` have once they are divided by `scale`, and note it in `stats`."""
     norms = [torch.linalg.vector_norm(part if scale is None else part / scale) for part in parts]
@@ -281,9 +278,3 @@ def _clip(clip: Clip, parts: list[Tensor], scale: Tensor | None, stats: Stats) -
         return parts
     factor = (clip.max_norm / (norm + 1e-6)).clamp(max=1)
     return [part * factor for part in parts]
-
-
-def _minds_mode(layer: nn.Module) -> bool:
-    """Whether training mode may change a layer. Switching the built-in ones would only cost time."""
-    plain = type(layer) in _MODELESS or type(layer).__module__.startswith("lit_rl.")
-    return not plain and not (getattr(layer, "track_running_stats", False) and frozen(layer))

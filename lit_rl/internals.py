@@ -79,11 +79,6 @@ def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
     saver._last_global_step_saved = trainer.global_step if saved else -1
 
 
-def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], share: float) -> None:
-    """`lerp_` on each tensor, in one call."""
-    torch._foreach_lerp_(tensors, ends, share)
-
-
 def mark_static(*tensors: torch.Tensor) -> None:
     """Promise that these stay where they are, so that a CUDA graph may change them in place."""
     for tensor in tensors:
@@ -153,22 +148,11 @@ class _Decompositions(dict[Any, Any]):
         return type(self), (self._forms,)
 
 
-def _keep_order_of_writes() -> None:
-    """Mend a fault of Inductor before PyTorch 2.14, for the whole process, since a backward pass compiles later.
-
-    When it reshapes a loop to fuse it, it forgets which writes in place the loop waits for. Code that reads the result
-    of a `scatter` may then run before it, and silently get the old values.
-    """
-    from torch._inductor.dependencies import StarDep, WeakDep
-    from torch._inductor.scheduler import SchedulerNode
-    from torch.utils._ordered_set import OrderedSet
-
-    def reshape(node: Any, *args: Any, **kwargs: Any) -> None:
-        waits = OrderedSet(read for read in node.read_writes.reads if isinstance(read, StarDep | WeakDep))
-        node._compute_attrs(*args, **kwargs)
-        node.set_read_writes(node.read_writes.with_read(waits).rename(node.mutation_renames))
-
-    SchedulerNode.recompute_size_and_body = reshape  # type: ignore[method-assign,assignment]
+def _differentiates_a_loop(graph: torch.fx.GraphModule) -> bool:
+    """Whether a gradient can flow through a `scan` in it, or in a graph inside it."""
+    nodes = (node for part in graph.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes)
+    results = (node.meta["example_value"] for node in nodes if node.target is torch.ops.higher_order.scan)
+    return any(tensor.requires_grad for result in results for tensor in result if isinstance(tensor, torch.Tensor))
 
 
 def compile_graph(
@@ -178,13 +162,13 @@ def compile_graph(
 
     Inductor takes `options`, and `forms` of some operators. It reuses only what it cached for the same `version`.
     """
+    if _differentiates_a_loop(graph):
+        raise NotImplementedError("the compiler gives wrong results for a `scan` with a backward pass")
     compile: Any = torch._dynamo.lookup_backend(backend)
     if backend != "inductor":
         return compile(graph, examples)
-    if torch.__version__ < "2.14":
-        _keep_order_of_writes()
-    # This option joins the keys of backward graphs too, unlike `cache_key_tag`. PyTorch 2.11 leaves out the threads.
-    option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": f"{version} {torch.get_num_threads()}"}
+    # This option joins the keys of backward graphs too, unlike `cache_key_tag`.
+    option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": version}
     options = options | {option: getattr(torch._inductor.config, option) | tag}
     return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
 

@@ -1,12 +1,14 @@
 """Optimisers whose rates follow schedules."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from torch import nn, optim
 
+from lit_rl.gradients import is_gapless
 from lit_rl_datamodules import InputError
 
 
@@ -19,14 +21,16 @@ def make_optimizer(
     defaults: dict[str, Any] = {"lr": rate}
     if factory.func is optim.Adam:
         defaults["eps"] = adam_eps
-    if factory.func in (optim.Adam, optim.AdamW) and not factory.keywords.get("foreach"):
+    # A fused step walks each parameter's memory from end to end.
+    can_fuse = all(p.is_floating_point() and is_gapless(p) for _, parameters in groups for p in parameters)
+    if factory.func in (optim.Adam, optim.AdamW) and can_fuse and not factory.keywords.get("foreach"):
         defaults["fused"] = True
     tables = [{"params": list(parameters), "schedule": name} for name, parameters in groups]
     try:
         optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
     except (TypeError, ValueError) as error:
         raise InputError(f"`optimizer` cannot be made with these `optimizer_kwargs`: {error}") from error
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = inspect.signature(optimizer.step, annotation_format=Format.FORWARDREF).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise InputError(f"`optimizer` {type(optimizer).__name__} evaluates the loss several times a step. Use Adam.")
     return optimizer

@@ -65,7 +65,8 @@ class TracedAdam:
         if self.factors.is_cpu:
             self._factors[:] = values
         else:
-            self.factors.copy_(torch.tensor(values, dtype=self.factors.dtype), non_blocking=True)
+            # CUDA has read the temporary by the time that it returns, but `mps` may not have.
+            self.factors.copy_(torch.tensor(values, dtype=self.factors.dtype), non_blocking=self.factors.is_cuda)
 
     def commit(self) -> None:
         self._age += 1

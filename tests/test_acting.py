@@ -10,11 +10,11 @@ from torch._dynamo.utils import counters
 
 from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
-from lit_rl.acting import SCAN_COMPILES, Acting
+from lit_rl.acting import Acting
 from lit_rl.kernels import addmm, mm, tanh
 from lit_rl_envs.routing.tsp import TSP
 
-WHOLE = "_scan" if SCAN_COMPILES else "_turn"
+WHOLE = "_scan"
 
 
 class Walk(TensorTask):
@@ -113,7 +113,7 @@ def test_rollouts_follow_the_rules(kwargs, compiled, traced, monkeypatch, messag
     model = fit(small(total_timesteps=256, compile=True), task(Walk(**kwargs)), callbacks=[batches])
     check_rollouts(batches.seen)
     assert names == compiled and model.compiled
-    gives_up = SCAN_COMPILES if kwargs.get("fault") == "in place" else "fault" in kwargs  # only a loop forbids that
+    gives_up = "fault" in kwargs
     assert ("The task's steps run without compilation" in messages.text) == gives_up
 
 

@@ -24,7 +24,7 @@ def legal_actions(envs):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_a_compiled_step_is_the_tasks_own(name):
-    """In Workflow, a loop reads what a `scatter` has written, and PyTorch before 2.14 would run it too early."""
+    """In Workflow, a loop reads what a `scatter` has written, which a compiler must not reorder."""
     envs = collector(name, ROWS).envs
     envs.action_space.seed(0)
     compiled = Compiler(True, 0, torch.device("cpu")).wrap(envs.advance)

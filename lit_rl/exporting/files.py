@@ -16,9 +16,9 @@ from lit_rl.callbacks.safe_io import write_whole
 from lit_rl.exporting.checking import check, made_up
 from lit_rl.exporting.formats import FORMATS, to_onnx, trace
 from lit_rl.exporting.interface import Signature, Standalone
-from lit_rl.extras import import_extra
 from lit_rl.outputs import output_format
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.extras import import_extra
 from lit_rl_datamodules.files import Source
 
 
@@ -38,7 +38,7 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
     if not (suffixes := sorted(set(targets.values()))):
         raise InputError("Name at least one file to write.")
     for name in ("onnxscript", "onnxruntime") if ".onnx" in suffixes else ():
-        import_extra(name, "onnx")
+        import_extra(name)
     model = model if isinstance(model, Algorithm) else load(model)
     model.check_built()
     with isolate_rng(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):

@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from lit_rl.exporting.checking import Runner
 from lit_rl.exporting.interface import BATCH, Standalone, unused
-from lit_rl.extras import import_extra
+from lit_rl_datamodules.extras import import_extra
 
 TRACED_ROWS = 3
 """PyTorch would take a size of 1 for a fixed one."""
@@ -74,10 +74,10 @@ def to_onnx(module: Standalone, program: ExportedProgram) -> tuple[bytes, Runner
             value.name = unused(value.name, taken)
             taken.add(value.name)
     for value, port in zip((*graph.inputs, *graph.outputs), (*inputs, output), strict=True):
-        value.name, value.shape = port.name, import_extra("onnx_ir", "onnx").Shape([BATCH, *port.shape])
-    import_extra("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(converted.model)
+        value.name, value.shape = port.name, import_extra("onnx_ir").Shape([BATCH, *port.shape])
+    import_extra("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(converted.model)
     content = converted.model_proto.SerializeToString()
-    runtime = import_extra("onnxruntime", "onnx")
+    runtime = import_extra("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4  # errors come as exceptions
     session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
@@ -86,7 +86,7 @@ def to_onnx(module: Standalone, program: ExportedProgram) -> tuple[bytes, Runner
 
 def _remainder(self: Any, other: Any) -> Any:
     """Of whole numbers. The exporter's own cannot divide by the size of an axis."""
-    return import_extra("onnxscript", "onnx").opset18.Mod(self, other)
+    return import_extra("onnxscript").opset18.Mod(self, other)
 
 
 FORMATS = {".onnx": to_onnx, ".pt2": to_pt2}

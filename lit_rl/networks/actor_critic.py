@@ -15,7 +15,7 @@ class ActorCritic(Networks[Density]):
         self.shares_encoder = design.share_encoder
         self.critic: nn.Module
         if design.critic:
-            self.critic = design.checked("critic", design.critic(space), space, [(), (1,)])
+            self.critic = design.checked("critic", design.make(design.critic, space), space, [(), (1,)])
         elif design.share_encoder:
             self.critic = design.make_layers("vf", space, self.n_features, 1)
         else:

@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lit_rl.networks.encoders import CNN, default_encoder, example, is_image
 from lit_rl.networks.heads import Head
-from lit_rl.networks.layers import MLP, Activation, PreciseLinear
+from lit_rl.networks.layers import BYTES_PER_WEIGHT, MLP, Activation, PreciseLinear
 from lit_rl.networks.normalizers import Moments, ObservationNormalizer
+from lit_rl.networks.ownership import Maker
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.spaces import Space, Tree
 
 NetArch = list[int] | dict[str, list[int]]
 type NetworkFactory = Callable[..., nn.Module]
 
-MAX_WIDTH = 65_536
+MAX_WIDTH, MAX_LAYERS = 65_536, 1000
 
 
 @dataclass
@@ -42,6 +47,8 @@ class Architecture:
     default_for_images: Sequence[int] = ()
 
     def __post_init__(self) -> None:
+        self.make = Maker()
+        """Every call of a user's factory goes through this."""
         # The encoder can be shared only by two built-in networks that read the same observation.
         self.share_encoder = self.share_encoder and not (self.critic_keys or self.actor or self.critic)
         for part in self.parts:
@@ -63,28 +70,34 @@ class Architecture:
             checks.choice("a key of net_arch", key, *self.parts)
             if not isinstance(widths, list | tuple):
                 raise InputError(f"`net_arch` must list layer widths, not {widths!r}.")
-        return [checks.count("net_arch", width, high=MAX_WIDTH) for width in layers.get(part, [])]
+        checks.count("the number of layers in net_arch", len(layers.get(part, [])), 0, MAX_LAYERS)
+        hidden = [checks.count("net_arch", width, high=MAX_WIDTH) for width in layers.get(part, [])]
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
+        check_fits(BYTES_PER_WEIGHT * weights, "The hidden layers", "Lower the widths in `net_arch`")
+        return hidden
 
     def make_encoder(self, space: Space) -> tuple[nn.Module, int]:
         """An encoder and the number of its features."""
-        encoder = self.encoder(space) if self.encoder else default_encoder(space, self.ortho_init)
+        encoder = self.make(self.encoder, space) if self.encoder else default_encoder(space, self.ortho_init)
         shape = self._output_shape("encoder", encoder, space)
         if len(shape) != 1:
             raise InputError(f"`encoder` must return [batch, features], not [batch, *{shape}].")
         if hidden := self.hidden("shared", space):
-            layers = MLP(shape[0], hidden, self.activation, None, 1.0 if self.ortho_init else None)
+            layers = MLP(shape[0], hidden, partial(self.make, self.activation), None, 1.0 if self.ortho_init else None)
             return nn.Sequential(encoder, layers), hidden[-1]
         return encoder, shape[0]
 
     def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int, gain: float = 1.0) -> MLP:
         gain_if_orthogonal = gain if self.ortho_init else None
         values: dict[str, Any] = {"layer_norm": self.layer_norm, "output_layer": PreciseLinear} if part == "qf" else {}
-        return MLP(n_features, self.hidden(part, space), self.activation, n_outputs, gain_if_orthogonal, **values)
+        activation = partial(self.make, self.activation)
+        return MLP(n_features, self.hidden(part, space), activation, n_outputs, gain_if_orthogonal, **values)
 
     def make_actor(self, space: Space, n_outputs: int) -> tuple[nn.Module, int, nn.Module]:
         """An encoder, the number of its features and the layers after it. A user's whole actor has no encoder."""
         if self.actor:
-            return nn.Identity(), 0, self.checked("actor", self.actor(space, n_outputs), space, [(n_outputs,)])
+            whole = self.make(self.actor, space, n_outputs)
+            return nn.Identity(), 0, self.checked("actor", whole, space, [(n_outputs,)])
         encoder, n_features = self.make_encoder(space)
         return encoder, n_features, self.make_layers("pi", space, n_features, n_outputs, gain=0.01)
 
@@ -104,6 +117,8 @@ class Architecture:
             output = network.eval()(normalizer(example(space, 2, torch.get_default_dtype())), *inputs)
         if not isinstance(output, Tensor):
             raise InputError(f"`{name}` must return a tensor, not {type(output).__name__}.")
+        if unused := [key for key, parameter in network.named_parameters() if is_lazy(parameter)]:
+            raise InputError(f"`{name}` never calls its lazy {unused[0]} in evaluation mode. Give that layer a size.")
         return tuple(output.shape[1:])
 
 

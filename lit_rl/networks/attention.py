@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import full_precision
+from lit_rl.networks.layers import BYTES_PER_WEIGHT
 from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.tasks import stored
 
 MAX_WIDTH, MAX_LAYERS = 8192, 128
@@ -39,6 +42,8 @@ class Sizes:
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> Self:
+        if not isinstance(given, Mapping | None):
+            raise InputError(f"`attention` must be a dict of sizes, such as {{'width': 64}}, not {given!r}.")
         for key in given or {}:
             checks.choice("a key of attention", key, *(field.name for field in fields(cls)))
         raw = cls(**given or {})
@@ -55,6 +60,9 @@ class Sizes:
         )
         if sizes.width % sizes.heads:
             raise InputError(f"`attention.heads` ({sizes.heads}) must divide `attention.width` ({sizes.width}).")
+        weights = sizes.layers * sizes.width * (4 * sizes.width + 2 * sizes.hidden)
+        weights += sum(inputs * outputs for inputs, outputs in pairwise(sizes.state_layers))
+        check_fits(BYTES_PER_WEIGHT * weights, "The attention policy", "Lower the sizes in `attention`")
         return sizes
 
 
@@ -74,7 +82,7 @@ class Rectifier(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.compiler.is_compiling():
-            return _Rectify.apply(input)  # type: ignore[no-any-return,no-untyped-call]
+            return _Rectify.apply(input)
         return input.relu()
 
 

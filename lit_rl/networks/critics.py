@@ -19,7 +19,7 @@ class Critics(nn.Module):
         self.layers: nn.Module | None = None
         if design.critic:
             action = torch.zeros(2, n_actions)
-            made = [design.critic(space, n_actions) for _ in range(n_critics)]
+            made = [design.make(design.critic, space, n_actions) for _ in range(n_critics)]
             self.members = nn.ModuleList(design.checked("critic", one, space, [(), (1,)], action) for one in made)
         else:
             encoders, widths = zip(*(design.make_encoder(space) for _ in range(n_critics)), strict=True)

@@ -11,6 +11,8 @@ from lit_rl import internals
 type Activation = Callable[[], nn.Module]
 
 HIDDEN_GAIN = math.sqrt(2)
+BYTES_PER_WEIGHT = 16
+"""In training: itself, its gradient and Adam's two moments."""
 
 
 class PreciseLinear(nn.Linear):

@@ -120,8 +120,7 @@ class PointerNetwork(nn.Module):
     def encode(self, constant: Mapping[str, Tensor]) -> Memory:
         nodes, agents = self.encoder(constant["nodes"], constant.get("agents"), constant.get("positions"))
         width = nodes.shape[-1]
-        keys, values, pointers, *rest = self.project(nodes).split(width, -1)
-        queries = list(rest)  # PyTorch 2.11 traces `rest` as a tuple
+        keys, values, pointers, *queries = self.project(nodes).split(width, -1)
         if self.agent is not None:
             queries.append(self.agent(agents))
         if self.context is not None:

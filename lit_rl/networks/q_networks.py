@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
-from lit_rl import internals
 from lit_rl.networks.architecture import Architecture, Networks
 from lit_rl.networks.critics import Critics
 from lit_rl.networks.heads import full_precision
@@ -20,12 +20,17 @@ def target_of[M: nn.Module](network: M) -> M:
 def follower(target: nn.Module, live: nn.Module) -> Callable[[float], None]:
     """A function that moves `target`'s weights the share `tau` of the way to `live`'s, and copies its statistics."""
     weights, wanted = ([parameter.detach() for parameter in network.parameters()] for network in (target, live))
-    buffers = list(zip(target.buffers(), live.buffers(), strict=True))
+    # By name, because a layer may assign a new tensor to its buffer.
+    buffers = [
+        (own, other, name)
+        for own, other in zip(target.modules(), live.modules(), strict=True)
+        for name, _ in other.named_buffers(recurse=False)
+    ]
 
     def follow(tau: float) -> None:
-        internals.lerp_all(weights, wanted, tau)
-        for own, other in buffers:
-            own.copy_(other)
+        torch.foreach.lerp_(weights, wanted, tau)
+        for own, other, name in buffers:
+            getattr(own, name).copy_(getattr(other, name).detach())
 
     return follow
 
@@ -54,7 +59,7 @@ class QNetworks(Networks[EpsilonGreedy]):
 
     def make_actor(self, space: Space, head: EpsilonGreedy, design: Architecture) -> tuple[nn.Module, nn.Module]:
         if design.actor:
-            whole = design.actor(space, head.n_inputs)
+            whole = design.make(design.actor, space, head.n_inputs)
             return nn.Identity(), design.checked("q_network", whole, space, [(head.n_inputs,)])
         encoder, n_features = design.make_encoder(space)
         layers = design.make_layers("qf", space, n_features, head.n_inputs)
