@@ -6,12 +6,15 @@ import re
 _DROPPED = re.compile(
     r"💡 Tip: "
     r"|[GT]PU available: False"
+    r"|LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES"
+    r"|You are using a CUDA device .* that has Tensor Cores"
     r"|`weights_only` was not set"  # it is about what a save includes, and reads like a matter of safety
     r"|Restoring states from"  # "Restored all states from" follows
 )
 _LOGGERS = (
     "lightning.fabric.utilities.rank_zero",
     "lightning.pytorch.utilities.rank_zero",
+    "lightning.pytorch.accelerators.cuda",
     "lightning.pytorch.trainer.connectors.checkpoint_connector",
 )
 

@@ -59,7 +59,7 @@ def test_a_runs_own_config_serves_to_validate_it(capsys):
         ("--best.monitor train/loss --trainer.enable_checkpointing false", "--best needs checkpoints"),
         ("--snapshot_every 5 --trainer.barebones true", "--snapshot_every needs"),
         ("--run_dir a --trainer.default_root_dir b", "Give only one"),
-        ("--run_d a", "--run_d"),
+        ("--run_d a", "nrecognized"),
         ("--run_dir=", "--run_dir is empty"),
         ("--trainer.num_sanity_val_steps 2", "would change nothing"),
     ],

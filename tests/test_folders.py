@@ -146,6 +146,12 @@ def test_a_run_that_goes_on_with_other_settings_keeps_both_and_its_seed():
     ]
 
 
+def test_the_loggers_arguments_follow_the_config(cli):
+    cli(f"{FIT} --run_dir run --trainer.max_epochs 1")
+    cli("fit --run_dir run --model.gamma 0.5")
+    assert "\ngamma: 0.5\n" in Path("run/hparams.yaml").read_text()
+
+
 def test_a_start_that_is_refused_late_changes_nothing():
     class Refuses(Callback):
         def on_train_start(self, *args):

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from lightning import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_rl.callbacks.earlier import changed_arguments
 from lit_rl.callbacks.record import Record
@@ -14,7 +15,7 @@ from lit_rl.callbacks.safe_io import write_whole
 from lit_rl.run_files import CONFIG, LAST, OLD_CONFIG, exists, read_bytes
 from lit_rl.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
+from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, locate, read_checkpoint
 from lit_rl_datamodules.plain import UNSAVED, to_plain
 
 _BEGINNING = ("seed_everything", "ckpt_path", "init_from")
@@ -75,6 +76,7 @@ class SaveConfig(Callback):
             machines = header["precision"], header["devices"] * header["num_nodes"]
             if _changed(self._saved, pl_module) or machines != (str(trainer.precision), trainer.world_size):
                 write_whole(kept, text)
+                self._renew_hparams(trainer)
         self._write(pl_module, beginning_of(str(self._record.folder)))
 
     def _write(self, model: Any, beginning: Mapping[str, Any]) -> None:
@@ -89,6 +91,14 @@ class SaveConfig(Callback):
             config["data"] = model.task.arguments
         known = {key: value for key, value in config.items() if value is not None and key != "run_dir"}
         write_whole(self._path(CONFIG), yaml.safe_dump(known, sort_keys=False, encoding="utf-8"))
+
+    def _renew_hparams(self, trainer: Trainer) -> None:
+        """TensorBoard's logger writes its file of arguments only where there is none."""
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger) and exists(path := f"{logger.log_dir}/{logger.NAME_HPARAMS_FILE}"):
+                filesystem, inside = locate(path)
+                filesystem.rm_file(inside)
+                logger.save()
 
     def _path(self, name: str) -> str:
         return f"{self._record.folder}/{name}"

@@ -28,7 +28,7 @@ def is_stock_bar(callback: Callback) -> bool:
 class Headline(Callback):
     """Says what trains where. Lightning's table is mostly modes and FLOPs, which mean nothing here."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         size = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
         ranks = f"{trainer.world_size} ranks of " if trainer.world_size > 1 else ""
         rank_zero_info(
@@ -63,8 +63,9 @@ class StepBar(ProgressBar):
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._enabled:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        """Not in `on_train_start`, after which a continued run still has things to say."""
+        if self._enabled and self._bar is None:
             self._bar = tqdm(
                 total=pl_module.budget.total,
                 initial=pl_module.budget.spent,
@@ -73,6 +74,8 @@ class StepBar(ProgressBar):
                 dynamic_ncols=True,
                 mininterval=0.2 if sys.stderr.isatty() else 10.0,
             )
+
+    on_train_batch_start = on_train_epoch_start  # a run may continue in the middle of an epoch
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         if self._bar is not None:

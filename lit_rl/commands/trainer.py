@@ -5,6 +5,7 @@ import copy
 import os
 import re
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,12 +53,12 @@ def main(args: Sequence[str] | None) -> None:
     """`args` begin with the command's name. None stands for the command line."""
     set_loader("lit_rl", load_with_exact_model, exceptions=(yaml.YAMLError,))
     method = (sys.argv[1:] if args is None else args)[0]
-    page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]", "allow_abbrev": False}
+    page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]"}
     CLI(
         method,
         subclass_mode_model=True,
         save_config_callback=None,
-        parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", method: page},
+        parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", "allow_abbrev": False, method: page},
         seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
         auto_configure_optimizers=False,
         load_from_checkpoint_support=False,
@@ -210,7 +211,9 @@ class CLI(PlainCLI):
         given = settings.callbacks or []
         callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
         try:
-            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "GPU available but not used")  # a flag or the checkpoint chose that
+                trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (TypeError, ValueError) as error:
             raise InputError(f"The Trainer refuses its settings: {error}") from error
         if record in callbacks and not settings.fast_dev_run:
