@@ -13,10 +13,12 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, on_host, writable
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.conversion import BadValue
 from lit_rl_datamodules.packing import pack
+from lit_rl_datamodules.precision import check_precision, kept_dtype
 from lit_rl_datamodules.rollout import Cycle, Episode, Rollout, Step, Trace
 from lit_rl_datamodules.spaces import Tree, nest
-from lit_rl_datamodules.values import is_finite, value_checks
+from lit_rl_datamodules.values import check_unchanged, value_checks
 
 type Actor = Callable[[], Sequence[Array]]
 """Returns the [N, ...] samples to store and the actions to take, for what `Collector.inputs` hold now.
@@ -37,25 +39,38 @@ class Collector:
     def __init__(self, envs: Envs, device: torch.device, dtype: torch.dtype) -> None:
         self.envs, self.device, self.dtype = envs, device, dtype
         self._checks = value_checks(envs.observation_space)
+        self._max_reward = min(torch.finfo(dtype).max, 1e150)
+        """What the actor's floats can hold, and what can be squared."""
+        self.on_new_episodes: list[Callable[[], None]] = []
+        """Called after a reset. Whatever stores steps must then count the episodes in progress as truncated."""
         envs.dtype, envs.device = dtype, device
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         """Start new episodes: see `Envs.reset`."""
         envs = self.envs
+        self._steps, self._starts = 0, [0] * envs.num_envs
         with self.plain_modes():
-            envs.reset(seed, only)
+            try:
+                envs.reset(seed, only)
+            except BadValue as error:
+                self._fail(error.row, str(error))
             moved = [tensor.to(self.device) for tensor in envs.seen]  # inference mode would forbid writing to them
+        for leaf, rows in zip(envs.leaves, envs.seen, strict=False):
+            check_precision(leaf, rows, self.device)
         self.arrays = [writable(tensor) for tensor in envs.seen]
         """Handles on `envs.seen`."""
         self._moves = [(copy, tensor) for copy, tensor in zip(moved, envs.seen, strict=True) if copy is not tensor]
         self.inputs = self.split(moved)
         """The observations and masks on the actor's device. Until the next reset, steps overwrite them."""
         self._returns = np.zeros(envs.num_envs)
-        self._steps, self._starts = 0, [0] * envs.num_envs
+        self._unscaled: NDArray[np.float64] | None = None
+        """The returns to report, if wrappers rescale the rewards for the learner."""
         self._idle = [] if only is None else sorted(set(range(envs.num_envs)) - set(only))
         """The rows whose next step counts for nothing."""
         self._free_idle()
         self._check_seen(self.arrays)
+        for notify in self.on_new_episodes:
+            notify()
 
     def collect(self, act: Actor, n_steps: int) -> Rollout:
         """Continue the running episodes for `n_steps` steps of each environment."""
@@ -70,8 +85,9 @@ class Collector:
                 steps.append(self.step(act))
         for history, current in copies:
             history[n_steps] = current
+        seen = [history.to(kept_dtype(history.flatten(0, 1), self.dtype)) for history in seen]
         finals = [ending.final for step in steps for ending in step.endings]
-        last = [tensor.new_empty(len(finals), *tensor.shape[1:]) for tensor in envs.seen]
+        last = [history.new_empty(len(finals), *history.shape[2:]) for history in seen]
         for field, history in enumerate(map(writable, last)):
             for index, final in enumerate(finals):
                 history[index] = final[field]
@@ -93,6 +109,7 @@ class Collector:
         rewards, done = on_host(trace.reward, np.float64), on_host(trace.done, bool)
         (times, rows), first = done.nonzero(), self._steps
         finals = [field[trace.done] for field in trace.final]
+        self._check_stored(trace.changed, done)
         self._check_trace(rewards, done, [writable(field) for field in seen], [*map(writable, trace.final)])
         episodes, counted = [], [0] * self.envs.num_envs
         for index, (time, row) in enumerate(zip(times.tolist(), rows.tolist(), strict=True)):
@@ -104,10 +121,22 @@ class Collector:
         ends = trace.reward.to(self.dtype), trace.terminated, trace.done & ~trace.terminated
         return Rollout(*ends, None, episodes, done.size, *self.split(seen), trace.sample, *self.split(finals))
 
+    def _check_stored(self, changed: Sequence[Tensor], done: NDArray[np.bool_]) -> None:
+        """Name the first step at which storing changed one of a tensor task's values."""
+        try:
+            check_unchanged(self.envs.leaves, [codes.flatten() for codes in changed])
+        except BadValue as error:
+            time, row = divmod(error.row, self.envs.num_envs)
+            if (ends := np.flatnonzero(done[:time, row])).size:
+                self._starts[row] = self._steps + int(ends[-1]) + 1
+            self._steps += time + 1
+            self._fail(row, str(error))
+
     def _check_trace(self, rewards: Array, done: Array, seen: list[Array], finals: list[Array]) -> None:
         """If any value is bad, go through the steps as `step` would have, which fails at the first."""
+        fits = (np.abs(rewards) <= self._max_reward).all()
         good = all(passes(fields[field]) for field, _, passes in self._checks for fields in (seen, finals))
-        if good and is_finite(rewards) and not (self.envs.mask_source and self.envs.masks.stuck(seen[-1]).any()):
+        if good and fits and not (self.envs.mask_source and self.envs.masks.stuck(seen[-1]).any()):
             return
         for time, ended in enumerate(done):
             self._steps += 1
@@ -134,7 +163,11 @@ class Collector:
         """After `reset(seed, rows)`, play the episode in each of `rows` to its end."""
         with self.plain_modes():
             episodes = {row: ending for _, ended in self.episodes(act, max_steps) for row, ending in ended.items()}
-        return [episodes.get(row) or self._finish(row, {})._replace(capped=True) for row in rows]
+        return [episodes.get(row) or self.cut_off(row) for row in rows]
+
+    def cut_off(self, row: int) -> Episode:
+        """The episode in `row` as far as it has come."""
+        return self._finish(row, {})._replace(capped=True)
 
     def episodes(self, act: Actor, max_steps: int) -> Iterator[tuple[NDArray[np.float64], dict[int, Episode]]]:
         """After `reset(seed, rows)`, each step's rewards and the episodes of `rows` that it ended, until all have."""
@@ -153,6 +186,8 @@ class Collector:
     def state_dict(self) -> dict[str, Any]:
         """The episodes in progress, as plain data."""
         own = {"seen": self.envs.seen, "returns": self._returns.tolist(), "idle": self._idle}
+        if self._unscaled is not None:
+            own["unscaled"] = self._unscaled.tolist()
         return {"envs": self.envs.state(), "ages": [self._steps - start for start in self._starts], **pack(own)}
 
     def load_state_dict(self, state: Mapping[str, Any], obstacle: str | None = None) -> None:
@@ -170,34 +205,48 @@ class Collector:
             raise NotRestored(obstacle)
         rows = list(returns)
         for now, then in zip(envs.seen, state["seen"], strict=True):
-            if not torch.equal(now[rows].cpu(), then[rows]) or any(returns[r] != state["returns"][r] for r in rows):
+            shown = now[rows].cpu().to(then.dtype)  # format 1 may hold float64 observations as float32
+            if not torch.equal(shown, then[rows]) or any(returns[r] != state["returns"][r] for r in rows):
                 raise NotRestored("playing them again gave other results")
             now.copy_(then)
         self._returns[:], self._idle = state["returns"], list(state["idle"])
+        self._unscaled = np.array(state["unscaled"]) if "unscaled" in state else None
         self._starts = [self._steps - age for age in state["ages"]]
 
     def _step(self, act: Actor) -> tuple[Array, NDArray[np.float64], list[Ending]]:
         for copy, tensor in self._moves:
             copy.copy_(tensor)
         sample, action = act()
-        rewards, endings = self.envs.step(action)
-        self._returns += rewards
         self._steps += 1
+        try:
+            rewards, endings = self.envs.step(action)
+        except BadValue as error:
+            if error.at_reset:
+                self._starts[error.row] = self._steps
+            self._fail(error.row, str(error))
+        if (unscaled := self.envs.unscaled) is not None:
+            self._unscaled = unscaled + (self._returns if self._unscaled is None else self._unscaled)
+        self._returns += rewards
         self._check_step(rewards, endings)
         return sample, rewards, endings
 
     def _check_step(self, rewards: NDArray[np.float64], endings: list[Ending]) -> None:
-        if not math.isfinite(rewards.dot(rewards)):
+        if not math.sqrt(rewards.dot(rewards)) <= self._max_reward:
             row = int(np.abs(np.nan_to_num(rewards, nan=math.inf)).argmax())
-            self._fail(row, f"reward is {rewards[row]}")
+            if not abs(reward := rewards[row]) <= self._max_reward:
+                self._fail(
+                    row, f"reward is {reward}" + f", which is too large for {self.dtype}" * math.isfinite(reward)
+                )
         for ending in endings:
             for field, problem, passes in self._checks:
                 if not passes(ending.final[field]):
                     self._fail(ending.row, problem)
 
     def _finish(self, row: int, info: dict[str, float]) -> Episode:
-        episode = Episode(float(self._returns[row]), self._steps - self._starts[row], info)
-        self._returns[row], self._starts[row] = 0.0, self._steps
+        returns = self._returns if self._unscaled is None else self._unscaled
+        episode = Episode(float(returns[row]), self._steps - self._starts[row], info)
+        returns[row] = self._returns[row] = 0.0
+        self._starts[row] = self._steps
         return episode
 
     def _free_idle(self) -> None:
@@ -215,7 +264,8 @@ class Collector:
 
     def _fail(self, row: int, problem: str) -> NoReturn:
         step = self._steps - self._starts[row]
-        raise InputError(f"{self.envs.name} (environment {row}), at step {step} of its episode: {problem}.")
+        place = f"{self.envs.name} (environment {row}), at step {step} of its episode"
+        raise InputError(f"{place}: {problem.removesuffix('.')}.") from None
 
     def split(self, fields: Sequence[Tensor]) -> tuple[Tree, Tensor | None]:
         """The observations and the masks in tensors that have the order of `Envs.seen`."""

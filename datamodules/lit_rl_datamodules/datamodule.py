@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self, cast
 
+import numpy as np
 import torch
-from lightning import LightningDataModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.seed import isolate_rng
+from lightning import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from lit_rl_datamodules import checks
-from lit_rl_datamodules.adapters.base import Envs
+from lit_rl_datamodules.adapters.base import Envs, seed_globals
 from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.adapters.tensor import TensorEnvs
+from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collector import Actor, Collector
 from lit_rl_datamodules.datasets import EvaluationDataset
@@ -26,18 +28,28 @@ from lit_rl_datamodules.factory import (
     known_wrappers,
 )
 from lit_rl_datamodules.files import DATA_KEY, read_checkpoint
+from lit_rl_datamodules.fingerprints import fingerprints
 from lit_rl_datamodules.packing import pack, unpack
-from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
+from lit_rl_datamodules.plain import UNSAVED, supply_again
 from lit_rl_datamodules.spaces import Tree
 
 MAX_ENVS = 1_000_000
 MAX_WORKERS = 1024
+MAX_EPISODES = 1_000_000
 EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
-"""Evaluation plays up to this many episodes at once."""
+"""Evaluation plays up to this many episodes at once, in environments that are known to be harmless."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
 TRAINING_SEEDS = range(2**30, 2**31 - MAX_ENVS)
 """Above every evaluation seed."""
+
+_COUNTS = {"num_workers": (0, MAX_WORKERS), "eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
+_OPTIONAL_COUNTS = {
+    "num_envs": (1, MAX_ENVS),
+    "eval_num_envs": (0, MAX_ENVS),
+    "eval_every": (1, math.inf),
+    "eval_max_steps": (1, math.inf),
+}
 
 
 class Agent(Protocol):
@@ -46,6 +58,7 @@ class Agent(Protocol):
     trainer: Trainer
     device: torch.device
     dtype: torch.dtype
+    generator: torch.Generator
 
     def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
         """The actor to evaluate, given a collector's inputs."""
@@ -57,8 +70,8 @@ class Agent(Protocol):
         """The dataset to train on."""
 
 
-class EnvDataModule(LightningDataModule):
-    """The environments to train and evaluate on.
+class EnvDataModule(AssignableDataModule):
+    """The environments to train and evaluate on. Between runs, each argument can be assigned to.
 
     Args:
         env: A Gymnasium id, `module:Id`, `module:Class`, a callable that makes an environment, or a ready
@@ -70,15 +83,31 @@ class EnvDataModule(LightningDataModule):
             `{name: keywords}`. Gymnasium's own need no module.
         num_workers: Processes that share the environments. Worth it from about 0.2 ms a step.
         eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
-            ready `env` is validated only if this is given.
+            ready `env` is validated only if this is given, or with `eval_num_envs=0`.
         eval_env_kwargs: Keywords for the evaluation environment. Without `eval_env` they update `env_kwargs`.
+        eval_num_envs: Copies that evaluation plays at once. By default one, or up to ten if the environment is known
+            to be harmless. With 0 validation plays in the training environments, whose episodes it cuts short.
         eval_episodes: Episodes in each validation. 0 turns validation off.
         eval_every: Environment steps (for POMO, instances) between validations and between checkpoints. By default
             a twentieth of the run, or 10,000 if that is more.
         eval_max_steps: Where an evaluation episode is cut off. By default 10,000, or the environment's time
             limit if that is more.
         eval_seed: The seed of the first validation episode; the others count up from it.
+        task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or `wrappers` differ from its own.
+            Its replay, episodes and best score start anew. This is not saved.
     """
+
+    code_arguments = ("env", "eval_env", "wrappers")
+    num_envs: int | None
+    num_workers: int
+    eval_num_envs: int | None
+    eval_episodes: int
+    eval_every: int | None
+    eval_max_steps: int | None
+    eval_seed: int
+    factory: EnvFactory
+    eval_factory: EnvFactory
+    fingerprints: dict[str, Any]
 
     def __init__(
         self,
@@ -90,73 +119,108 @@ class EnvDataModule(LightningDataModule):
         num_workers: Count = 0,
         eval_env: EnvLike | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
+        eval_num_envs: Count | None = None,
         eval_episodes: Count = 10,
         eval_every: Count | None = None,
         eval_max_steps: Count | None = None,
         eval_seed: Count = 0,
+        task_changed: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.arguments = to_plain(arguments, code=("env", "eval_env", "wrappers"))
-        """The constructor's arguments as a checkpoint holds them."""
-        self.save_hyperparameters(self.arguments)
-        self.num_envs = None if num_envs is None else checks.count("num_envs", num_envs, high=MAX_ENVS)
-        self.num_workers = checks.count("num_workers", num_workers, 0, MAX_WORKERS)
-        self.eval_episodes = checks.count("eval_episodes", eval_episodes, 0, TEST_SEED_OFFSET // 2)
-        self.eval_every = None if eval_every is None else checks.count("eval_every", eval_every)
-        self.eval_max_steps = None if eval_max_steps is None else checks.count("eval_max_steps", eval_max_steps)
-        self.eval_seed = checks.count("eval_seed", eval_seed, 0, TEST_SEED_OFFSET // 2)
-        self.factory = EnvFactory(env, env_kwargs, wrappers or [])
-        self.eval_factory: EnvFactory | None = None
-        if eval_env is not None:
-            self.eval_factory = EnvFactory(eval_env, eval_env_kwargs, wrappers or [])
-        elif eval_env_kwargs or not self.factory.ready:
-            self.eval_factory = EnvFactory(env, {**(env_kwargs or {}), **(eval_env_kwargs or {})}, wrappers or [])
-        if self.eval_factory:
-            self.eval_factory.use_for_evaluation()
+        self.task_changed = checks.flag("task_changed", arguments.pop("task_changed"))
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self._collector: Collector | None = None
         self._attributes: dict[str, Any] = {}
         """The latest value that `set_attr` gave each name, packed."""
         self._called: set[str] = set()
+        self._task_notes: dict[str, Any] = {}
+        self.take_arguments(arguments)
+
+    def configure(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self.train_envs or self.eval_envs:
+            raise InputError(
+                "The task's arguments cannot change during a run. Assign them before it, or use `set_attr` to change "
+                "the training environments."
+            )
+        made: dict[str, Any] = {}
+        for name, bounds in _OPTIONAL_COUNTS.items():
+            made[name] = None if given[name] is None else checks.count(name, given[name], *bounds)
+        made |= {name: checks.count(name, given[name], *bounds) for name, bounds in _COUNTS.items()}
+        for name in ("env_kwargs", "eval_env_kwargs"):
+            if not isinstance(given[name], Mapping | None):
+                raise InputError(f"`{name}` must be a dict, not {given[name]!r}.")
+        env, wrappers, eval_kwargs = given["env"], given["wrappers"] or [], given["eval_env_kwargs"]
+        made["factory"] = EnvFactory(env, given["env_kwargs"], wrappers)
+        if made["eval_num_envs"] == 0 and (given["eval_env"] is not None or eval_kwargs):
+            raise InputError("`eval_num_envs=0` validates in the training environments, so it takes no `eval_env`.")
+        if given["eval_env"] is None:
+            eval_kwargs = {**(given["env_kwargs"] or {}), **(eval_kwargs or {})}
+        else:
+            env = given["eval_env"]
+        made["eval_factory"] = EnvFactory(env, eval_kwargs, wrappers, evaluates=True)
+        return made | {"fingerprints": fingerprints(given)}
 
     @property
     def validates(self) -> bool:
-        return self.eval_episodes > 0 and self.eval_factory is not None
+        has_place = not self.factory.ready or self._given["eval_env"] is not None or self.eval_num_envs == 0
+        return self.eval_episodes > 0 and has_place
 
     def setup(self, stage: str) -> None:
         """Make the environments that `stage` needs."""
         self.teardown(stage)
-        if stage == "fit":
-            self._attributes, self._called = {}, set()
-            algorithm = self.trainer.lightning_module if self.trainer else None
-            wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
-            self.train_envs = self.factory.open(wanted, self.num_workers)
-            if self.num_envs not in (None, self.train_envs.num_envs):
-                raise InputError(
-                    f"`num_envs` is {self.num_envs}, but {self.factory.name} comes as {self.train_envs.num_envs}. "
-                    "Leave `num_envs` out, or give an id, class or callable from which copies can be made."
-                )
-        elif not self.eval_episodes:
+        self.take_changes()
+        if stage != "fit" and not self.eval_episodes:
             raise InputError(
                 "There is nothing to evaluate, because `eval_episodes` is 0. Raise it (--data.eval_episodes)."
             )
-        if stage != "fit" or self.validates:
-            factory = self.eval_factory or self.factory
-            workers = 0 if factory.ready else self.num_workers
-            with isolate_rng():  # a constructor that draws numbers must not change training
-                width, rows = (min(self.eval_episodes, limit) for limit in (EVAL_WIDTH, TENSOR_EVAL_WIDTH))
-                self.eval_envs = factory.open(width, workers, rows)
-        if self.train_envs and self.eval_envs:
+        with ExitStack() as on_error:
+            on_error.callback(self.teardown, stage)
+            if stage == "fit":
+                self._open_training()
+            if stage != "fit" or self.validates:
+                self._open_evaluation()
+            elif self.eval_episodes:
+                rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
+            on_error.pop_all()
+
+    def _open_training(self) -> None:
+        self._attributes, self._called = {}, set()
+        algorithm, rank = (self.trainer.lightning_module, self.trainer.global_rank) if self.trainer else (None, 0)
+        wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
+        # The run's seed, and not a draw, so that a continued run makes the same environments.
+        (entropy,) = np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1).tolist()
+        envs = self.train_envs = self.factory.open(wanted, self.num_workers, seed=_training_seed(entropy))
+        _check_number("num_envs", self.num_envs, envs)
+        if self.num_workers > envs.num_envs:
+            rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.num_envs} can work. Raise `num_envs`.")
+
+    def _open_evaluation(self) -> None:
+        if self.eval_num_envs == 0 and self.train_envs:
+            if isinstance(self.train_envs, TensorEnvs):
+                raise InputError("A tensor task is evaluated on copies of its own. Leave `eval_num_envs` out.")
+            self.eval_envs = self.train_envs
+            return
+        factory, asked = self.eval_factory, self.eval_num_envs
+        workers = 0 if factory.ready else self.num_workers
+        width, rows = (min(self.eval_episodes, asked or limit) for limit in (EVAL_WIDTH, TENSOR_EVAL_WIDTH))
+        if asked is None:
+            self.eval_envs = factory.open_if_harmless(width, workers, rows, self.eval_seed)
+        else:
+            self.eval_envs = factory.open(width if asked else 1, workers, rows, self.eval_seed)
+            if asked and self.eval_envs.num_envs != width:
+                _check_number("eval_num_envs", asked, self.eval_envs)
+        if self.train_envs:
             check_separate(self.train_envs, self.eval_envs)
 
     def teardown(self, stage: str) -> None:
         """Close the environments that were made here."""
         opened, self.train_envs, self.eval_envs = (self.train_envs, self.eval_envs), None, None
         self._collector = None
-        for envs in filter(None, opened):
-            envs.close()
+        with ExitStack() as all_of_them:
+            for envs in dict.fromkeys(filter(None, opened)):
+                all_of_them.callback(envs.close)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")
@@ -168,9 +232,17 @@ class EnvDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Iterable[Any]:
         agent, self._collector = self._connect(self.train_envs)
-        self._seed = TRAINING_SEEDS[agent.draw_seed() % len(TRAINING_SEEDS)]
+        self._seed = _training_seed(agent.draw_seed())
+        if agent.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
+            seed_globals(self._seed)
         self._collector.reset(self._seed)
+        if isinstance(self.train_envs, TensorEnvs):
+            self._task_notes = self.train_envs.task.notes()
         return agent.dataset(self._collector)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning keeps this under the class's name, also in a checkpoint of weights alone."""
+        return {"task_notes": self._task_notes} if self._task_notes else {}
 
     def snapshot(self, whole: bool) -> dict[str, Any]:
         """This rank's training environments as plain data. They are left alone unless they are `whole`."""
@@ -209,7 +281,28 @@ class EnvDataModule(LightningDataModule):
         agent, collector = self._connect(self.eval_envs)
         cap = self.eval_max_steps or collector.envs.step_cap
         ranks = agent.trainer.global_rank, agent.trainer.world_size
-        return EvaluationDataset(collector, agent.exploit, self.eval_episodes, seed, cap, *ranks)
+        dataset = EvaluationDataset(collector, agent.exploit, self.eval_episodes, seed, cap, *ranks)
+        if not collector.envs.harmless:
+            dataset.in_order = collector.envs.num_envs == 1 and not self.eval_num_envs
+            if not (self.eval_factory.ready or self.eval_envs is self.train_envs):
+                dataset.renew = self._renew_evaluation
+        if self.eval_envs is self.train_envs:
+            dataset.finished = self._restart_training
+        return dataset
+
+    def _renew_evaluation(self) -> Collector:
+        assert self.eval_envs is not None
+        old, self.eval_envs = self.eval_envs, None
+        with self._connect(old)[1].plain_modes():
+            old.close()
+            self._open_evaluation()
+        return self._connect(self.eval_envs)[1]
+
+    def _restart_training(self) -> None:
+        """Begin new episodes, since validation has played in the training environments."""
+        if self._collector and self.trainer:
+            generator = cast(Agent, self.trainer.lightning_module).generator
+            self._collector.reset(_training_seed(int(torch.randint(2**62, (), generator=generator))))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch if isinstance(batch, list) else batch.to(device)
@@ -258,3 +351,15 @@ class EnvDataModule(LightningDataModule):
         if missing:
             raise supply_again(sorted(missing), saved, "data")
         return cls(**restored, **kwargs)
+
+
+def _training_seed(entropy: int) -> int:
+    return TRAINING_SEEDS[entropy % len(TRAINING_SEEDS)]
+
+
+def _check_number(name: str, asked: int | None, envs: Envs) -> None:
+    if asked not in (None, envs.num_envs):
+        raise InputError(
+            f"`{name}` is {asked}, but {envs.name} comes as {envs.num_envs}. "
+            f"Leave `{name}` out, or give an id, class or callable from which copies can be made."
+        )

@@ -3,9 +3,11 @@
 Each has a length, because without one the Trainer prefetches, which would collect with stale weights.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -46,17 +48,55 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     max_steps: int
     rank: int = 0
     world_size: int = 1
+    in_order: bool = False
+    """Whether an episode may depend on those before it, so that each rank has to play them all."""
+    renew: Callable[[], Collector] | None = None
+    """Replaces the environments by new ones. It is called if they do not go back to their first episode."""
+    finished: Callable[[], None] | None = None
+    """Called when the episodes have been played."""
+    _opening: list[Tensor] | None = field(default=None, init=False)
+    """The first observation of the first evaluation."""
+    _moves_on: bool = field(default=False, init=False)
+    """Whether the environments ignore their seed, and yet their episodes differ."""
+    _announced: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
         return 1
 
     def __iter__(self) -> Iterator[list[Episode]]:
-        width, played = self.collector.envs.num_envs, []
+        width, played = self.collector.envs.num_envs, dict[int, Episode]()
+        own = range(self.episodes)[self.rank :: self.world_size]
         with isolate_rng():
             for first in range(0, self.episodes, width):
                 wave = range(first, min(first + width, self.episodes))
-                if rows := [index - first for index in wave if index % self.world_size == self.rank]:
-                    seed_globals(self.seed + first)
-                    self.collector.reset(self.seed + first, rows)
-                    played += self.collector.play(self.exploit(*self.collector.inputs), rows, self.max_steps)
-        yield played
+                if rows := [index - first for index in wave if self.in_order or index in own]:
+                    (self._reset if played else self._rewind)(self.seed + first, rows)
+                    episodes = self.collector.play(self.exploit(*self.collector.inputs), rows, self.max_steps)
+                    played.update(zip((first + row for row in rows), episodes, strict=True))
+        self._moves_on = self.collector.envs.ignores_seed and len({each[:2] for each in played.values()}) > 1
+        if not self._announced and (cut := sum(played[index].capped for index in own)):
+            self._announced = True
+            warnings.warn(
+                f"{cut} of {len(own)} evaluation episodes of {self.collector.envs.name} were cut off after "
+                f"{self.max_steps:,} steps, and count with their return so far. To play them to their end, raise "
+                "`eval_max_steps` (--data.eval_max_steps).",
+                stacklevel=1,
+            )
+        if self.finished:
+            self.finished()
+        yield [played[index] for index in own]
+
+    def _reset(self, seed: int, rows: list[int]) -> list[Tensor]:
+        seed_globals(seed)
+        self.collector.reset(seed, rows)
+        return [tensor[rows[0]].clone() for tensor in self.collector.envs.seen]
+
+    def _rewind(self, seed: int, rows: list[int]) -> None:
+        """Start the first episode as the first evaluation did, in new environments if that is what it takes."""
+        opening = self._reset(seed, rows)
+        if self._opening is None:
+            self._opening = opening
+        elif self.renew and (self._moves_on or not all(map(torch.equal, opening, self._opening))):
+            self.collector = self.renew()
+            if not all(map(torch.equal, self._reset(seed, rows), self._opening)):
+                self.renew = None  # nothing makes this environment repeat itself

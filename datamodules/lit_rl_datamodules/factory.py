@@ -2,22 +2,30 @@
 
 import copy
 import difflib
+import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium as gym
+import psutil
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rl_datamodules.adapters.base import Envs
+from lit_rl_datamodules.adapters.layers import observation_normalizer, seed_host
 from lit_rl_datamodules.adapters.local import LocalEnvs
+from lit_rl_datamodules.adapters.restoring import is_harmless
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.adapters.vector import VectorEnvs
 from lit_rl_datamodules.adapters.workers import WorkerEnvs
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.extras import advice
+from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.names import find_imported, import_named, load_plugins, name_of
 from lit_rl_datamodules.task_env import TaskEnv
 from lit_rl_datamodules.tasks import TensorTask
@@ -28,7 +36,8 @@ else:  # --help would list every subclass
     EnvLike = str | Callable[..., Any]
 WrapperLike = str | dict[Any, Any] | Callable[..., Any]
 
-_REWARD_SCALERS = (gym.wrappers.NormalizeReward, gym.wrappers.ClipReward)
+_MEASURABLE_BYTES = 50e6
+"""Once copies have taken this much memory, they show what the rest will take."""
 
 
 class EnvFactory:
@@ -38,13 +47,16 @@ class EnvFactory:
         env: An id, `module:Id`, `module:Class`, a callable, or a ready environment or vector environment.
         kwargs: Keywords for its constructor.
         wrappers: Each a callable, the name of one, or `{either: keywords}`; innermost first.
+        evaluates: Whether they are for evaluation, which plays a task's held-out data.
     """
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None, wrappers: Sequence[WrapperLike]) -> None:
+    def __init__(
+        self, env: EnvLike, kwargs: Mapping[str, Any] | None, wrappers: Sequence[WrapperLike], evaluates: bool = False
+    ) -> None:
         self._source = _find(env) if isinstance(env, str) else env
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
-        self._evaluates = False
+        self._evaluates = evaluates
         self.ready = isinstance(env, gym.Env | VectorEnv)
         if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
             self._source = partial(copy.deepcopy, env)
@@ -56,44 +68,94 @@ class EnvFactory:
         self.identity = _identity(self._source)
         """The id or class of the environment, where that is known without making one."""
 
-    def use_for_evaluation(self) -> None:
-        """Leave out the wrappers that rescale rewards for the learner's sake, and play a task's held-out data."""
-        self._evaluates = True
-        self._wrappers = [pair for pair in self._wrappers if pair[0] not in _REWARD_SCALERS]
-
-    def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None) -> Envs:
+    def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None, seed: int = 0) -> Envs:
         """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number.
 
-        A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given.
+        A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given. While the copy
+        for a row is made, the global generators have the seed `seed + row`.
         """
         if num_workers and self.ready:
             raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
         if num_workers:
-            return WorkerEnvs(self.name, self._open_in_worker, num_envs, min(num_workers, num_envs))
-        first = self.make(num_envs)
-        if type(first) is TaskEnv and not self.ready:
-            return TensorEnvs(self.name, first.task, tensor_rows or num_envs)
-        return self.adapt(first, num_envs)
+            return WorkerEnvs(self.name, partial(self._open_in_worker, seed), num_envs, min(num_workers, num_envs))
+        with isolate_rng(include_cuda=False):
+            seed_host(seed)
+            return self._batch(self.make(num_envs), num_envs, tensor_rows, seed)
 
-    def adapt(self, first: Any, num_envs: int) -> Envs:
+    def open_if_harmless(self, num_envs: int, num_workers: int, tensor_rows: int, seed: int) -> Envs:
+        """As `open`, but with a single copy unless the environment is known to be harmless."""
+        if num_workers:
+            envs = self.open(1, num_workers, seed=seed)
+            if not envs.harmless or num_envs == 1:
+                return envs
+            envs.close()
+            return self.open(num_envs, num_workers, seed=seed)
+        with isolate_rng(include_cuda=False):
+            seed_host(seed)
+            first = self.make(1)
+            copies = num_envs if not isinstance(first, VectorEnv) and is_harmless(first) else 1
+            return self._batch(first, copies, tensor_rows, seed)
+
+    def _batch(self, first: Any, num_envs: int, tensor_rows: int | None, seed: int) -> Envs:
+        if type(first) is not TaskEnv or self.ready:
+            return self.adapt(first, num_envs, seed)
+        envs = TensorEnvs(self.name, first.task, tensor_rows or num_envs)
+        # A step holds several copies of the observations, at four bytes a number or more.
+        self._check_fits(envs.num_envs, 16 * sum(math.prod(leaf.shape) for leaf in envs.leaves))
+        return envs
+
+    def adapt(self, first: Any, num_envs: int, seed: int = 0) -> Envs:
         """What `make` returned as a batch, with more copies if it is a single environment."""
-        if type(first) is SyncVectorEnv:
-            # Stepping its members is faster, and its same-step mode loses a last observation that `reset` reuses.
-            return self._local(first.envs)
-        if isinstance(first, VectorEnv):
-            return VectorEnvs(self.name, first, owned=not self.ready)
-        return self._local([first] if self.ready else [first, *(self.make(1) for _ in range(num_envs - 1))])
+        with ExitStack() as on_error:
+            if not self.ready:
+                on_error.callback(first.close)
+            envs: Envs
+            if type(first) is SyncVectorEnv:
+                envs = self._local(first.envs)  # stepping its members is faster
+            elif isinstance(first, VectorEnv):
+                envs = vector = VectorEnvs(self.name, first, owned=not self.ready)
+                on_error.callback(vector.close)
+                self._check_normalizers([observation_normalizer(first), *vector.member_normalizers])
+            else:
+                envs = self._local([first, *self._copies(1 if self.ready else num_envs, seed, on_error)])
+            on_error.pop_all()
+        return envs
+
+    def _copies(self, num_envs: int, seed: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
+        """Those after the first."""
+        memory = psutil.Process().memory_info
+        before = memory().rss
+        for row in range(1, num_envs):
+            seed_host(seed + row)
+            on_error.callback((env := self.make(1)).close)
+            yield env
+            if (row.bit_count() == 1 or row % 1024 == 0) and (taken := memory().rss - before) > _MEASURABLE_BYTES:
+                self._check_fits(num_envs, taken / row)
+
+    def _check_fits(self, num_envs: int, each: float) -> None:
+        name = "eval_num_envs" if self._evaluates else "num_envs"
+        check_fits(num_envs * each, f"{num_envs:,} copies of {self.name}", f"Lower `{name}`")
+
+    def _check_normalizers(self, names: Iterable[str | None]) -> None:
+        if name := next(filter(None, names), None):
+            raise InputError(
+                f"{self.name} is wrapped in {name}, whose statistics would differ in training, validation and "
+                "`predict`. Leave it out, and set the model's `normalize_observations=True`."
+            )
 
     def _local(self, envs: Sequence[gym.Env[Any, Any]]) -> LocalEnvs:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise _shared(self.name)
+        self._check_normalizers(map(observation_normalizer, envs))
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
-    def _open_in_worker(self, num_envs: int) -> LocalEnvs:
-        envs = self.adapt(self.make(num_envs), num_envs)
-        if not isinstance(envs, LocalEnvs) or envs.num_envs != num_envs:
+    def _open_in_worker(self, seed: int, rows: range) -> LocalEnvs:
+        seed_host(seed + rows.start)
+        first = self.make(len(rows))
+        if isinstance(first, VectorEnv) and (type(first) is not SyncVectorEnv or first.num_envs != len(rows)):
+            first.close()
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
-        return envs
+        return cast(LocalEnvs, self.adapt(first, len(rows), seed + rows.start))
 
     def make(self, num_envs: int, **overrides: Any) -> Any:
         """One wrapped environment, or a vector of `num_envs` if the source makes only vectors."""
@@ -110,24 +172,29 @@ class EnvFactory:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **keywords)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
-            if self._evaluates:
-                _hold_out(env)
+            _play_held_out(env, self._evaluates)
             for wrapper, kwargs in self._wrappers:
                 env = wrapper(env, **kwargs)
         except (gym.error.Error, TypeError) as error:
             if isinstance(error, TypeError) and "argument" not in str(error):
                 raise
-            raise InputError(f"{self.name} cannot be made: {error}") from error
+            raise InputError(f"{self.name} cannot be made: {error} {advice(error)}".rstrip()) from error
         if not isinstance(env, gym.Env | VectorEnv):
             raise _not_gymnasium(env)
         return env
 
 
-def _hold_out(env: Any) -> None:
-    inner = getattr(env, "unwrapped", None)
+def _play_held_out(env: Any, held_out: bool) -> None:
+    """Switch every tensor task inside to its held-out data, or back."""
+    inner, method = getattr(env, "unwrapped", None), TaskEnv.play_held_out.__name__
+    if isinstance(inner, AsyncVectorEnv):
+        if all(are_tasks := inner.call("has_wrapper_attr", method)):
+            inner.call(method, held_out)
+        elif held_out and any(are_tasks):
+            raise InputError("An `AsyncVectorEnv` to evaluate on cannot mix tensor tasks with other environments.")
     for member in inner.envs if isinstance(inner, SyncVectorEnv) else [inner]:
         if isinstance(task_env := getattr(member, "unwrapped", None), TaskEnv):
-            task_env.task = task_env.task.held_out()
+            task_env.play_held_out(held_out)
 
 
 def check_separate(training: Envs, evaluation: Envs) -> None:
@@ -171,9 +238,11 @@ def known_wrappers(wrappers: Any) -> bool:
 
 
 def _pairs(wrappers: Iterable[Any]) -> list[tuple[Any, dict[str, Any]]]:
-    if isinstance(wrappers, str) or not isinstance(wrappers, Iterable):
+    if isinstance(wrappers, str | Mapping) or not isinstance(wrappers, Iterable):
         raise InputError(f"`wrappers` must be a list, not {wrappers!r}.")
     tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers]
+    if wrong := [table for table in tables if not all(isinstance(each, Mapping | None) for each in table.values())]:
+        raise InputError(f"An entry of `wrappers` takes a dict of keywords, unlike {wrong[0]!r}.")
     return [(wrapper, dict(kwargs or {})) for table in tables for wrapper, kwargs in table.items()]
 
 
@@ -198,7 +267,7 @@ def _find(name: str) -> Any:
 
 def _identity(source: Any) -> str | None:
     if isinstance(source, gym.Env | VectorEnv):
-        source = source.spec
+        source = getattr(source, "spec", None)
     return source.id if isinstance(source, EnvSpec) else name_of(source) if isinstance(source, type) else None
 
 
@@ -206,7 +275,7 @@ def _name(env: Any) -> str:
     if isinstance(env, TensorTask):
         return type(env).__name__
     if isinstance(env, gym.Env | VectorEnv):
-        return env.spec.id if env.spec else type(env.unwrapped).__name__
+        return _identity(env) or type(env.unwrapped).__name__
     return str(getattr(getattr(env, "func", env), "__name__", env))
 
 
@@ -225,5 +294,6 @@ def _not_gymnasium(env: Any) -> InputError:
 def _shared(name: str) -> InputError:
     return InputError(
         f"The same {name} object was given twice, so its episodes would be mixed up. A factory must make a "
-        "new environment on each call, and `eval_env` must be an object of its own."
+        "new environment on each call, and `eval_env` must be an object of its own. To validate in the training "
+        "environment, set `eval_num_envs=0`."
     )

@@ -63,6 +63,8 @@ class Groups:
     """[B, G]"""
     length: Tensor
     """[B, G]"""
+    unscaled: Tensor | None = None
+    """[B, G] The returns before any wrapper clipped or normalised rewards, where wrappers can do so."""
 
     @staticmethod
     def of(constant: Tree, turns: Sequence[Turn], size: int, skip_forced: bool) -> Groups:
@@ -90,7 +92,8 @@ class Groups:
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        pairs = zip(self.total_reward.flatten().tolist(), self.length.flatten().tolist(), strict=True)
+        totals = self.total_reward if self.unscaled is None else self.unscaled
+        pairs = zip(totals.flatten().tolist(), self.length.flatten().tolist(), strict=True)
         return [Episode(total, length, {}) for total, length in pairs]
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
@@ -167,8 +170,8 @@ class GroupDataset(IterableDataset[Groups]):
             if grouping is None:
                 self.collector.reset(seed, range(self.collector.envs.num_envs))
                 grouping = self._grouping(self.collector.inputs[1])
-            constant, turns = play_envs(self.collector, self.actor, seed, grouping)
-            waves.append(Groups.of(constant, turns, grouping.size, self._single))
+            constant, turns, returns = play_envs(self.collector, self.actor, seed, grouping)
+            waves.append(replace(Groups.of(constant, turns, grouping.size, self._single), unscaled=returns))
         return _joined(waves, self.instances)
 
     def _grouping(self, mask: Tensor | None) -> Grouping:
@@ -187,5 +190,7 @@ def _joined(waves: Sequence[Groups], instances: int) -> Groups:
         filled: Decisions = tree_map(lambda part: part[:, torch.arange(rows).clamp(max=have - 1)], decisions)
         return filled._replace(real=F.pad(decisions.real, (0, rows - have)))
 
-    parts = joined([(wave.constant, padded(wave.decisions), wave.total_reward, wave.length) for wave in waves])
+    parts = joined(
+        [(each.constant, padded(each.decisions), each.total_reward, each.length, each.unscaled) for each in waves]
+    )
     return Groups(*tree_map(lambda part: part[:instances], parts))

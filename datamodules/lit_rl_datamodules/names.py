@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.extras import advice
 
 
 @cache
@@ -32,7 +33,9 @@ def import_named(argument: str, value: Any, library: ModuleType | None = None) -
     try:
         return pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"`{argument}` names {value!r}, which cannot be imported: {error}") from error
+        raise InputError(
+            f"`{argument}` names {value!r}, which cannot be imported: {error}. {advice(error)}".rstrip()
+        ) from error
 
 
 def find_imported(name: object, base: type, library: ModuleType | None = None) -> type | None:

@@ -14,7 +14,7 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collector import Collector
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces import Space, Tree, tensors_of, tree_map
-from lit_rl_datamodules.tasks import Batch, TensorTask, choose, column_major, device_of, rows_of
+from lit_rl_datamodules.tasks import Batch, TensorTask, check_outcome, choose, column_major, device_of, rows_of
 
 
 class GroupActor(Protocol):
@@ -115,7 +115,8 @@ class TaskPlayer:
     ) -> tuple[Any, ...]:
         sample, action = self.actor.decide(memory, seen, mask, noise)
         stepped, reward, terminated = self.task.step(instance, state, action)
-        goes_on = live & ~terminated
+        check_outcome(self.task, live.shape[0], reward, terminated)
+        goes_on = live & ~terminated.bool()
         # An episode that has ended repeats its last step, in which all is still legal.
         state = tree_map(column_major, choose(goes_on, stepped, state))
         view = tree_map(column_major, self._view(instance, state))
@@ -138,9 +139,15 @@ class TaskPlayer:
         self._masked = self._masks.is_in(self.task.observation_space)
 
 
-def play_envs(collector: Collector, actor: GroupActor, seed: int, grouping: Grouping) -> tuple[Tree, list[Turn]]:
-    """The constant observations and the steps of a group for each environment, which `seed` resets for each episode."""
-    envs, passes = collector.envs, []
+def play_envs(
+    collector: Collector, actor: GroupActor, seed: int, grouping: Grouping
+) -> tuple[Tree, list[Turn], Tensor]:
+    """A group for each environment, which `seed` resets for each episode.
+
+    Returns:
+        The constant observations, the steps, and the [B, G] returns to report.
+    """
+    envs, passes, returns = collector.envs, [], []
     rows = range(envs.num_envs)
     collector.reset(seed, rows)
     first = tree_map(torch.clone, collector.inputs)
@@ -157,16 +164,20 @@ def play_envs(collector: Collector, actor: GroupActor, seed: int, grouping: Grou
                 "Its `reset` must call `super().reset(seed=seed)` and draw only from `self.np_random`."
             )
         start = None if starts is None else starts[:, index]
-        passes.append(_play_once(collector, actor, memory, start, grouping.generator))
+        turns, totals = _play_once(collector, actor, memory, start, grouping.generator)
+        passes.append(turns)
+        returns.append(totals)
     length = max(map(len, passes))
     padded = [turns + [_after_end(turns[-1])] * (length - len(turns)) for turns in passes]
-    return constant, [tree_map(_interleave, *same_step) for same_step in zip(*padded, strict=True)]
+    steps = [tree_map(_interleave, *same_step) for same_step in zip(*padded, strict=True)]
+    return constant, steps, torch.tensor(returns, dtype=collector.dtype).T
 
 
 def _play_once(
     collector: Collector, actor: GroupActor, memory: Tree, start: Tensor | None, generator: torch.Generator
-) -> list[Turn]:
+) -> tuple[list[Turn], list[float]]:
     envs = collector.envs
+    totals = [0.0] * envs.num_envs
     turns: list[Turn] = []
     live = torch.ones(envs.num_envs, dtype=torch.bool, device=collector.device)
     chosen: list[Any] = []
@@ -185,9 +196,11 @@ def _play_once(
         turns.append(Turn._make([*chosen, torch.where(live, reward, 0.0), live]))
         live = live.clone()
         live[list(ended)] = False
+        for row, episode in ended.items():
+            totals[row] = episode.total_reward
     if live.any():
         raise _endless(envs.name)
-    return turns
+    return turns, totals
 
 
 def _flags(mask: Tensor | None) -> Tensor | None:

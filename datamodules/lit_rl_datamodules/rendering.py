@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules.adapters.base import on_host
+from lit_rl_datamodules.adapters.layers import seed_host
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.factory import EnvFactory
@@ -23,9 +24,13 @@ DEFAULT_FPS = 30
 
 
 class Camera:
-    """One more of a factory's environments, as `envs`, whose first row `frame` draws. Use it inside `drawing`."""
+    """One more of a factory's environments, as `envs`, whose first row `frame` draws. Use it inside `drawing`.
 
-    def __init__(self, factory: EnvFactory) -> None:
+    It is made with the global generators at `seed`, as the first copy for evaluation is.
+    """
+
+    def __init__(self, factory: EnvFactory, seed: int = 0) -> None:
+        seed_host(seed)
         made = _make_drawing(factory)
         self.name, self.envs = factory.name, factory.adapt(made, 1)
         self._env: Any = self.envs.envs[0] if isinstance(self.envs, LocalEnvs) else made

@@ -17,6 +17,7 @@ class Episode(NamedTuple):
     """A finished episode."""
 
     total_reward: float
+    """The sum of its rewards, before any wrapper clipped or normalised them."""
     length: int
     info: dict[str, float]
     """The numeric values of its last `info`."""
@@ -50,6 +51,8 @@ class Trace(NamedTuple):
     """What the step led to, before any restart."""
     ended: Tree
     """The instance and the state that it led to, if the task has an `info`."""
+    changed: tuple[Tensor, ...] = ()
+    """See `values.changed_fields`."""
 
 
 @dataclass
@@ -57,7 +60,7 @@ class Cycle:
     """What every batch tells of its `T` consecutive steps of `N` environments, during which `K` episodes ended."""
 
     reward: Tensor
-    """[T, N] Raw rewards."""
+    """[T, N] The rewards as the outermost wrapper returns them."""
     terminated: Tensor
     """[T, N]"""
     truncated: Tensor

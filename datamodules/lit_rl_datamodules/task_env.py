@@ -12,9 +12,10 @@ from gymnasium import spaces
 
 from lit_rl_datamodules.adapters.base import on_host
 from lit_rl_datamodules.checks import InputError, choice
+from lit_rl_datamodules.conversion import as_flag, as_reward, numeric, storable
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.packing import pack, unpack
-from lit_rl_datamodules.spaces import categories, leaves, nest
+from lit_rl_datamodules.spaces import Leaf, categories, leaves, nest
 from lit_rl_datamodules.tasks import Batch, TensorTask, moved
 
 ILLEGAL_REWARD = -1.0
@@ -25,6 +26,7 @@ class TaskEnv(gym.Env[Any, Any]):
 
     def __init__(self, task: TensorTask, render_mode: str | None = None) -> None:
         self.task, self.observation_space, self.action_space = task, task.observation_space, task.action_space
+        self._training_task: TensorTask | None = None
         self._leaves = leaves(task.observation_space)
         self._masked = MaskFormat(task.action_space).is_in(task.observation_space)
         self._instance: Batch = {}
@@ -35,6 +37,11 @@ class TaskEnv(gym.Env[Any, Any]):
         if render_mode and not draws:
             raise cannot_render(task)
         self.render_mode = choice("render_mode", render_mode, None, "rgb_array")
+
+    def play_held_out(self, held_out: bool) -> None:
+        """Switch to the task's `held_out` data, or back."""
+        task = self._training_task or self.task
+        self.task, self._training_task = (task.held_out(), task) if held_out else (task, None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -52,9 +59,9 @@ class TaskEnv(gym.Env[Any, Any]):
         dtype = torch.float32 if isinstance(self.action_space, spaces.Box) else torch.int64
         given = torch.tensor(np.asarray(action), dtype=dtype)[None]
         self._state, reward, terminated = self.task.step(self._instance, self._state, given)
-        self._ended = bool(terminated)
+        self._ended = as_flag(terminated, "terminated")
         info = self.task.info(self._instance, self._state) if self._ended or truncated else {}
-        return self._observe(), float(reward), self._ended, truncated, {key: float(info[key]) for key in info}
+        return self._observe(), as_reward(reward), self._ended, truncated, numeric(info)
 
     def render(self) -> Any:
         if self.render_mode is None:
@@ -65,7 +72,7 @@ class TaskEnv(gym.Env[Any, Any]):
 
     def _observe(self) -> Any:
         seen = self.task.observe(self._instance, self._state)
-        arrays = [on_host(leaf.of(seen)[0], leaf.space.dtype)[()] for leaf in self._leaves]
+        arrays = [_member(leaf.of(seen)[0], leaf) for leaf in self._leaves]
         observation = nest(self.observation_space, arrays)
         self._mask = observation[MASK_KEY].copy() if self._masked else None
         return observation
@@ -94,6 +101,12 @@ class TaskEnv(gym.Env[Any, Any]):
         if settable := force or self.has_wrapper_attr(name):
             setattr(self.task if hasattr(self.task, name) else self, name, value)
         return settable
+
+
+def _member(value: Any, leaf: Leaf) -> Any:
+    dtype = np.dtype(leaf.space.dtype)
+    # The sizes are left to whoever stores it, since a curriculum may change them.
+    return storable(on_host(value, None), tuple(value.shape), dtype, leaf.name).astype(dtype, copy=False)[()]
 
 
 def cannot_render(task: TensorTask) -> InputError:

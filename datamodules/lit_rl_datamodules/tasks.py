@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 
 if TYPE_CHECKING:
@@ -80,6 +81,13 @@ class TensorTask(ABC):
         """The task to validate and test on, where some of its data must stay out of training."""
         return self
 
+    def notes(self) -> dict[str, Any]:
+        """Plain data for a checkpoint to keep: what solving must know of the training files without reading them."""
+        return {}
+
+    def recall(self, notes: dict[str, Any]) -> None:  # noqa: B027
+        """Take a checkpoint's `notes`, before any file is solved."""
+
     def augment(self, instance: Batch) -> Sequence[Batch]:
         """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
         return [instance]
@@ -136,6 +144,14 @@ def follow(task: TensorTask, instance: Batch, rule: Rule) -> Followed:
         over = over | terminated
         state = choose(over, state, stepped)
     return Followed(torch.stack(actions), length, task.info(instance, last))
+
+
+def check_outcome(task: TensorTask, rows: int, reward: Tensor, terminated: Tensor) -> None:
+    """Refuse results of `step` that would be broadcast. In a compiled step this costs nothing."""
+    for field, value in (("reward", reward), ("terminated", terminated)):
+        if not isinstance(value, Tensor) or value.shape != (rows,):
+            given = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
+            raise InputError(f"{type(task).__name__}.step(): {field} {given}. It needs the shape ({rows},).")
 
 
 def choose(flags: Tensor, if_true: Tree, if_false: Tree) -> Tree:

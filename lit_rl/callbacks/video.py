@@ -53,6 +53,8 @@ class ValidationVideo(Callback):
         """Draw once now, so that a run that cannot be recorded ends before it has cost anything."""
         if not pl_module.task.validates:
             raise InputError("`ValidationVideo` records validation, which is off. See `eval_episodes` and `eval_env`.")
+        if pl_module.task.eval_num_envs == 0:
+            raise InputError("`ValidationVideo` needs an environment of its own, which `eval_num_envs=0` rules out.")
         if trainer.is_global_zero:
             ffmpeg()
             with isolate_rng(), drawing():
@@ -80,7 +82,7 @@ class ValidationVideo(Callback):
 
     def _open(self, model: Any) -> Camera:
         # It stays open, because closing one environment can shut down the renderer that others draw with.
-        self._camera = self._camera or Camera(model.task.eval_factory or model.task.factory)
+        self._camera = self._camera or Camera(model.task.eval_factory, model.task.eval_seed)
         return self._camera
 
     def _record(self, model: Any, path: Path) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rl.algorithm import Algorithm, load
@@ -60,8 +61,9 @@ def play(
             checkpoint = read_checkpoint(model)
             model, task = load(checkpoint), task or saved_task(checkpoint, {})
         task = task or _last_task(model)
+        task.take_changes()
         first = task.eval_seed if seed is None else checks.count("seed", seed, 0, 2**32)
-        camera = Camera(task.eval_factory or task.factory)
+        camera = Camera(task.eval_factory, task.eval_seed)
         stack.enter_context(closing(camera.envs))
         rate = fps or camera.fps
         screen = stack.enter_context(window(camera.name, rate) if output is None else video_file(output, rate))
@@ -70,6 +72,10 @@ def play(
                 played.append(film(model, camera, screen, number, max_steps or task.eval_max_steps, deterministic))
                 if on_episode:
                     on_episode(number, played[-1])
+    if max_steps is None and (cut := next((episode for episode in played if episode.capped), None)):
+        rank_zero_warn(
+            f"An episode was cut off after {cut.length:,} steps. Raise `max_steps` (--max_steps) to see more."
+        )
     return played
 
 
@@ -89,13 +95,11 @@ def film(
         if not deterministic:
             act = _sampler(policy, collector, torch.Generator().manual_seed(seed))
         screen(camera.frame())
-        total = 0.0
-        for rewards, ended in collector.episodes(act, cap):
+        for _, ended in collector.episodes(act, cap):
             screen(camera.frame())
             if ended:
                 return ended[0]
-            total += float(rewards[0])
-    return Episode(total, cap, {}, capped=True)
+    return collector.cut_off(0)
 
 
 def _sampler(policy: Policy[Any], collector: Collector, generator: torch.Generator) -> Actor:

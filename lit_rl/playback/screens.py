@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl.callbacks.safe_io import write_whole
-from lit_rl.extras import import_extra
 from lit_rl.outputs import output_format
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.extras import import_extra
 
 type Screen = Callable[[NDArray[np.uint8]], None]
 
@@ -30,7 +30,7 @@ class WindowClosed(Exception):
 
 def ffmpeg() -> list[str]:
     """The start of a command line."""
-    return [import_extra("imageio_ffmpeg", "video").get_ffmpeg_exe(), "-y", "-loglevel", "error"]
+    return [import_extra("imageio_ffmpeg").get_ffmpeg_exe(), "-y", "-loglevel", "error"]
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def preview(path: Path) -> bytes:
 @contextmanager
 def window(title: str, fps: float) -> Iterator[Screen]:
     """Frames are shown at their own pace. Closing the window, or Escape, raises `WindowClosed`."""
-    pygame = import_extra("pygame", "video")
+    pygame = import_extra("pygame")
     clock = pygame.time.Clock()
 
     def show(frame: NDArray[np.uint8]) -> None:

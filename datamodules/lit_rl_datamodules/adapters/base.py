@@ -1,20 +1,21 @@
 """The interface through which environments are stepped."""
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from lit_rl_datamodules.adapters.layers import seed_host
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.conversion import BadValue
 from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.spaces import LEAF_SPACES, Space, is_float, leaves, storage_dtype
-from lit_rl_datamodules.values import has_fractions
+from lit_rl_datamodules.precision import exact_dtype
+from lit_rl_datamodules.spaces import LEAF_SPACES, Leaf, Space, leaves
 
 type Array = Any
 """A NumPy array or a tensor."""
@@ -43,6 +44,12 @@ class Envs(ABC):
 
     pauses_after_end = False
     """Whether the step after an episode's end only resets that environment."""
+    harmless = False
+    """Whether it is known that any number of copies can run, and that its seed alone decides an episode."""
+    ignores_seed = False
+    """Whether the latest `reset` is known to have taken no notice of its seed."""
+    unscaled: NDArray[np.float64] | None = None
+    """The latest step's rewards before wrappers rescaled them for the learner. None where none do."""
 
     def __init__(self, name: str, num_envs: int, observation_space: Space, action_space: Space) -> None:
         if not isinstance(action_space, LEAF_SPACES):
@@ -56,7 +63,7 @@ class Envs(ABC):
         self.masks = MaskFormat(action_space)
         self.time_limit: int | None = None
         self.dtype = torch.float32
-        """The type in which floating-point observations are stored. Set it before the first reset."""
+        """The type in which floats other than float64 are stored. Set it before the first reset."""
         self.device = torch.device("cpu")
         """Where the actor is. Environments that can run anywhere run there."""
         self.mask_source: str | None = None
@@ -77,7 +84,11 @@ class Envs(ABC):
 
     @abstractmethod
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        """Apply [N, ...] actions, update `seen` in place and return the rewards and the endings by row."""
+        """Apply [N, ...] actions, update `seen` in place and return the rewards and the endings by row.
+
+        Raises:
+            BadValue: Storing would change something that an environment returned. `reset` does the same.
+        """
 
     @abstractmethod
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -121,19 +132,17 @@ class Envs(ABC):
 
     def _mask_from(self, info: Mapping[str, Any]) -> Any:
         if self.mask_source != "info" or MASK_KEY not in info:
-            raise InputError(
-                f"{self.name} gives info[{MASK_KEY!r}] only at times. Return it from `reset` and every `step`."
-            )
+            raise BadValue(f"it gives info[{MASK_KEY!r}] only at times. Return it from `reset` and every `step`")
         return info[MASK_KEY]
 
     def _allocate(self, device: torch.device) -> None:
-        fields = [(leaf.shape, storage_dtype(leaf.space, self.dtype)) for leaf in self.leaves]
+        fields = [(leaf.shape, exact_dtype(leaf.space, self.dtype, self.device)) for leaf in self.leaves]
         if self.mask_source:
             fields.append(((self.masks.width,), torch.bool))
         self.seen = [torch.zeros(self.num_envs, *shape, dtype=dtype, device=device) for shape, dtype in fields]
 
-    def _check_reset(self, result: Any, batch: tuple[int, ...] = ()) -> None:
-        """Refuse a result of `reset` that storing would silently broadcast or round."""
+    def _check_reset(self, result: Any) -> None:
+        """Refuse a result of `reset` that has another form, or parts that would be dropped."""
         if isinstance(result, tuple) and isinstance(result[-1], list):
             raise InputError(f"{self.name} returns `info` as a list. Leave out `DictInfoToList`.")
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -141,13 +150,27 @@ class Envs(ABC):
                 f"{self.name}.reset() has the old Gym form. Gymnasium's is "
                 "`reset(self, *, seed=None, options=None)`, returning `(observation, info)`."
             )
-        for leaf in self.leaves:
-            value = leaf.of(result[0])
-            value = value if isinstance(value, Tensor) else np.asarray(value)
-            if value.shape != batch + leaf.shape and (batch or {*value.shape, *leaf.shape} - {1}):
-                raise InputError(f"{self.name}: {leaf.name} has shape {tuple(value.shape)}; its space is {leaf.space}.")
-            if not is_float(leaf.space) and has_fractions(value):
-                raise InputError(f"{self.name}: {leaf.name} holds fractions; its space is {leaf.space}.")
+        _check_parts(self.observation_space, result[0], "observation")
+
+
+def _check_parts(space: Space, value: Any, field: str) -> None:
+    if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
+        given, known = dict(value), space.spaces
+    elif isinstance(space, spaces.Tuple) and isinstance(value, tuple | list):
+        given, known = dict(enumerate(value)), dict[Any, Space](enumerate(space))
+    else:
+        return
+    for key, part in given.items():
+        if key not in known:
+            raise BadValue(f"{field}[{key!r}] is in the data but not in the observation space")
+        _check_parts(known[key], part, f"{field}[{key!r}]")
+
+
+def part_of(observation: Any, leaf: Leaf) -> Any:
+    try:
+        return leaf.of(observation)
+    except InputError as error:
+        raise BadValue(str(error).removesuffix(".")) from None
 
 
 def writable(tensor: Tensor) -> Array:
@@ -177,14 +200,7 @@ def on_host(array: Array, dtype: DTypeLike | None) -> NDArray[Any]:
     return np.array(array.numpy(force=True) if isinstance(array, Tensor) else array, dtype)
 
 
-def numeric(info: Mapping[Any, Any]) -> dict[str, float]:
-    """The scalar numbers and flags in an `info`."""
-    values = {str(key): value.item() if getattr(value, "ndim", None) == 0 else value for key, value in info.items()}
-    return {key: float(value) for key, value in values.items() if isinstance(value, Real)}
-
-
 def seed_globals(seed: int) -> None:
-    """Seed the global generators, which some environments draw from in place of `np_random`."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    """Seed the global generators of every device."""
+    seed_host(seed)
     torch.manual_seed(seed)

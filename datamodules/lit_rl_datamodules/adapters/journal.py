@@ -8,7 +8,9 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_rl_datamodules.adapters.layers import seed_generators
 from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.conversion import as_reward
 from lit_rl_datamodules.packing import pack, unpack
 
 MAX_STEPS = 100_000
@@ -92,14 +94,16 @@ def _play(
         redo.setdefault(step, {}).setdefault(name, env.get_wrapper_attr(name))
         env.set_wrapper_attr(name, unpack(before))
     try:
-        if not isinstance(origin, int):
+        if isinstance(origin, int):
+            seed_generators(env, origin)
+        else:
             env.unwrapped.np_random.bit_generator.state = origin
         (observation, info), total = env.reset(seed=origin if isinstance(origin, int) else None), 0.0
         for step, action in enumerate(actions):
             for name, value in redo.get(step, {}).items():
                 env.set_wrapper_attr(name, value)
             observation, reward, terminated, truncated, info = env.step(action)
-            total += float(np.asarray(reward).item())
+            total += as_reward(reward)
             if terminated or truncated:
                 raise NotRestored("playing them again gave other results")
     finally:

@@ -1,6 +1,5 @@
 """Ordinary Gymnasium environments, stepped in turn in this process."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, on_host, part_of
 from lit_rl_datamodules.adapters.journal import MAX_STEPS, Journal
-from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_replayable, not_saved, own_state
+from lit_rl_datamodules.adapters.layers import copy_spaces, reward_tap, seed_generators, time_limit
+from lit_rl_datamodules.adapters.restoring import (
+    NotRestored,
+    is_harmless,
+    load_own_state,
+    not_replayable,
+    not_saved,
+    own_state,
+)
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
 from lit_rl_datamodules.masks import MASK_KEY
+
+_NUMBER_TYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
 
 
 class LocalEnvs(Envs):
@@ -32,9 +42,15 @@ class LocalEnvs(Envs):
         for env in envs:
             if (env.observation_space, env.action_space) != (self.observation_space, self.action_space):
                 raise InputError(f"The copies of {name} have different spaces.")
+            copy_spaces(env)
         self.envs, self._owned = envs, owned
-        self.time_limit = first.spec.max_episode_steps if first.spec else None
+        self.time_limit = max(filter(None, map(time_limit, envs)), default=None)
+        self.harmless = all(map(is_harmless, envs))
+        self._taps = {row: tap for row, env in enumerate(envs) if (tap := reward_tap(env))}
         self._arrays: list[Array] = []
+        self._fields = [leaf.name for leaf in self.leaves]
+        self._direct: tuple[Array, tuple[int, ...] | None, frozenset[np.dtype[Any]]] = None, None, frozenset()
+        """Where an observation is one array and there is no mask: its store, its shape and the types that fit."""
         self._running: list[int] = []
         self._restarts = True
         self._journal: Journal | None = None
@@ -48,63 +64,109 @@ class LocalEnvs(Envs):
             env = self.envs[row]
             if self._journal:
                 self._journal.note_reset(row, seed + row)
-            takes = inspect.signature(env.unwrapped.reset).parameters
-            result = env.reset(seed=seed + row) if takes else None
-            self._check_reset(result)
-            assert result is not None
-            if not self.seen:
-                self.mask_source = self._find_mask(result[1], env.has_wrapper_attr(MASK_METHOD))
-                self._allocate(torch.device("cpu"))
-                self.write_into(self.seen)
-            self._write(row, *result)
+            generator = seed_generators(env, seed + row)
+            try:
+                self._start(row, seed + row)
+            except BadValue as error:
+                raise error.at(row, reset=True) from None
+            self.ignores_seed = env.unwrapped.np_random is generator
+        self._clear_taps()
 
-    def write_into(self, seen: list[Tensor]) -> None:
+    def _start(self, row: int, seed: int) -> None:
+        env = self.envs[row]
+        try:
+            result: Any = env.reset(seed=seed)
+        except TypeError as error:
+            if "reset() got an unexpected keyword argument" not in str(error):
+                raise
+            result = None
+        self._check_reset(result)
+        if not self.seen:
+            source = self.mask_source = self._find_mask(result[1], env.has_wrapper_attr(MASK_METHOD))
+            self._allocate(torch.device("cpu"))
+            self.write_into(self.seen, source)
+        self._write(row, *result)
+
+    def write_into(self, seen: list[Tensor], mask_source: str | None) -> None:
         """Move `seen` to other memory."""
-        for new, old in zip(seen, self.seen, strict=True):
+        for new, old in zip(seen, self.seen, strict=False):
             new.copy_(old)
-        self.seen = seen
+        self.seen, self.mask_source = seen, mask_source
         self._arrays = [tensor.numpy() for tensor in seen]
+        if len(seen) == 1 and not self.leaves[0].path:
+            store = self._arrays[0]
+            fits = (kind for kind in _NUMBER_TYPES if store.dtype.kind == "f" or np.can_cast(kind, store.dtype))
+            self._direct = store, store.shape[1:], frozenset(fits)
 
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
-        rewards, endings, envs = np.zeros(self.num_envs), [], self.envs
-        # The commonest case, one array and no mask, is worth a short cut: it runs for every single step.
-        direct = self._arrays[0] if len(self._arrays) == 1 and not self.leaves[0].path else None
+        rewards, endings, envs, ndarray = np.zeros(self.num_envs), [], self.envs, np.ndarray
+        store, shape, fits = self._direct
         if journal := self._journal:
             journal.note_step(batch)
         try:
             for row in self._running:
                 result = envs[row].step(batch[row])
-                if len(result) != 5:
-                    raise InputError(
-                        f"{self.name}.step() returned {len(result)} values, as in old Gym. Gymnasium's "
-                        "returns `(observation, reward, terminated, truncated, info)`."
-                    )
-                observation, reward, terminated, truncated, info = result
-                rewards[row] = reward if isinstance(reward, float) else np.asarray(reward).item()
-                if terminated or truncated:
-                    self._write(row, observation, info, last=True)
-                    final = [array[row, ...].copy() for array in self._arrays]
-                    endings.append(Ending(row, bool(terminated), final, numeric(info)))
-                    if journal:
-                        journal.note_reset(row)
-                    if self._restarts:
-                        self._write(row, *self.envs[row].reset())
-                elif direct is None or MASK_KEY in info:
-                    self._write(row, observation, info)
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except TypeError, ValueError:
+                    raise self._wrong_step(result) from None
+                rewards[row] = reward if isinstance(reward, float) else as_reward(reward)
+                if terminated is not False or truncated is not False:
+                    terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+                    if terminated or truncated:
+                        endings.append(self._end(row, observation, terminated, info))
+                        continue
+                # The commonest cases are worth a short cut: this runs for every single step.
+                if type(observation) is ndarray:
+                    plain = observation.shape == shape and observation.dtype in fits
                 else:
-                    direct[row] = observation
+                    plain = shape == () and type(observation) is int and 0 <= observation < 256
+                if plain and type(info) is dict and MASK_KEY not in info:
+                    store[row] = observation
+                else:
+                    self._write(row, observation, info)
+        except BadValue as error:
+            raise error.at(row) from None
         except Exception as error:
             error.add_note(f"This happened while stepping {self.name}.")
             raise
+        if self._taps:
+            self.unscaled = rewards.copy()
+            for row, tap in self._taps.items():
+                self.unscaled[row : row + 1] = tap.take()
         if endings and not self._restarts:
             ended = {ending.row for ending in endings}
             self._running = [row for row in self._running if row not in ended]
         return rewards, endings
 
+    def _wrong_step(self, result: Any) -> InputError:
+        given = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        return InputError(
+            f"{self.name}.step() returned {given}{', as in old Gym' if given == '4 values' else ''}. Gymnasium's "
+            "returns `(observation, reward, terminated, truncated, info)`."
+        )
+
+    def _end(self, row: int, observation: Any, terminated: bool, info: Mapping[str, Any]) -> Ending:
+        self._write(row, observation, info, last=True)
+        ending = Ending(row, terminated, [array[row, ...].copy() for array in self._arrays], numeric(info))
+        if self._journal:
+            self._journal.note_reset(row)
+        if self._restarts:
+            try:
+                self._write(row, *self.envs[row].reset())
+            except BadValue as error:
+                raise error.at(row, reset=True) from None
+        return ending
+
+    def _clear_taps(self) -> None:
+        for tap in self._taps.values():
+            tap.take()
+
     def _write(self, row: int, observation: Any, info: Mapping[str, Any], last: bool = False) -> None:
-        for leaf, array in zip(self.leaves, self._arrays, strict=False):
-            array[row] = leaf.of(observation) if leaf.path else observation
+        info = as_info(info)
+        for leaf, field, array in zip(self.leaves, self._fields, self._arrays, strict=False):
+            array[row] = storable(part_of(observation, leaf), leaf.shape, array.dtype, field)
         if self.mask_source == "observation":
             self.masks.write(observation[MASK_KEY], self._arrays[-1][row])
         elif self.mask_source == "method":
@@ -150,6 +212,7 @@ class LocalEnvs(Envs):
             ends = self._journal.replay([state["episode"] for state in states])
         finally:
             load()  # the replay has moved on what some layers saved
+            self._clear_taps()
         for row, (observation, info, _) in enumerate(ends):
             self._write(row, observation, info)
         return {row: total for row, (_, _, total) in enumerate(ends)}

@@ -1,15 +1,12 @@
 """Which environments can be brought back to the middle of an episode, and those that save themselves."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import wrappers
-from gymnasium.vector import VectorEnv, VectorWrapper
 
+from lit_rl_datamodules.adapters.layers import REWARD_NORMALIZERS, AnyEnv, layers, space_generators
 from lit_rl_datamodules.packing import pack, unpack
-
-type AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 
 OPT_IN = "replayable"
 """The key in `metadata` by which a class says that stepping it again has no side effects."""
@@ -17,6 +14,7 @@ OPT_IN = "replayable"
 _REPLAYABLE_MODULES = tuple(
     f"gymnasium.envs.{name}" for name in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
 )
+_HARMLESS_MODULES = ("gymnasium.envs.", "gymnasium.wrappers.", "ale_py.", "lit_rl_datamodules.task_env")
 _STATELESS = (
     *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),
@@ -31,14 +29,6 @@ class NotRestored(Exception):
     """Episodes in progress cannot go on. The message completes "because ..."."""
 
 
-def layers(env: AnyEnv) -> Iterator[Any]:
-    """The wrappers from the outside in, then the environment."""
-    while isinstance(env, gym.Wrapper | VectorWrapper):
-        yield env
-        env = env.env
-    yield env
-
-
 def saves_itself(layer: object) -> bool:
     return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
 
@@ -47,11 +37,20 @@ def not_replayable(env: gym.Env[Any, Any]) -> str | None:
     """The name of a layer into which actions must not be replayed, if there is one."""
     for layer in layers(env):
         listed = type(layer) in _STATELESS + _RESET_CLEARS or type(layer).__module__.startswith(_REPLAYABLE_MODULES)
-        # A wrapper shows the metadata of what it wraps, which says nothing of the wrapper.
-        inherited = isinstance(layer, gym.Wrapper) and layer.metadata is layer.env.metadata
-        if not listed and (inherited or not layer.metadata.get(OPT_IN)):
+        if not (listed or _opts_in(layer)):
             return type(layer).__name__
     return None
+
+
+def is_harmless(env: gym.Env[Any, Any]) -> bool:
+    """Whether it is known that any number of copies can run, and that its seed alone decides an episode."""
+    return all(type(layer).__module__.startswith(_HARMLESS_MODULES) or _opts_in(layer) for layer in layers(env))
+
+
+def _opts_in(layer: Any) -> bool:
+    # A wrapper shows the metadata of what it wraps, which says nothing of the wrapper.
+    inherited = isinstance(layer, gym.Wrapper) and layer.metadata is layer.env.metadata
+    return not inherited and bool(layer.metadata.get(OPT_IN))
 
 
 def not_saved(env: AnyEnv) -> str | None:
@@ -63,9 +62,11 @@ def not_saved(env: AnyEnv) -> str | None:
 
 
 def own_state(env: AnyEnv) -> dict[str, Any]:
-    """What the layers save of themselves, the time limit's clock and `np_random`."""
+    """What the layers save of themselves, the time limit's clock, rewards' statistics and the generators."""
     saving = [layer for layer in layers(env) if saves_itself(layer)]
     state: dict[str, Any] = {"layers": [], "clocks": [getattr(clock, _CLOCK) for clock in _clocks(env)]}
+    state["statistics"] = pack([(each.mean, each.var, each.count) for each in _statistics(env)])
+    state["spaces"] = pack([each.bit_generator.state for each in space_generators(env)] if saving else [])
     try:
         state["layers"] = [pack(layer.state_dict()) for layer in saving]
         state["np_random"] = pack(env.unwrapped.np_random) if saving else None
@@ -77,14 +78,22 @@ def own_state(env: AnyEnv) -> dict[str, Any]:
 def load_own_state(env: AnyEnv, state: dict[str, Any]) -> None:
     """The inverse of `own_state`, for an environment that has been reset."""
     saving = [layer for layer in layers(env) if saves_itself(layer)]
+    for each, moments in zip(_statistics(env), unpack(state.get("statistics", [])), strict=False):
+        each.mean, each.var, each.count = moments
     if "problem" in state or len(saving) != len(state["layers"]):
         raise NotRestored(state.get("problem", "its wrappers have changed"))
     if state["np_random"] is not None:
         env.unwrapped.np_random = unpack(state["np_random"])
+    for generator, saved in zip(space_generators(env), unpack(state.get("spaces", [])), strict=False):
+        generator.bit_generator.state = saved
     for clock, steps in zip(_clocks(env), state["clocks"], strict=False):
         setattr(clock, _CLOCK, steps)
     for layer, saved in zip(saving, state["layers"], strict=True):
         layer.load_state_dict(unpack(saved))
+
+
+def _statistics(env: AnyEnv) -> list[Any]:
+    return [layer.return_rms for layer in layers(env) if isinstance(layer, REWARD_NORMALIZERS)]
 
 
 def _clocks(env: AnyEnv) -> list[Any]:

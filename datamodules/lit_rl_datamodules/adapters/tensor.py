@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_host, writable
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.conversion import BadValue, as_array
 from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.spaces import Tree, own_copy, tree_map
-from lit_rl_datamodules.tasks import Batch, TensorTask, choose, follow, moved, seeded
+from lit_rl_datamodules.tasks import Batch, TensorTask, check_outcome, choose, follow, moved, rows_of, seeded
+from lit_rl_datamodules.values import changed_fields, check_unchanged
 
 
 class Stepped(NamedTuple):
@@ -25,6 +27,8 @@ class Stepped(NamedTuple):
     terminated: Tensor
     seen: tuple[Tensor, ...]
     """In the order of `Envs.seen`."""
+    changed: tuple[Tensor, ...]
+    """See `changed_fields`."""
 
 
 class Running(NamedTuple):
@@ -37,6 +41,8 @@ class Running(NamedTuple):
 
 class TensorEnvs(Envs):
     """A row gets a new instance within the step that ends its episode."""
+
+    harmless = True
 
     def __init__(self, name: str, task: TensorTask, num_envs: int) -> None:
         super().__init__(name, num_envs, task.observation_space, task.action_space)
@@ -62,7 +68,6 @@ class TensorEnvs(Envs):
             self.instance = moved(self._latest[1], self.device, self.dtype)
         self.states = self.task.reset(self.instance)
         self._ages = np.zeros(self.num_envs, np.int64)
-        self._check_reset((self.task.observe(self.instance, self.states), {}), (self.num_envs,))
         self._allocate(self.device)
         self._take(self.instance, self.states)
 
@@ -81,16 +86,29 @@ class TensorEnvs(Envs):
 
     def fields(self, instance: Batch, state: Batch) -> tuple[Tensor, ...]:
         """The values of `seen` for a state."""
+        return self._observe(instance, state)[0]
+
+    def _observe(self, instance: Batch, state: Batch) -> tuple[tuple[Tensor, ...], dict[int, tuple[Tensor, Tensor]]]:
+        """The values of `seen`, and what `changed_fields` compares."""
         observation = self.task.observe(instance, state)
-        parts = [leaf.of(observation).to(own.dtype) for leaf, own in zip(self.leaves, self.seen, strict=False)]
+        parts, pairs = [], {}
+        for field, (leaf, own) in enumerate(zip(self.leaves, self.seen, strict=False)):
+            given = leaf.of(observation)
+            if given.shape != own.shape:
+                raise BadValue(f"{leaf.name} has shape {tuple(given.shape)}, not {tuple(own.shape)}")
+            parts.append(given.to(own.dtype))
+            if not (self.mask_source and leaf.path[0] == MASK_KEY):  # any number but 0 makes an action legal
+                pairs[field] = given, parts[-1]
         if self.mask_source:
             self.masks.write(observation[MASK_KEY], flags := torch.empty_like(self.seen[-1]))
             parts.append(flags)
-        return tuple(parts)
+        return tuple(parts), pairs
 
     def advance(self, instance: Batch, state: Batch, action: Tensor) -> Stepped:
         state, reward, terminated = self.task.step(instance, state, action)
-        return Stepped(state, reward, terminated.bool(), self.fields(instance, state))
+        check_outcome(self.task, self.num_envs, reward, terminated)
+        (seen, pairs), flags = self._observe(instance, state), terminated.bool()
+        return Stepped(state, reward, flags, seen, changed_fields(pairs | {len(self.leaves): (terminated, flags)}))
 
     def restarted(self, before: Running, stepped: Stepped, spare: Batch) -> tuple[Tensor, Running]:
         """Which episodes a step has ended, and all rows after it. Those that ended begin their `spare` instance."""
@@ -112,7 +130,8 @@ class TensorEnvs(Envs):
     def step(self, actions: Array | Stepped) -> tuple[NDArray[np.float64], list[Ending]]:
         if not isinstance(actions, Stepped):
             actions = self.advance(self.instance, self.states, as_tensor(actions).to(self.device, copy=True))
-        task, (self.states, reward, flags, seen) = self.task, actions
+        task, (self.states, reward, flags, seen, changed) = self.task, actions
+        check_unchanged(self.leaves, changed)
         self._ages += 1
         self._write(seen)
         terminated = on_host(flags, bool)
@@ -139,7 +158,11 @@ class TensorEnvs(Envs):
         return self._infos(*tree_map(itemgetter(done), ended)) if ended and done.any() else {}
 
     def _infos(self, instance: Batch, state: Batch) -> dict[str, list[float]]:
-        return {key: values.cpu().double().tolist() for key, values in self.task.info(instance, state).items()}
+        rows, info = rows_of(instance), self.task.info(instance, state)
+        columns = {key: as_array(values, f"info[{key!r}]").astype(np.float64) for key, values in info.items()}
+        if wrong := next((key for key, values in columns.items() if values.size not in (1, rows)), None):
+            raise InputError(f"{self.name}.info(): {wrong!r} has shape {columns[wrong].shape}. It needs ({rows},).")
+        return {key: np.resize(values, rows).tolist() for key, values in columns.items()}
 
     def _baseline_costs(self) -> list[float] | None:
         if self._seed is None:
@@ -158,7 +181,12 @@ class TensorEnvs(Envs):
     def _take(self, instance: Batch, state: Batch) -> None:
         # With one layout and no two names for a tensor, one graph serves every step, and a resumed run too.
         self.instance, self.states = tree_map(own_copy, (instance, state))
-        self._write(self.fields(instance, state))
+        seen, pairs = self._observe(instance, state)
+        try:
+            check_unchanged(self.leaves, changed_fields(pairs))
+        except BadValue as error:
+            raise error.at(error.row, reset=True) from None
+        self._write(seen)
 
     def _write(self, fields: Sequence[Tensor]) -> None:
         for tensor, field in zip(self.seen, fields, strict=True):

@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, numeric, on_host
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, on_host, part_of
+from lit_rl_datamodules.adapters.layers import reward_tap, time_limit
+from lit_rl_datamodules.adapters.members import Members
+from lit_rl_datamodules.adapters.reaper import HUNG_SECONDS
 from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_saved, own_state
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.conversion import BadValue, as_array, as_info, numeric, storable
 from lit_rl_datamodules.masks import MASK_KEY
+from lit_rl_datamodules.spaces import Leaf
 
 
 class VectorEnvs(Envs):
@@ -34,18 +39,24 @@ class VectorEnvs(Envs):
         self.env, self._owned = env, owned
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self.pauses_after_end = self._mode == AutoresetMode.NEXT_STEP
-        self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self._tensors = False
+        self._tensors, self._tap = False, reward_tap(env)
+        inner = env.unwrapped
+        self.members = Members(inner) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+        facts = self.members.facts if self.members else []
+        self.member_normalizers = [each.normalizer for each in facts]
+        self._members_rescale = any(each.rescales_rewards for each in facts)
+        self.time_limit = max(filter(None, [time_limit(env), *(each.time_limit for each in facts)]), default=None)
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         result = self.env.reset(seed=seed)
-        self._check_reset(result, (self.num_envs,))
+        self._check_reset(result)
         observation, info = result
-        first = self.leaves[0].of(observation)
+        first = part_of(observation, self.leaves[0])
         self._tensors = isinstance(first, Tensor)
         self.mask_source = self._find_mask(info, self._has_mask_method())
         self._allocate(first.device if self._tensors else torch.device("cpu"))
         self._write(observation, info)
+        self._take_unscaled(np.zeros(self.num_envs))
 
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         device = self.seen[0].device
@@ -54,21 +65,49 @@ class VectorEnvs(Envs):
             if self._tensors
             else on_host(actions, self.action_space.dtype)
         )
-        observation, *outcome, info = self.env.step(given)
-        if len(outcome) != 3:
+        result = self.env.step(given)
+        if not isinstance(result, tuple | list) or len(result) != 5:
             raise InputError(f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`.")
-        rewards, terminated, truncated = (on_host(array, np.float64).reshape(self.num_envs) for array in outcome)
-        done = np.logical_or(terminated, truncated)
+        observation, info = result[0], as_info(result[4])
+        rewards = self._column(result[1], np.float64, "reward")
+        terminated = self._column(result[2], np.bool_, "terminated")
+        done = terminated | self._column(result[3], np.bool_, "truncated")
+        if self._mode == AutoresetMode.SAME_STEP and done.any():
+            self._check_finals(observation, info, int(done.argmax()))
         self._write(observation, info)
-        endings = [self._ending(row, bool(terminated[row]), info) for row in np.flatnonzero(done).tolist()]
+        self._take_unscaled(rewards)
+        endings = []
+        for row in np.flatnonzero(done).tolist():
+            try:
+                endings.append(self._ending(row, bool(terminated[row]), info))
+            except BadValue as error:
+                raise error.at(row) from None
         if endings and self._mode == AutoresetMode.DISABLED:
             reset_mask = torch.as_tensor(done, device=device) if self._tensors else done
-            self._write(*self.env.reset(options={"reset_mask": reset_mask}), rows=done)
+            try:
+                self._write(*self.env.reset(options={"reset_mask": reset_mask}), rows=done)
+            except BadValue as error:
+                raise error.at(error.row, reset=True) from None
         return rewards, endings
 
+    def _column(self, values: Any, dtype: type[np.generic], field: str) -> NDArray[Any]:
+        """A copy of one number for each environment."""
+        array = as_array(values, field)
+        array = array[:, 0] if array.shape == (self.num_envs, 1) else array
+        return storable(array, (self.num_envs,), np.dtype(dtype), field).astype(dtype)
+
+    def _take_unscaled(self, rewards: NDArray[np.float64]) -> None:
+        if self._tap:
+            self.unscaled = rewards = np.zeros(self.num_envs) + self._tap.take()
+        if self.members and self._members_rescale:
+            pairs = zip(self.members.unscaled(), rewards, strict=True)
+            self.unscaled = np.array([outer if inner is None else inner for inner, outer in pairs])
+
     def _write(self, observation: Any, info: Mapping[str, Any], rows: Any = ...) -> None:
+        if self.members:
+            self.members.check(info)
         for leaf, tensor in zip(self.leaves, self.seen, strict=False):
-            tensor[rows] = _like(leaf.of(observation), tensor)[rows]
+            tensor[rows] = _like(part_of(observation, leaf), tensor, leaf)[rows]
         if self.mask_source == "observation":
             mask = observation[MASK_KEY]
         elif self.mask_source == "method":
@@ -88,23 +127,33 @@ class VectorEnvs(Envs):
     def _each(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
         """Flags from one mask for each environment, or None where it gave none."""
         flags = np.zeros((self.num_envs, self.masks.width), bool)
-        for mask, out in zip(masks, flags, strict=True):
-            if mask is not None:
-                self.masks.write(mask, out)
+        for row, mask in enumerate(masks):
+            try:
+                if mask is not None:
+                    self.masks.write(mask, flags[row])
+            except BadValue as error:
+                raise error.at(row) from None
         return flags
+
+    def _check_finals(self, observation: Any, info: Mapping[str, Any], row: int) -> None:
+        """Refuse a last observation that the reset has overwritten. One that never changes may share its memory."""
+        if "final_obs" not in info:
+            raise InputError(f"{self.name} resets in the same step but gives no info['final_obs'].")
+        for leaf, before in zip(self.leaves, self.seen, strict=False):
+            final = _final_part(info["final_obs"], leaf, row)
+            shared = _same_memory(final, part_of(observation, leaf)[row])
+            if shared and not torch.equal(_like(final, before[row], leaf), before[row]):
+                raise BadValue(f"info['final_obs'] shares its memory with the next {leaf.name}. Copy it").at(row)
 
     def _ending(self, row: int, terminated: bool, info: Mapping[str, Any]) -> Ending:
         final = [tensor[row].clone() for tensor in self.seen]
         if self._mode != AutoresetMode.SAME_STEP:
             return Ending(row, terminated, final, numeric(self._row_of(info, row)))
-        if "final_obs" not in info:
-            raise InputError(f"{self.name} resets in the same step but gives no info['final_obs'].")
-        # Gymnasium lists whole observations by environment; tensor environments batch each leaf.
-        last, info = info["final_obs"], self._row_of(info.get("final_info", {}), row)
-        by_env = isinstance(last, list) or getattr(last, "dtype", None) == np.dtype(object)
+        last, infos = info["final_obs"], info.get("final_info", {})
+        info = self._row_of(infos, row) if isinstance(infos, Mapping) else infos[row] or {}
         for index, leaf in enumerate(self.leaves):
-            final[index] = _like(leaf.of(last[row]) if by_env else leaf.of(last)[row], final[index]).clone()
-        if self.mask_source == "observation" and by_env:
+            final[index] = _like(_final_part(last, leaf, row), final[index], leaf).clone()
+        if self.mask_source == "observation" and _is_listed(last):
             self.masks.write(last[row][MASK_KEY], final[-1])
         elif self.mask_source == "observation":
             self.masks.write(last[MASK_KEY][row], final[-1])
@@ -116,13 +165,13 @@ class VectorEnvs(Envs):
 
     def _row_of(self, info: Mapping[str, Any], row: int) -> dict[str, Any]:
         """One environment's `info`. The entry `_key` says which environments gave `key`."""
-        return {
-            key: values[row]
-            for key, values in info.items()
-            if not str(key).startswith("_")
-            and tuple(getattr(values, "shape", ()))[:1] == (self.num_envs,)
-            and (f"_{key}" not in info or info[f"_{key}"][row])
-        }
+        own = {}
+        for key, values in info.items():
+            if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][row]):
+                continue
+            shape = (len(values),) if isinstance(values, list | tuple) else tuple(getattr(values, "shape", ()))
+            own[key] = values[row] if shape[:1] == (self.num_envs,) else values  # or it holds for all
+        return own
 
     @property
     def _delegates(self) -> bool:
@@ -164,10 +213,36 @@ class VectorEnvs(Envs):
         return {}
 
     def close(self) -> None:
-        if self._owned:
-            self.env.close()
+        if not self._owned:
+            if self.members:
+                self.members.leave()
+            return
+        if isinstance(inner := self.env.unwrapped, AsyncVectorEnv):
+            inner.close(timeout=HUNG_SECONDS)  # it would wait for ever for a step that hangs
+        self.env.close()
 
 
-def _like(array: Array, model: Tensor) -> Tensor:
-    tensor = array.detach() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
-    return tensor.to(model.device, model.dtype).reshape(model.shape)
+def _is_listed(finals: Any) -> bool:
+    """Gymnasium lists whole observations by environment, where tensor environments batch each leaf."""
+    return isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+
+
+def _final_part(finals: Any, leaf: Leaf, row: int) -> Array:
+    return part_of(finals[row], leaf) if _is_listed(finals) else part_of(finals, leaf)[row]
+
+
+def _like(array: Array, model: Tensor, leaf: Leaf) -> Tensor:
+    """`array` with the type and device of `model`, if that changes nothing in it."""
+    if isinstance(array, Tensor) and array.shape == model.shape and not array.is_complex():
+        tensor = array.detach().to(model.device, model.dtype)
+        if array.dtype == model.dtype or model.is_floating_point() or (tensor.to(array.device) == array).all():
+            return tensor
+    dtype = np.dtype(np.float64 if model.is_floating_point() else str(model.dtype).removeprefix("torch."))
+    checked = storable(array, tuple(model.shape), dtype, leaf.name)
+    return torch.from_numpy(np.array(checked, order="C")).to(model.dtype).to(model.device)
+
+
+def _same_memory(first: Array, second: Array) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.data_ptr() == second.data_ptr() != 0
+    return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.shares_memory(first, second)

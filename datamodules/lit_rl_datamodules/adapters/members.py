@@ -1,0 +1,146 @@
+"""The single environments inside Gymnasium's `SyncVectorEnv` and `AsyncVectorEnv`.
+
+Those classes convert what their members return without a check, and keep a last observation without copying it. So
+while a run lasts, a `Member` stands between them. It may be in another process, which must not have to import PyTorch.
+"""
+
+import copy
+import gc
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from lit_rl_datamodules.adapters.layers import (
+    copy_spaces,
+    observation_normalizer,
+    reward_tap,
+    seed_generators,
+    seed_host,
+    time_limit,
+)
+from lit_rl_datamodules.conversion import BadValue, as_flag, as_info, as_reward, storable
+
+ATTRIBUTE = "lit_rl_member"
+PROBLEM_KEY = "lit_rl_problem"
+"""The key in `info` for a bad value's description, since an exception would end the member's process."""
+
+
+class Facts(NamedTuple):
+    time_limit: int | None
+    normalizer: str | None
+    rescales_rewards: bool
+
+
+class Member:
+    """Stands in for one environment's `reset` and `step`. Calling it calls the method with the given name."""
+
+    def __init__(self, env: gym.Env[Any, Any], own_process: bool) -> None:
+        self._env, self._own_process, self._tap = env, own_process, reward_tap(env)
+        self._replaced = {name: value for name, value in vars(env).items() if name in ("reset", "step")}
+        self._reset, self._step = env.reset, env.step
+        copy_spaces(env)
+        vars(env).update({"reset": self.reset, "step": self.step, ATTRIBUTE: self})
+
+    def __call__(self, name: str) -> Any:
+        return getattr(self, name)()
+
+    def reset(self, **kwargs: Any) -> Any:
+        if (seed := kwargs.get("seed")) is not None:
+            seed_generators(self._env, seed)
+            if self._own_process:
+                seed_host(seed)
+        observation, info = self._reset(**kwargs)
+        try:
+            return _checked(self._env.observation_space, observation), as_info(info)
+        except BadValue as problem:
+            return self._env.observation_space.sample(), {PROBLEM_KEY: (str(problem), True)}
+
+    def step(self, action: Any) -> Any:
+        try:
+            observation, reward, terminated, truncated, info = self._step(action)
+            observation, info = _checked(self._env.observation_space, observation), as_info(info)
+            reward, flags = as_reward(reward), (as_flag(terminated, "terminated"), as_flag(truncated, "truncated"))
+        except BadValue as problem:
+            return self._env.observation_space.sample(), 0.0, False, False, {PROBLEM_KEY: (str(problem), False)}
+        # A batch of infos gets the type of its first number, so a 0 would turn the next member's 0.5 into 0.
+        info = {
+            key: float(value) if type(value) is int and abs(value) < 2**53 else value for key, value in info.items()
+        }
+        if any(flags):  # the reset that follows may overwrite these
+            observation = copy.deepcopy(observation)
+            info = {key: copy.deepcopy(value) if hasattr(value, "dtype") else value for key, value in info.items()}
+        return observation, reward, *flags, info
+
+    def facts(self) -> tuple[Any, ...]:
+        return time_limit(self._env), observation_normalizer(self._env), self._tap is not None
+
+    def unscaled(self) -> float | None:
+        return self._tap and as_reward(self._tap.take())
+
+    def leave(self) -> None:
+        for name in ("reset", "step", ATTRIBUTE):
+            vars(self._env).pop(name, None)
+        vars(self._env).update(self._replaced)
+
+
+def _checked(space: spaces.Space[Any], value: Any, field: str = "observation") -> Any:
+    """An observation in the types of its space."""
+    try:
+        if isinstance(space, spaces.Dict):
+            return {**value} | {key: _checked(part, value[key], f"{field}[{key!r}]") for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(_checked(part, value[key], f"{field}[{key}]") for key, part in enumerate(space))
+    except KeyError, IndexError, TypeError:
+        raise BadValue(f"{field} lacks a part of {space}") from None
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return value
+    assert space.dtype is not None
+    return storable(value, space.shape or (), space.dtype, field).astype(space.dtype, copy=False)[()]
+
+
+class Members:
+    """Those of one vector environment, until `leave`."""
+
+    def __init__(self, env: SyncVectorEnv | AsyncVectorEnv) -> None:
+        self._env = env
+        self.leave()  # another run may not have come to it
+        if isinstance(env, SyncVectorEnv):
+            for member in env.envs:
+                Member(member, own_process=False)
+        else:
+            with ExitStack() as by_value:
+                for name in {__name__, time_limit.__module__, storable.__module__}:
+                    cloudpickle.register_pickle_by_value(sys.modules[name])
+                    by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+                env.set_attr(ATTRIBUTE, CloudpickleWrapper(_join))
+            env.call(ATTRIBUTE)
+        self.facts = [Facts(*facts) for facts in env.call(ATTRIBUTE, "facts")]
+
+    def unscaled(self) -> tuple[float | None, ...]:
+        """Each member's rewards since the last call, before its wrappers rescaled them. None if they do not."""
+        return self._env.call(ATTRIBUTE, "unscaled")
+
+    def check(self, info: Mapping[str, Any]) -> None:
+        """Raise what a member has reported in this `info`."""
+        if PROBLEM_KEY in info:
+            row, (problem, at_reset) = next((row, each) for row, each in enumerate(info[PROBLEM_KEY]) if each)
+            raise BadValue(problem).at(row, at_reset)
+
+    def leave(self) -> None:
+        with suppress(gym.error.Error, OSError, EOFError, AttributeError):  # it is closed, or an error has broken it
+            if all(self._env.call("has_wrapper_attr", ATTRIBUTE)):
+                self._env.call(ATTRIBUTE, "leave")
+
+
+def _join() -> None:
+    """In a member's process. `AsyncVectorEnv` passes no environment to what it calls, so find the one just marked."""
+    for each in gc.get_objects():
+        if gym.Env in type(each).__mro__ and isinstance(vars(each).get(ATTRIBUTE), CloudpickleWrapper):
+            Member(each, own_process=True)
