@@ -234,9 +234,8 @@ class Collector:
         if not math.sqrt(rewards.dot(rewards)) <= self._max_reward:
             row = int(np.abs(np.nan_to_num(rewards, nan=math.inf)).argmax())
             if not abs(reward := rewards[row]) <= self._max_reward:
-                self._fail(
-                    row, f"reward is {reward}" + f", which is too large for {self.dtype}" * math.isfinite(reward)
-                )
+                why = f", which is too large for {self.dtype}" if math.isfinite(reward) else ""
+                self._fail(row, f"reward is {reward}{why}")
         for ending in endings:
             for field, problem, passes in self._checks:
                 if not passes(ending.final[field]):

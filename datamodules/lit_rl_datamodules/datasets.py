@@ -96,7 +96,10 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
         opening = self._reset(seed, rows)
         if self._opening is None:
             self._opening = opening
-        elif self.renew and (self._moves_on or not all(map(torch.equal, opening, self._opening))):
+        elif self.renew and (self._moves_on or not self._is_first(opening)):
             self.collector = self.renew()
-            if not all(map(torch.equal, self._reset(seed, rows), self._opening)):
+            if not self._is_first(self._reset(seed, rows)):
                 self.renew = None  # nothing makes this environment repeat itself
+
+    def _is_first(self, opening: list[Tensor]) -> bool:
+        return all(torch.equal(now, then) for now, then in zip(opening, self._opening or (), strict=False))

@@ -33,9 +33,8 @@ def import_named(argument: str, value: Any, library: ModuleType | None = None) -
     try:
         return pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"`{argument}` names {value!r}, which cannot be imported: {error}. {advice(error)}".rstrip()
-        ) from error
+        problem = f"`{argument}` names {value!r}, which cannot be imported: {error}."
+        raise InputError(f"{problem} {advice(error)}".rstrip()) from error
 
 
 def find_imported(name: object, base: type, library: ModuleType | None = None) -> type | None:

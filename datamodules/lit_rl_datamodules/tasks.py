@@ -50,6 +50,8 @@ class TensorTask(ABC):
     """Where an episode is truncated."""
     distinct_starts: bool = False
     """Whether every legal first action can lead to the best return, so that it pays to try them all."""
+    generator_keywords: tuple[str, ...] = ()
+    """The constructor's keywords that only shape generated instances. Solving refuses new values for them."""
     render_fps: float = 30
     """How many steps a video shows in a second."""
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_host, writable
+from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.conversion import BadValue, as_array
 from lit_rl_datamodules.masks import MASK_KEY
@@ -212,6 +213,8 @@ class TensorEnvs(Envs):
         self.changes = states[0].get("changes", 0)
         if episodes:
             instance, state, self._ages, self.rng = unpack(states[0]["episode"])
+            if instance.keys() != self.instance.keys():
+                raise NotRestored("the task's instances now have other fields")
             self.instance, self.states = (moved(batch, self.device, self.dtype) for batch in (instance, state))
         return {}
 
