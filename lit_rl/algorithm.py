@@ -1,5 +1,6 @@
 """What every algorithm shares: its place in the Trainer's loops, evaluation, saving and loading."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -7,27 +8,34 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from lit_rl import checkpoints
 from lit_rl.acting import Acting
-from lit_rl.arguments import CODE, outermost_arguments
+from lit_rl.callbacks.monitors import WaitForMetrics
 from lit_rl.callbacks.run import Run
 from lit_rl.compiler import STEP_SIZE, CompileChoice, Compiler, update_size
 from lit_rl.engine import Update
 from lit_rl.metrics import Report, publish, summarise
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
-from lit_rl.resume import Progress
-from lit_rl.schedules import ScheduleLike, schedule
+from lit_rl.resume import Diverged, Progress
+from lit_rl.schedules import ScheduleLike, check_schedule, schedule
+from lit_rl.settings import Configurable
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, RolloutDataset, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.files import KEY, RUN_KEY, Source, check_format, read_checkpoint
-from lit_rl_datamodules.plain import supply_again, to_plain
+from lit_rl_datamodules.memory import check_fits
+from lit_rl_datamodules.plain import supply_again
 from lit_rl_datamodules.ranks import sum_over_ranks
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
+
+LONG_ROUND = 1_000_000
+"""A collection of more steps than this is refused if it is also over ten times the whole run."""
+STEP_BYTES = 300
+"""About what the objects take that record one step of a batch of environments."""
 
 
 class Budget(NamedTuple):
@@ -39,7 +47,7 @@ class Budget(NamedTuple):
     total: int
 
 
-class Algorithm(LightningModule, ABC):
+class Algorithm(Configurable, ABC):
     """A Lightning batch is one cycle of collecting and updating, and an epoch is the period of validation.
 
     A subclass defines `build`, `policy`, `dataset`, `configure_optimizers`, `configure_updates` and `learn`.
@@ -52,6 +60,10 @@ class Algorithm(LightningModule, ABC):
     """Arguments without which a loaded model can still act."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments that the weights depend on."""
+    initial_arguments: ClassVar[tuple[str, ...]] = ()
+    """Arguments that set only the first weights. `init_from` passes a changed one to `reinitialise`."""
+    late_metrics: ClassVar[tuple[str, ...]] = ()
+    """The names of statistics that the first cycles may lack. A key of `info` never takes these."""
     run_state: ClassVar[tuple[str, ...]] = ("reward_normalizer",)
     """Submodules that `init_from` does not take over."""
     transient: ClassVar[tuple[str, ...]] = ("_compiler", "_acting", "report")
@@ -60,30 +72,26 @@ class Algorithm(LightningModule, ABC):
     def __init__(
         self, *, total_timesteps: Count | None = None, compile: CompileChoice = "auto", num_threads: Count | None = None
     ) -> None:
-        super().__init__()
-        self.save_hyperparameters()
-        if type(self).budget is Algorithm.budget:  # otherwise the run is counted in something else
-            self.total_timesteps = checks.count("total_timesteps", total_timesteps)
-        else:
-            del self.hparams["total_timesteps"]
-        self.arguments = to_plain(self.hparams, CODE)
-        """The constructors' arguments as a checkpoint holds them."""
-        self.own_arguments = outermost_arguments(self)
-        self.save_hyperparameters(self.arguments)
+        counts_steps = type(self).budget is Algorithm.budget
+        super().__init__(leave_out=() if counts_steps else ("total_timesteps",))
+        self.schedules: dict[str, Callable[[float], float]] = {}
+        self.updates: Sequence[Update] = ()
+        if counts_steps:
+            self.total_timesteps = self.setting("total_timesteps", total_timesteps, checks.count, during_fit=False)
         self.automatic_optimization = False
-        self.compile_choice = checks.choice("compile", compile, "auto", True, False)
-        self.num_threads = None if num_threads is None else checks.count("num_threads", num_threads, high=1024)
+        checks.choice("compile", compile, "auto", True, False)
+        self.compile_choice: CompileChoice = "auto" if compile == "auto" else bool(compile)
+        self.num_threads = self.setting("num_threads", num_threads, checks.optional_count, during_fit=False, high=1024)
+        self.run_seed: int | None = None
+        """What `seed_everything` had set when the run began that trained the weights."""
         self.env_steps = 0
         """Environment steps so far, over all ranks."""
         self.spaces: tuple[Space, Space] | None = None
         """The observation and action spaces, once the networks are built."""
         self.scheduled: dict[str, Tensor] = {}
         """Each schedule's value for this cycle. Tensors, so that a change causes no recompilation."""
-        self.missing_arguments: dict[str, Any] = {}
-        self.updates: Sequence[Update] = ()
         self.compiled = False
         """Whether the latest cycle's updates ran compiled."""
-        self.schedules: dict[str, Callable[[float], float]] = {}
         self.threads: int | None = None
         """PyTorch's threads in the latest run."""
         self.reward_normalizer: RewardNormalizer | None = None
@@ -126,6 +134,17 @@ class Algorithm(LightningModule, ABC):
         """Go back to step 0, with the weights as they are."""
         self.env_steps, self.policy.needs_mask = 0, False
 
+    def reinitialise(self, name: str) -> None:
+        """Apply a changed one of `initial_arguments` to loaded weights."""
+        raise checkpoints.too_late(name)
+
+    def share_sizes(self, world_size: int) -> None:
+        """Before the environments are made, fit the default sizes to this many ranks."""
+
+    def why_no_update(self) -> str | None:
+        """Why the run that starts now will leave the policy as it is, if it will."""
+        return None
+
     def compiled_method(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """During `fit`, a bound method of tensors that is compiled if the updates are."""
         return self._compiler.wrap(method)
@@ -138,12 +157,41 @@ class Algorithm(LightningModule, ABC):
     def rollouts(self, collector: Collector, n_steps: int) -> RolloutDataset:
         """For `dataset`: rollouts of `n_steps` steps of each environment."""
         steps = collector.envs.num_envs * n_steps * self.trainer.world_size
+        self.check_round("n_steps", steps)
+        size = n_steps * (STEP_BYTES + sum(field.nbytes for field in collector.envs.seen))
+        check_fits(size, "A rollout", "Lower `n_steps` or `num_envs`")
         collect = partial(self.acting(collector).collect, n_steps, self.generator)
         return RolloutDataset(collect, self.task.cycles_per_epoch(self.total_timesteps, steps))
 
+    def check_round(self, name: str, steps: int) -> None:
+        """Refuse to collect so many steps between updates that the run would go on far beyond its total."""
+        if steps > max(LONG_ROUND, 10 * self.total_timesteps):
+            raise InputError(
+                f"With this `{name}`, one round of collection has {steps:,} steps, but `total_timesteps` is "
+                f"{self.total_timesteps:,}. Lower `{name}` or `num_envs`."
+            )
+
+    def check_minibatch(self, rows: int) -> None:
+        """Refuse a minibatch for which the layers' outputs cannot fit."""
+        units = sum(p.numel() for name, p in self.named_parameters() if p.requires_grad and name.endswith("bias"))
+        check_fits(4 * rows * units, "A minibatch", "Lower `batch_size` or the layers' widths", self.device)
+
     def add_schedule(self, name: str, given: ScheduleLike) -> None:
-        """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`."""
-        self.schedules[name] = schedule(name, given)
+        """Keep `scheduled[name]` current, and the rate of each optimiser group with `"schedule": name`.
+
+        An argument of that name can then be assigned.
+        """
+        self.schedules[name] = schedule(name, self.setting(name, given, check_schedule))
+        if not hasattr(self, name):
+            vars(self)[name] = given
+
+    def use_setting(self, name: str, value: Any) -> None:
+        super().use_setting(name, value)
+        if name in self.schedules:
+            self.schedules[name] = schedule(name, value)
+            if self.updates:  # in a run, and also if a callback or scheduler had taken over the old value
+                self._values.pop(name, None)
+                self.apply_schedules(self.budget.spent)
 
     # What a user calls
 
@@ -186,6 +234,10 @@ class Algorithm(LightningModule, ABC):
     def is_dev_run(self) -> bool:
         return bool(self.trainer.fast_dev_run)  # type: ignore[attr-defined]
 
+    @property
+    def is_fitting(self) -> bool:
+        return "_run" in vars(self) and self._run.fitting
+
     # Set-up
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -198,11 +250,21 @@ class Algorithm(LightningModule, ABC):
         return {name: value for name, value in super().__getstate__().items() if name not in self.transient}
 
     def configure_callbacks(self) -> Sequence[Callback]:
-        return self._run.attach(self.trainer)
+        callbacks = self._run.attach(self.trainer)
+        if self.trainer.state.fn == "fit":
+            self._prepare_fit()
+        return [*callbacks, WaitForMetrics()]
+
+    def _prepare_fit(self) -> None:
+        """Called as `fit` begins, before the datamodule is set up."""
+        seed = os.environ.get("PL_GLOBAL_SEED")
+        self.run_seed, self.assigned_in_run = None if seed is None else int(seed), {}
+        self.share_sizes(self.trainer.world_size)
 
     def configure_model(self) -> None:
         envs = self.task.train_envs or self.task.eval_envs
         assert envs is not None
+        self.check_record()
         if self.missing_arguments and envs is self.task.train_envs:
             raise supply_again(self.missing_arguments, self.missing_arguments, "model")
         for other in filter(None, (envs, self.task.eval_envs)):
@@ -250,7 +312,8 @@ class Algorithm(LightningModule, ABC):
         """Called once the Trainer has restored all it will."""
         assert self.task.train_envs is not None
         self.policy.needs_mask |= self.task.train_envs.mask_source is not None
-        self.report = Report()
+        self.eval()  # a user's `train()` would leave dropout on for the first collection
+        self.report = Report((*self.late_metrics, *self.schedules))
         self._values: dict[str, float] = {}
         self.scheduled = {name: self.policy.anchor.new_zeros(()) for name in self.schedules}
         self.progress.start(self)
@@ -264,6 +327,8 @@ class Algorithm(LightningModule, ABC):
         if spent >= total:
             rank_zero_info(f"The model already has {spent:,} {unit}. Raise `{argument}` to go on.")
             self._run.finish(self.trainer)
+        elif not self.is_dev_run and (reason := self.why_no_update()):
+            rank_zero_warn(f"This run will make no update of the policy, because {reason}.")
 
     def _planned_work(self) -> float:
         work = self.planned_updates()
@@ -274,6 +339,7 @@ class Algorithm(LightningModule, ABC):
         return work
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
+        self.check_record()
         if self.training:
             self.eval()
         for update in self.updates:
@@ -291,7 +357,7 @@ class Algorithm(LightningModule, ABC):
         self.apply_schedules(self.budget.spent)
 
     def diverged(self) -> InputError:
-        return InputError(
+        return Diverged(
             f"Training diverged near step {self.env_steps:,}: the weights are no longer finite. "
             "Lower the learning rate, or normalise observations and rewards."
         )
@@ -369,6 +435,7 @@ class Algorithm(LightningModule, ABC):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_arguments(self, check_format(checkpoint))
+        self.run_seed = checkpoint[KEY]["seed"]
         if self._run.fitting:
             checkpoints.prepare_resume(self, checkpoint)
             self.progress.saved = checkpoint.get(RUN_KEY, ())

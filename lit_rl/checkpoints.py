@@ -1,17 +1,18 @@
 """Our part of a checkpoint: what goes in, and how it is checked on the way out."""
 
 import copy
-import os
 from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lit_rl.arguments import CODE, keywords
-from lit_rl_datamodules import InputError
+from lit_rl.arguments import CODE, keywords, parameters, spelt
+from lit_rl.networks.attention import Sizes
+from lit_rl_datamodules import EnvDataModule, InputError
 from lit_rl_datamodules.factory import different_tasks
-from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY
+from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY, RUN_KEY
+from lit_rl_datamodules.fingerprints import EVALUATION, TRAINING, changes, fingerprints
 from lit_rl_datamodules.names import find_imported, load_plugins, name_of
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
@@ -48,13 +49,15 @@ def _class_name(cls: type) -> str:
 
 
 def _header(model: Algorithm) -> dict[str, Any]:
-    cls, trainer, seed = type(model), model.trainer, os.environ.get("PL_GLOBAL_SEED")
+    cls, trainer = type(model), model.trainer
     return {
         "format": FORMAT,
         "algorithm": _class_name(cls),
         "own_arguments": model.own_arguments,
         "task": model.task.factory.identity,
-        "seed": None if seed is None else int(seed),
+        "fingerprints": _fingerprints(model.task),
+        "assigned": dict(model.assigned_in_run),
+        "seed": model.run_seed,
         "precision": str(trainer.precision),
         "accelerator": trainer.strategy.root_device.type,
         "devices": trainer.num_devices,
@@ -87,12 +90,22 @@ def rebuild[A: Algorithm](
 ) -> A:
     """The model in a checkpoint. With `fresh`, its `run_state` is left as new."""
     model = _construct(algorithm_class(checkpoint, wanted, base), checkpoint, given)
+    saved = checkpoint[MODEL_KEY]
+    if fresh:  # a new run may start under other arguments than those that made the weights
+        chosen = {name: model.arguments[name] for name in given.keys() & model.arguments.keys()}
+        chosen = {name: value for name, value in chosen.items() if name not in model.fixed_arguments}
+        checkpoint = checkpoint | {MODEL_KEY: saved | chosen}
+    else:
+        checkpoint = dict(checkpoint)  # the model may put another state dict in it
     model.on_load_checkpoint(checkpoint)
     state = checkpoint["state_dict"]
     if fresh:
         kept = {key: value for key, value in state.items() if not key.startswith(model.run_state)}
         state = kept | {key: value for key, value in model.state_dict().items() if key.startswith(model.run_state)}
     model.load_state_dict(state)
+    for name in model.initial_arguments if fresh else ():
+        if name not in model.unused_arguments and _differ(name, saved.get(name), model.arguments.get(name)):
+            model.reinitialise(name)
     return model
 
 
@@ -108,21 +121,53 @@ def _construct[A: Algorithm](cls: type[A], checkpoint: Mapping[str, Any], given:
             missing.append(name)
     if needed := [name for name in missing if name not in cls.training_arguments]:
         raise supply_again(needed, saved, "model")
-    model = cls(**{name: value for name, value in restored.items() if name not in missing}, **given)
+    restored = {name: value for name, value in restored.items() if name not in missing}
+    for name, parameter in parameters(cls).items():
+        if parameter.annotation is bool and restored.get(name) is not None:
+            restored[name] = bool(restored[name])  # earlier versions took any value, and acted on its truth
+    inherited = {*restored, *(name for name, value in to_plain(given, CODE).items() if value == saved.get(name))}
+    model = cls.with_inherited(inherited, restored | dict(given))
     model.missing_arguments = {name: saved[name] for name in missing}
-    model.arguments.update(model.missing_arguments)
+    for name, value in model.missing_arguments.items():
+        model.record_argument(name, value)
     return model
 
 
 def check_arguments(model: Algorithm, checkpoint: Mapping[str, Any]) -> None:
-    """Refuse arguments under which the saved weights would mean something else."""
+    """Refuse arguments under which the saved weights would mean something else, or which these would override."""
     saved, name = checkpoint[MODEL_KEY], checkpoint[KEY]["algorithm"]
     if name in vars(import_module("lit_rl.algorithms")) and name != _family(type(model)):
         raise InputError(f"The checkpoint holds a {name}, not a {type(model).__name__}. Use `lit_rl.load`.")
-    for name in model.fixed_arguments:
+    for name in (*model.fixed_arguments, *model.initial_arguments):
         old, new = saved.get(name), model.arguments.get(name)
-        if _differ(name, old, new):
+        if name in model.unused_arguments or not _differ(name, old, new):
+            continue
+        if name in model.fixed_arguments:
             raise InputError(f"`{name}` is {new!r}, but the checkpoint's weights fit only {old!r}.")
+        if name in model.given_arguments:
+            raise too_late(name)
+        model.record_argument(name, old)
+
+
+def too_late(name: str) -> InputError:
+    return InputError(
+        f"`{name}` sets only the first weights, which the checkpoint's replace. Leave it out. `init_from` "
+        "(--init_from) can start a new run with another `log_std_init` or `ent_coef`."
+    )
+
+
+def task_changes(checkpoint: Mapping[str, Any], task: EnvDataModule) -> list[str]:
+    """The arguments by which `task` is known to train or evaluate on something else than the checkpoint's run."""
+    header = checkpoint[KEY]
+    old = header.get("fingerprints") or fingerprints(checkpoint[DATA_KEY])
+    changed = changes(old, _fingerprints(task), (*TRAINING, *EVALUATION))
+    if "env" not in changed and different_tasks(header["task"], task.factory.identity):
+        changed.insert(0, "env")
+    return changed
+
+
+def _fingerprints(task: EnvDataModule) -> dict[str, Any]:
+    return getattr(task, "fingerprints", None) or fingerprints(task.arguments)
 
 
 def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
@@ -131,9 +176,12 @@ def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
     if not checkpoint.get("optimizer_states"):
         raise InputError(f"The checkpoint holds only weights, so its run cannot continue. {advice}")
     saved = checkpoint[MODEL_KEY]
-    old, new = checkpoint[KEY]["task"], model.task.factory.identity
-    if different_tasks(old, new):
-        raise InputError(f"`env` is {new}, but the checkpoint's run used {old}. {advice}")
+    changed = task_changes(checkpoint, model.task)
+    if new_task := [name for name in changed if name in TRAINING]:
+        if not getattr(model.task, "task_changed", False):
+            raise _other_task(new_task[0], checkpoint, model.task, advice)
+        rank_zero_info(f"`{new_task[0]}` has changed, so replay, episodes and the best score start anew.")
+        checkpoint[RUN_KEY] = None  # stored rewards and episodes are those of the old task
     old, new = saved.get("optimizer"), model.arguments.get("optimizer")
     if _differ("optimizer", old, new):
         raise InputError(f"`optimizer` is {new}, but the checkpoint's run used {old}. {advice}")
@@ -143,8 +191,33 @@ def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
             f"The run now ends at {total:,} {unit}, not {int(saved[argument]):,}. "
             "Its schedules are read against the new total."
         )
-    checkpoint["callbacks"] = unpack(checkpoint["callbacks"])
+    _assign_again(model, checkpoint)
+    states = unpack(checkpoint["callbacks"])
+    checkpoint["callbacks"] = {name: state for name, state in states.items() if not (changed and _has_score(state))}
     checkpoint["optimizer_states"] = copy.deepcopy(checkpoint["optimizer_states"])  # or they stay mapped to the file
+
+
+def _other_task(name: str, checkpoint: Mapping[str, Any], task: EnvDataModule, advice: str) -> InputError:
+    old, new = checkpoint[DATA_KEY].get(name), task.arguments[name]
+    values = "" if UNSAVED in (old, new) else f": it is {new!r}, and was {old!r}"
+    return InputError(
+        f"`{name}` is not that of the checkpoint's run{values}. {advice} To continue the run on the changed task, "
+        "give the datamodule `task_changed=True` (--data.task_changed true)."
+    )
+
+
+def _has_score(state: Any) -> bool:
+    """Whether a callback's state is that of a `ModelCheckpoint` with a monitor, or of `EarlyStopping`."""
+    return isinstance(state, dict) and ("best_score" in state or bool(state.get("monitor")))
+
+
+def _assign_again(model: Algorithm, checkpoint: Mapping[str, Any]) -> None:
+    """Repeat the stopped run's assignments on a model that has the arguments with which that run began."""
+    for name, first in checkpoint[KEY].get("assigned", {}).items():
+        latest = checkpoint[MODEL_KEY][name]
+        if name in model.settings and model.arguments.get(name) in (first, latest):
+            setattr(model, name, latest)
+            model.assigned_in_run[name] = first
 
 
 def options_differ(model: Algorithm, checkpoint: Mapping[str, Any]) -> bool:
@@ -160,13 +233,8 @@ def _family(cls: type) -> str:
 
 def _differ(name: str, old: Any, new: Any) -> bool:
     """Whether two values are known to differ. None is a default, which may well stand for the other value."""
-    return all(value not in (None, UNSAVED) for value in (old, new)) and _spelt(name, old) != _spelt(name, new)
-
-
-def _spelt(name: str, value: Any) -> Any:
-    """Equal for the several spellings of one class or list."""
-    if name in CODE:
-        return find_imported(value, *CODE[name]) or value
-    if isinstance(value, dict):
-        return {key: _spelt(name, item) for key, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value
+    if name == "attention" and old != new and all(isinstance(value, dict | None) for value in (old, new)):
+        return Sizes.of(old) != Sizes.of(new)  # some of these change no weight's shape
+    if isinstance(new, bool) and old not in (None, UNSAVED):
+        old = bool(old)
+    return all(value not in (None, UNSAVED) for value in (old, new)) and spelt(name, old) != spelt(name, new)

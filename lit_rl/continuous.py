@@ -1,5 +1,6 @@
 """What DDPG, TD3 and SAC share: an actor for a Box, and critics that learn before it does."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_rl import unused
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.engine import Stats
 from lit_rl.networks.architecture import Architecture, NetArch
@@ -16,6 +18,7 @@ from lit_rl.off_policy import Objective, OffPolicy
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Transitions, checks
 from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.spaces import Space
 
 MAX_CRITICS = 100
 
@@ -63,12 +66,12 @@ class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]]):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.target_update_interval = checks.count("target_update_interval", target_update_interval)
+        self.target_update_interval = self.setting("target_update_interval", target_update_interval, checks.count)
         self.n_critics = checks.count("n_critics", n_critics, high=MAX_CRITICS)
         if critic_learning_rate is not None:
             self.add_schedule("critic_learning_rate", critic_learning_rate)
         self.architecture = Architecture(
-            net_arch,
+            copy.deepcopy(net_arch),
             factory("activation_fn", activation_fn),
             normalize_observations=normalize_observations,
             critic_keys=critic_keys or (),
@@ -80,6 +83,7 @@ class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]]):
             default=(256, 256),
             default_for_images=(256, 256),
         )
+        self.refuse_unused(unused.beside_own_networks(self.architecture, {"pi": "actor", "qf": "critic"}))
 
     @abstractmethod
     def next_value(self, batch: Transitions, noise: Tensor) -> Tensor:
@@ -93,6 +97,11 @@ class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]]):
         with torch.no_grad():
             next_value = self.next_value(batch, noise)
         return self.td_loss(self.networks.critics(batch.observation, batch.action), next_value, batch)
+
+    def make_networks(self, observation_space: Space, action_space: Space, head: B) -> None:
+        """For `build`."""
+        self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
+        self.refuse_unused(unused.in_these_spaces(self.architecture, self.policy, observation_space))
 
     def objectives(self) -> Sequence[Objective]:
         schedule = "critic_learning_rate" if "critic_learning_rate" in self.schedules else "learning_rate"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_rl.schedules import ScheduleLike
+from lit_rl.schedules import ScheduleLike, check_schedule
 from lit_rl_datamodules import InputError, checks
 
 NoiseLike = float | dict[str, Any]
@@ -31,7 +31,7 @@ class ActionNoise:
             checks.choice("a key of action_noise", key, *_KEYS[kind])
         if "sigma" not in values:
             raise InputError("`action_noise` needs a `sigma`.")
-        self.sigma: ScheduleLike = values["sigma"]
+        self.sigma: ScheduleLike = check_schedule("action_noise", values["sigma"])
         self._memory, self._gain = 0.0, 1.0
         if kind != "normal":
             dt = checks.number("action_noise.dt", values.get("dt", 0.01), low=1e-9)
@@ -43,3 +43,8 @@ class ActionNoise:
         state *= self._memory
         state += sigma * self._gain * generator.standard_normal(state.shape)
         return state
+
+
+def check_noise(name: str, given: NoiseLike | ActionNoise | None) -> ActionNoise:
+    """The noise that the argument `action_noise` stands for."""
+    return given if isinstance(given, ActionNoise) else ActionNoise(given)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,19 +18,32 @@ if TYPE_CHECKING:
 SUCCESS_KEYS = ("is_success", "success")
 
 
-def summarise(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
-    """Means over the episodes of all ranks. An `info` value is averaged over the episodes that have it."""
+def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] = ()) -> dict[str, float]:
+    """Means over the episodes of all ranks. An `info` value is averaged over the episodes that have it.
+
+    A key of `info` that is one of our names, or is `taken`, becomes `info_<key>`.
+    """
     episodes = gather(episodes)
     if not episodes:
         return {}
-    columns: dict[str, list[float]] = defaultdict(list)
+    infos: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
-        for key, value in (episode.info | {"return": episode.total_reward, "length": episode.length}).items():
-            columns[key].append(value)
-    if success := next((key for key in SUCCESS_KEYS if key in columns), None):
+        for key, value in episode.info.items():
+            infos[key].append(value)
+    columns: dict[str, Sequence[float]] = {
+        "return": [episode.total_reward for episode in episodes],
+        "length": [episode.length for episode in episodes],
+    }
+    if success := next((key for key in SUCCESS_KEYS if key in infos), None):
         columns["success_rate"] = [episode.info.get(success, 0.0) for episode in episodes]
     if any(episode.capped for episode in episodes):
         columns["capped"] = [episode.capped for episode in episodes]
+    ours = {*columns, *taken, "capped"}
+    for key, values in infos.items():
+        name = key
+        while name in ours or (name != key and name in infos):
+            name = f"info_{name}"
+        columns[name] = values
     return {f"{prefix}/{key}": sum(values) / len(values) for key, values in columns.items()}
 
 
@@ -54,9 +67,13 @@ class Report:
     """Training metrics. Recording keeps only references, so a cycle that is not logged costs nothing.
 
     Episodes add up until the next `flush`. All else describes the latest cycle.
+
+    Args:
+        names: Those that will be logged under `train/`, as far as the first cycle may not show them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names = {*names, "steps_per_second"}
         self.episodes: list[Episode] = []
         self._means: dict[str, list[Tensor]] = {}
         self._spreads: dict[str, Tensor] = {}
@@ -90,7 +107,8 @@ class Report:
 
     def flush(self) -> dict[str, float]:
         """Everything recorded, by name. Every rank must call this together."""
-        logged = summarise(self.episodes, "train")
+        self._names.update(self._means)
+        logged = summarise(self.episodes, "train", self._names)
         if self._means:
             own = torch.stack([torch.stack(rows).float().mean() for rows in self._means.values()])
             means = self._over_ranks(own).view(-1, len(own)).mean(0)

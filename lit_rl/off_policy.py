@@ -18,16 +18,18 @@ from lit_rl.compiler import CompileChoice, Compiler
 from lit_rl.engine import Clip, Loss, Stats, Update
 from lit_rl.hooks import inside_fit
 from lit_rl.networks.architecture import Architecture, Networks
-from lit_rl.networks.normalizers import RewardNormalizer, average_batch_norm
+from lit_rl.networks.modes import average_batch_norm
+from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.q_networks import follower
+from lit_rl.networks.reward_unit import reward_unit
 from lit_rl.optimizers import make_optimizer
 from lit_rl.replay_explorer import ReplayExplorer
 from lit_rl.returns import VALUE_ERRORS
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, InputError, Replay, ReplayCycle, ReplayDataset, Transitions, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.pace import Counters, Pace, TrainFreq
+from lit_rl_datamodules.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
 
 MAX_N_STEPS = 1000
 MAX_BATCH = 2**24
@@ -58,7 +60,8 @@ class OffPolicy[N: Networks[Any]](Algorithm):
         n_steps: Steps of real rewards in a target.
         tau: How far a target network moves towards the live one. 1 copies it.
         train_freq: Steps of each environment between rounds of updates, or `(n, "episode")`.
-        gradient_steps: Updates in a round. -1 makes one for each step that a rank collected for it.
+        gradient_steps: Updates in a round. By default one for each rank, so that more ranks learn as much from a step.
+            -1 makes one for each step that a rank collected for it.
         prioritized_replay: Sample in proportion to a power of each transition's last error.
         priority_alpha: That power.
         priority_beta: How far importance weights undo the bias. A schedule, by default from 0.4 to 1.
@@ -73,6 +76,7 @@ class OffPolicy[N: Networks[Any]](Algorithm):
 
     architecture: Architecture
     networks: N
+    gradient_steps: int
     transient = (*Algorithm.transient, "replay", "_explorer", "_followers")
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "priority_beta", "ent_coef", "action_noise"),
@@ -81,6 +85,10 @@ class OffPolicy[N: Networks[Any]](Algorithm):
     fixed_arguments = (
         *("net_arch", "activation_fn", "layer_norm", "n_critics", "dueling"),
         *("critic_keys", "normalize_observations"),
+    )
+    late_metrics = (
+        *("critic_loss", "q_value", "actor_loss", "entropy", "ent_coef"),
+        *("grad_norm", "critic_grad_norm", "ent_coef_grad_norm"),
     )
 
     def __init__(
@@ -95,7 +103,7 @@ class OffPolicy[N: Networks[Any]](Algorithm):
         n_steps: Count = 1,
         tau: float = 0.005,
         train_freq: TrainFreq = 1,
-        gradient_steps: Count = 1,
+        gradient_steps: Count | None = None,
         prioritized_replay: bool = False,
         priority_alpha: float = 0.6,
         priority_beta: ScheduleLike | None = None,
@@ -108,23 +116,31 @@ class OffPolicy[N: Networks[Any]](Algorithm):
         num_threads: Count | None = None,
     ) -> None:
         super().__init__(total_timesteps=total_timesteps, compile=compile, num_threads=num_threads)
-        self.buffer_size = checks.count("buffer_size", buffer_size)
-        self.batch_size = checks.count("batch_size", batch_size, high=MAX_BATCH)
-        self.gamma = checks.number("gamma", gamma, high=1)
-        self.n_steps = checks.count("n_steps", n_steps, high=MAX_N_STEPS)
-        self.tau = checks.number("tau", tau, high=1)
-        self.pace = Pace(train_freq, gradient_steps, learning_starts)
+        setting, between_runs = self.setting, partial(self.setting, during_fit=False)
+        self.buffer_size: int = between_runs("buffer_size", buffer_size, checks.count)
+        self.batch_size: int = between_runs("batch_size", batch_size, checks.count, high=MAX_BATCH)
+        self.gamma: float = between_runs("gamma", gamma, checks.number, high=1)
+        self.n_steps: int = between_runs("n_steps", n_steps, checks.count, high=MAX_N_STEPS)
+        self.tau = setting("tau", tau, checks.number, high=1)
+        self.train_freq: TrainFreq = between_runs("train_freq", train_freq, check_train_freq)
+        self.size_setting("gradient_steps", gradient_steps, default=1, low=-1, high=MAX_GRADIENT_STEPS)
+        self.learning_starts: int = between_runs("learning_starts", learning_starts, checks.count, low=0)
+        self.pace = self._pace(1)
         self.done = Counters()
         """How far the run is. Unlike `env_steps`, it advances within a cycle."""
         self.priority_alpha = checks.number("priority_alpha", priority_alpha, high=1) if prioritized_replay else None
         self.value_error = VALUE_ERRORS[checks.choice("value_loss", value_loss, *VALUE_ERRORS)]
-        self.max_grad_norm = checks.limit("max_grad_norm", max_grad_norm)
+        self.max_grad_norm: float | None = between_runs("max_grad_norm", max_grad_norm, checks.limit)
         self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
+        self.reward_unit: float | None = None
+        """What rewards are divided by without a normaliser. The first ones that are not 0 decide it."""
         self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
         self.add_schedule("learning_rate", learning_rate)
         if prioritized_replay:
             rising = {"kind": "linear", "start": 0.4, "end": 1.0}
             self.add_schedule("priority_beta", rising if priority_beta is None else priority_beta)
+        else:
+            self.refuse_unused(dict.fromkeys(("priority_alpha", "priority_beta"), "without `prioritized_replay`"))
 
     # What an algorithm defines
 
@@ -160,7 +176,9 @@ class OffPolicy[N: Networks[Any]](Algorithm):
     def normal_noise(self, like: Tensor) -> Tensor:
         """Standard Gaussian noise for a loss, which cannot draw its own once it is compiled."""
         noise = torch.from_numpy(self.rng.standard_normal(like.shape, np.float32))
-        return noise if like.is_cpu and like.dtype is noise.dtype else noise.to(like, non_blocking=True)
+        if like.is_cpu and like.dtype is noise.dtype:
+            return noise
+        return noise.to(like, non_blocking=like.is_cuda)  # only CUDA has read the source by the time this returns
 
     def scheduled_now(self, name: str) -> float:
         """A schedule's value for the next step."""
@@ -178,7 +196,7 @@ class OffPolicy[N: Networks[Any]](Algorithm):
             for batch in minibatches:
                 if steps != (steps := self.done.steps):
                     self.apply_schedules(steps)
-                stats = self.update(batch)
+                stats = self.update(batch if self.reward_normalizer else self._in_reward_unit(batch))
                 if (errors := stats.pop("td_error", None)) is not None:
                     replay.reprioritise(errors)
                 elif self.priority_alpha is not None:
@@ -188,6 +206,10 @@ class OffPolicy[N: Networks[Any]](Algorithm):
                     break
         self.report.means(history)
         average_batch_norm(self)
+
+    def _in_reward_unit(self, batch: Transitions) -> Transitions:
+        unit = self.reward_unit = self.reward_unit or reward_unit(batch.reward)
+        return batch if unit in (None, 1) else batch._replace(reward=batch.reward / unit)
 
     def _normalized(self, loss: Loss, batch: Transitions, *inputs: Any) -> tuple[Tensor, Stats]:
         """Replay holds raw values, so that they meet today's statistics."""
@@ -202,8 +224,26 @@ class OffPolicy[N: Networks[Any]](Algorithm):
     def policy(self) -> Policy[Any]:
         return self.networks.policy
 
+    def _pace(self, world_size: int) -> Pace:
+        """A round has `world_size` times the steps of one rank, so by default it has as many times the updates."""
+        updates = world_size if "gradient_steps" in self.default_sizes else self.gradient_steps
+        return Pace(self.train_freq, updates, self.learning_starts)
+
+    def why_no_update(self) -> str | None:
+        if self.pace.gradient_steps == 0:
+            return "`gradient_steps` is 0"
+        if self.done.owed or self.pace.rounds_left(self.done, self.total_timesteps, self.steps_per_tick):
+            return None
+        return (
+            f"updates begin after step {self.done.first_step + self.learning_starts:,} and the run ends at "
+            f"{self.total_timesteps:,}. Raise `total_timesteps`, or lower `learning_starts` ({self.learning_starts:,})"
+        )
+
     def dataset(self, collector: Collector) -> ReplayDataset:
         trainer, envs = self.trainer, collector.envs
+        self.pace, self.steps_per_tick = self._pace(trainer.world_size), envs.num_envs * trainer.world_size
+        self.check_round("train_freq", self.pace.every * (1 if self.pace.by_episode else self.steps_per_tick))
+        self.check_minibatch(self.batch_size)
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
         self.replay = Replay(
             envs, action, self.buffer_size, self.gamma, self.n_steps, self.priority_alpha, trainer.num_devices
@@ -217,7 +257,6 @@ class OffPolicy[N: Networks[Any]](Algorithm):
                 -self.pace.learning_starts - 1,
                 self.pace.every * trainer.world_size,
             )
-        self.steps_per_tick = envs.num_envs * trainer.world_size
         self._explorer = ReplayExplorer(self, collector, self.replay)
         return ReplayDataset(
             *(collector, self._explorer, self.replay, self.pace, self.done, self.rng, self.batch_size),
@@ -225,6 +264,18 @@ class OffPolicy[N: Networks[Any]](Algorithm):
             epoch_ticks=self.task.cycles_per_epoch(self.total_timesteps, self.steps_per_tick),
             world_size=trainer.world_size,
         )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state = super().get_extra_state()
+        return state and state | {"reward_unit": self.reward_unit}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.reward_unit = state.get("reward_unit", 1.0)  # values that were saved without one are in plain rewards
+
+    def rewind(self) -> None:
+        super().rewind()
+        self.reward_unit = None
 
     def run_state_dict(self) -> dict[str, Any]:
         own = {

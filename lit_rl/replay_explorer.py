@@ -29,7 +29,6 @@ class ReplayExplorer:
         self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
         """The latest step's. It starts from 0 in each episode."""
         self._floats = isinstance(self._head, BoxHead)
-        self._normalizes = model.architecture.normalize_observations or model.reward_normalizer is not None
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
         self._unseen = 0
@@ -37,6 +36,7 @@ class ReplayExplorer:
     def prepare(self) -> None:
         """Take in what may have changed in the policy since the last cycle."""
         self._sample = self._acting.sampler()
+        self._normalizes = self._model.networks.keeps_statistics or self._model.reward_normalizer is not None
 
     def act(self) -> Sequence[Array]:
         model = self._model

@@ -55,6 +55,12 @@ class Schedule:
         return self.start * (1.0 - share) + self.end * share
 
 
+def check_schedule(name: str, given: ScheduleLike) -> ScheduleLike:
+    """Return `given` if it stands for a schedule."""
+    schedule(name, given)
+    return given
+
+
 def schedule(name: str, given: ScheduleLike) -> Callable[[float], float]:
     """The function of `progress_remaining` that the argument `name` stands for."""
     if callable(given):

@@ -38,6 +38,10 @@ def count(name: str, value: object, low: int = 1, high: float = math.inf) -> int
     return int(checked)
 
 
+def optional_count(name: str, value: object, low: int = 1, high: float = math.inf) -> int | None:
+    return None if value is None else count(name, value, low, high)
+
+
 def flag(name: str, value: object) -> bool:
     """Return `value` as a Boolean. Text is refused, since "false" would count as true."""
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):

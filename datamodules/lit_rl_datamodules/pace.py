@@ -13,6 +13,18 @@ CYCLE_UPDATES = 256
 """About how many updates a cycle has at most. They share the Trainer's cost for a batch."""
 CYCLE_STEPS = 2048
 """The same for the steps of each environment."""
+MAX_GRADIENT_STEPS = 1_000_000
+MAX_TRAIN_FREQ = 10_000_000
+
+
+def check_train_freq(name: str, given: Any) -> TrainFreq:
+    """Return a whole number of steps, or such a number and its unit."""
+    if not isinstance(given, list | tuple):
+        return checks.count(name, given, high=MAX_TRAIN_FREQ)
+    if len(given) != 2:
+        raise InputError(f"`{name}` must be a number or a pair such as (1, 'episode'), not {given!r}.")
+    unit = checks.choice(f"the unit of {name}", given[1], "step", "episode")
+    return checks.count(name, given[0], high=MAX_TRAIN_FREQ), unit
 
 
 @dataclass
@@ -39,14 +51,10 @@ class Counters:
 class Pace:
     """Turns steps into the updates that they earn. The arguments are documented with the algorithms."""
 
-    def __init__(self, train_freq: Any, gradient_steps: Count, learning_starts: Count) -> None:
-        pair = train_freq if isinstance(train_freq, list | tuple) else (train_freq, "step")
-        if len(pair) != 2:
-            raise InputError(f"`train_freq` must be a number or a pair such as (1, 'episode'), not {train_freq!r}.")
-        self.every = checks.count("train_freq", pair[0])
-        self.by_episode = checks.choice("the unit of train_freq", pair[1], "step", "episode") == "episode"
-        self.gradient_steps = checks.count("gradient_steps", gradient_steps, low=-1)
-        self.learning_starts = checks.count("learning_starts", learning_starts, low=0)
+    def __init__(self, train_freq: TrainFreq, gradient_steps: int, learning_starts: int) -> None:
+        every, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
+        self.every, self.by_episode = int(every), unit == "episode"
+        self.gradient_steps, self.learning_starts = gradient_steps, learning_starts
 
     def advance(self, done: Counters, steps: int, episodes: int, world_size: int) -> None:
         """Count one step of every environment, which made `steps` real steps and ended `episodes` on all ranks."""
@@ -58,6 +66,13 @@ class Pace:
             if done.steps > done.first_step + self.learning_starts:
                 done.owed = self.gradient_steps if self.gradient_steps >= 0 else done.collected // world_size
             done.waited = done.collected = 0
+
+    def rounds_left(self, done: Counters, total_steps: int, steps_per_tick: int) -> int:
+        """At most how many rounds of updates a run still has, whose last one may pass `total_steps`."""
+        period = 1 if self.by_episode else self.every * steps_per_tick
+        start = done.steps - (0 if self.by_episode else done.collected)
+        idle = max(0, done.first_step + self.learning_starts - start) // period
+        return max(0, math.ceil((total_steps - start) / period) - idle)
 
     def updates_per_tick(self, num_envs: int) -> float:
         """For each step of a rank's environments. An episode is taken to last 100 steps."""

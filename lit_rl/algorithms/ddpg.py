@@ -31,7 +31,7 @@ class DDPG(TD3):
         n_steps: Count = 1,
         tau: float = 0.005,
         train_freq: TrainFreq = 1,
-        gradient_steps: Count = 1,
+        gradient_steps: Count | None = None,
         action_noise: NoiseLike | None = 0.1,
         target_update_interval: Count = 1,
         prioritized_replay: bool = False,

@@ -1,5 +1,6 @@
 """Deep Q-Networks (Mnih et al. 2015, Nature 518)."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lit_rl import unused
 from lit_rl.arguments import Code, factory, inherits_docs, optional_factory, taken_by
 from lit_rl.compiler import CompileChoice
 from lit_rl.engine import Stats
@@ -56,7 +58,7 @@ class DQN(OffPolicy[QNetworks]):
         n_steps: Count = 1,
         tau: float = 1.0,
         train_freq: TrainFreq = 4,
-        gradient_steps: Count = 1,
+        gradient_steps: Count | None = None,
         target_update_interval: Count = 500,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,
@@ -85,7 +87,7 @@ class DQN(OffPolicy[QNetworks]):
         super().__init__(**taken_by(OffPolicy, locals()))
         if q_network and (dueling or layer_norm or encoder):
             raise InputError("`q_network` is a whole network, so `dueling`, `layer_norm` and `encoder` cannot apply.")
-        self.target_update_interval = checks.count("target_update_interval", target_update_interval)
+        self.target_update_interval = self.setting("target_update_interval", target_update_interval, checks.count)
         self.double_q, self.dueling = double, dueling
         exploration = Schedule(
             "linear",
@@ -95,7 +97,7 @@ class DQN(OffPolicy[QNetworks]):
         )
         self.add_schedule("exploration_rate", exploration)
         self.architecture = Architecture(
-            net_arch,
+            copy.deepcopy(net_arch),
             factory("activation_fn", activation_fn),
             normalize_observations=normalize_observations,
             encoder=optional_factory("encoder", encoder, encoder_kwargs),
@@ -103,6 +105,7 @@ class DQN(OffPolicy[QNetworks]):
             layer_norm=layer_norm,
             parts=("qf",),
         )
+        self.refuse_unused(unused.beside_own_networks(self.architecture, {"qf": "q_network"}))
 
     def update(self, batch: Transitions) -> Stats:
         # The target's period is in steps, and at least one step of every environment.
@@ -131,6 +134,7 @@ class DQN(OffPolicy[QNetworks]):
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = EpsilonGreedy(action_space, type(self).__name__, self.schedules["exploration_rate"](0.0))
         self.networks = QNetworks(observation_space, action_space, head, self.architecture, self.dueling)
+        self.refuse_unused(unused.in_these_spaces(self.architecture, self.policy, observation_space))
 
     def objectives(self) -> Sequence[Objective]:
         return [Objective(self.loss, {"grad_norm": self.policy})]

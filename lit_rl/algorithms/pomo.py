@@ -1,6 +1,8 @@
 """Policy Optimization with Multiple Optima (Kwon et al. 2020, arXiv:2010.16011)."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_rl import unused
 from lit_rl.algorithm import Algorithm, Budget
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
@@ -17,7 +20,7 @@ from lit_rl.internals import versions
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
-from lit_rl.networks.normalizers import update_batch_norm
+from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets import set_networks
@@ -25,9 +28,13 @@ from lit_rl.optimizers import make_optimizer
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
 from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.groups import SAMPLED_SIZE
+from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 
-MAX_GROUP = 10_000
+MAX_GROUP, MAX_BATCH = 10_000, 1_000_000
+EPISODE_BYTES, CHOICE_BYTES = 200, 64
+"""A batch takes at least so much for each episode, and for each choice in one of its masks."""
 CHUNK_PAIRS = 2**20
 """The pairs of nodes that are encoded at once, by default."""
 PIECE_OUTPUTS, PIECE_ROWS = 2**17, range(32, 129, 32)
@@ -41,12 +48,12 @@ class POMO(Algorithm):
     """REINFORCE against the mean return of a group of episodes of one instance.
 
     A schedule is a number, a description such as `{kind: cosine, start: 1e-3, end: 0}`, or a function of the
-    share of the run that remains. Sizes are per rank; `total_instances` counts all ranks.
+    share of the run that remains. `total_instances` counts all ranks, and a size that you set is per rank.
 
     Args:
         total_instances: Instances to train on, rounded up to whole batches.
         learning_rate: The optimiser's rate. A schedule.
-        batch_size: Instances in an update.
+        batch_size: Instances in an update. By default 64 over all ranks.
         group_size: Episodes of each instance. By default one for each legal first action with distinct starts,
             and otherwise 8.
         starts: Whether a group's episodes start with distinct actions or are sampled throughout. With "auto", they
@@ -73,8 +80,10 @@ class POMO(Algorithm):
         num_threads: PyTorch's threads during the run. By default one for small networks.
     """
 
+    batch_size: int
     training_arguments = ("learning_rate", "ent_coef", "optimizer", "optimizer_kwargs")
     fixed_arguments = ("attention", "net_arch", "activation_fn", "normalize_observations")
+    initial_arguments = ("log_std_init",)
     transient = (*Algorithm.transient, "_encode", "_encoded")
 
     def __init__(
@@ -82,7 +91,7 @@ class POMO(Algorithm):
         *,
         total_instances: Count = 100_000,
         learning_rate: ScheduleLike = 1e-3,
-        batch_size: Count = 64,
+        batch_size: Count | None = None,
         group_size: Count | None = None,
         starts: Literal["auto", "distinct", "sampled"] = "auto",
         chunk_size: Count | None = None,
@@ -104,22 +113,27 @@ class POMO(Algorithm):
         num_threads: Count | None = None,
     ) -> None:
         super().__init__(compile=compile, num_threads=num_threads)
-        self.total_instances = checks.count("total_instances", total_instances)
+        self.total_instances = self.setting("total_instances", total_instances, checks.count, during_fit=False)
         self.instances = 0
         """Instances so far, over all ranks."""
-        self.batch_size = self.default_num_envs = checks.count("batch_size", batch_size)
-        self.group_size = None if group_size is None else checks.count("group_size", group_size, 2, MAX_GROUP)
+        setting, between_runs = self.setting, partial(self.setting, during_fit=False)
+        self.size_setting("batch_size", batch_size, default=64, high=MAX_BATCH)
+        self.default_num_envs = self.batch_size
+        self.group_size: int | None = between_runs(
+            "group_size", group_size, checks.optional_count, low=2, high=MAX_GROUP
+        )
         self.starts = checks.choice("starts", starts, "auto", "distinct", "sampled")
-        self.chunk_size = None if chunk_size is None else checks.count("chunk_size", chunk_size)
-        self.max_grad_norm = checks.limit("max_grad_norm", max_grad_norm)
+        self.chunk_size = setting("chunk_size", chunk_size, checks.optional_count)
+        self.max_grad_norm: float | None = between_runs("max_grad_norm", max_grad_norm, checks.limit)
         self.log_std_init = checks.number("log_std_init", log_std_init, -20, 20)
-        self.normalize_advantage, self.attention = normalize_advantage, attention
+        self.normalize_advantage = setting("normalize_advantage", normalize_advantage, checks.flag)
+        self.attention = copy.deepcopy(attention)
         Sizes.of(attention)
         self.add_schedule("learning_rate", learning_rate)
         self.add_schedule("ent_coef", ent_coef)
         self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
         self.architecture = Architecture(
-            net_arch,
+            copy.deepcopy(net_arch),
             factory("activation_fn", activation_fn),
             ortho_init=True,
             normalize_observations=normalize_observations,
@@ -127,6 +141,7 @@ class POMO(Algorithm):
             actor=optional_factory("actor", actor, actor_kwargs),
             parts=("pi",),
         )
+        self.refuse_unused(unused.beside_own_networks(self.architecture, {"pi": "actor"}))
 
     # The algorithm
 
@@ -171,6 +186,13 @@ class POMO(Algorithm):
         self.networks: Networks[Density] = for_sets or Networks(
             observation_space, action_space, head, self.architecture
         )
+        self.refuse_unused(unused.in_these_spaces(self.architecture, self.policy, observation_space))
+
+    def reinitialise(self, name: str) -> None:
+        if name == "log_std_init":
+            self.policy.head.get_parameter("log_std").data.fill_(self.log_std_init)
+        else:
+            super().reinitialise(name)
 
     @property
     def policy(self) -> Policy[Density]:
@@ -180,7 +202,14 @@ class POMO(Algorithm):
     def budget(self) -> Budget:
         return Budget("total_instances", "instances", self.instances, self.total_instances)
 
+    def share_sizes(self, world_size: int) -> None:
+        self.share_size("batch_size", world_size)
+        self.default_num_envs = self.batch_size
+
     def dataset(self, collector: Collector) -> GroupDataset:
+        episode = EPISODE_BYTES + CHOICE_BYTES * collector.envs.masks.width
+        size = self.batch_size * (self.group_size or SAMPLED_SIZE) * episode
+        check_fits(size, "A batch of groups", "Lower `batch_size` or `group_size`", self.device)
         length = self.task.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
         distinct = None if self.starts == "auto" else self.starts == "distinct"
         sizes = self.batch_size, self.group_size

@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_rl import unused
 from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import Code, factory, optional_factory
 from lit_rl.compiler import CompileChoice, Compiler
@@ -17,7 +19,8 @@ from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
 from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
-from lit_rl.networks.normalizers import RewardNormalizer, update_batch_norm
+from lit_rl.networks.modes import update_batch_norm
+from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets import set_networks
 from lit_rl.optimizers import make_optimizer
@@ -26,6 +29,10 @@ from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Rollout, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
+
+MAX_N_STEPS, MAX_BATCH, MAX_EPOCHS = 10**8, 10**9, 10_000
+MIN_SHARED_STEPS = 32
+"""Ranks that share the default rollout keep this many steps of each environment, over which advantages add up."""
 
 
 class Samples(NamedTuple):
@@ -61,13 +68,14 @@ class PPO(Algorithm):
     """Proximal Policy Optimization with a clipped objective.
 
     A schedule is a number, a description such as `{kind: linear, start: 3e-4, end: 0}`, or a function of the
-    share of the run that remains. Sizes are per rank; `total_timesteps` counts all ranks.
+    share of the run that remains. `total_timesteps` counts all ranks, and a size that you set is per rank. While
+    `batch_size` is left to its default, the ranks share the default sizes, and make the updates of one device.
 
     Args:
         total_timesteps: Environment steps to train for, rounded up to whole rollouts.
         learning_rate: The optimiser's rate. A schedule.
-        n_steps: Steps of each environment in a rollout.
-        batch_size: Steps in a minibatch.
+        n_steps: Steps of each environment in a rollout. By default 256.
+        batch_size: Steps in a minibatch. By default 256 over all ranks.
         n_epochs: Passes over each rollout.
         gamma: The discount.
         gae_lambda: Trades the advantages' bias for variance. 1 gives plain discounted returns.
@@ -106,7 +114,11 @@ class PPO(Algorithm):
         num_threads: PyTorch's threads during the run. By default one for small networks.
     """
 
+    n_steps: int
+    batch_size: int
     default_num_envs = 8
+    _sharing_ranks = 1
+    _envs_alone: int | None = None
     transient = (*Algorithm.transient, "_assess")
     training_arguments = (
         *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
@@ -120,14 +132,15 @@ class PPO(Algorithm):
         "critic_keys",
         "normalize_observations",
     )
+    initial_arguments = ("log_std_init", "ortho_init")
 
     def __init__(
         self,
         *,
         total_timesteps: Count = 100_000,
         learning_rate: ScheduleLike = 1e-3,
-        n_steps: Count = 256,
-        batch_size: Count = 256,
+        n_steps: Count | None = None,
+        batch_size: Count | None = None,
         n_epochs: Count = 10,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -163,19 +176,22 @@ class PPO(Algorithm):
         num_threads: Count | None = None,
     ) -> None:
         super().__init__(total_timesteps=total_timesteps, compile=compile, num_threads=num_threads)
-        self.n_steps = checks.count("n_steps", n_steps)
-        self.batch_size = checks.count("batch_size", batch_size, low=2 if normalize_advantage else 1)
-        self.n_epochs = checks.count("n_epochs", n_epochs)
-        self.gamma = checks.number("gamma", gamma, high=1)
-        self.gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
-        self.vf_coef = checks.number("vf_coef", vf_coef)
+        setting, least = self.setting, 2 if normalize_advantage else 1
+        self.size_setting("n_steps", n_steps, default=256, high=MAX_N_STEPS)
+        self.size_setting("batch_size", batch_size, default=256, during_fit=True, low=least, high=MAX_BATCH)
+        self.n_epochs = setting("n_epochs", n_epochs, checks.count, high=MAX_EPOCHS)
+        self.gamma = setting("gamma", gamma, checks.number, high=1)
+        self.gae_lambda = setting("gae_lambda", gae_lambda, checks.number, high=1)
+        self.vf_coef = setting("vf_coef", vf_coef, checks.number)
         self.value_error = VALUE_ERRORS[checks.choice("value_loss", value_loss, *VALUE_ERRORS)]
-        self.max_grad_norm = checks.limit("max_grad_norm", max_grad_norm)
-        self.critic_max_grad_norm = checks.limit("critic_max_grad_norm", critic_max_grad_norm)
-        self.target_kl = checks.limit("target_kl", target_kl)
+        self.max_grad_norm = setting("max_grad_norm", max_grad_norm, checks.limit, during_fit=False)
+        self.critic_max_grad_norm = setting(
+            "critic_max_grad_norm", critic_max_grad_norm, checks.limit, during_fit=False
+        )
+        self.target_kl = setting("target_kl", target_kl, checks.limit)
         self.log_std_init = checks.number("log_std_init", log_std_init, -20, 20)
         self.normalize_advantage, self.squash_output = normalize_advantage, squash_output
-        self.attention = attention
+        self.attention = copy.deepcopy(attention)
         Sizes.of(attention)
         self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
         self.add_schedule("learning_rate", learning_rate)
@@ -188,7 +204,7 @@ class PPO(Algorithm):
         self.critic_schedule = "learning_rate" if critic_learning_rate is None else "critic_learning_rate"
         self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
         self.architecture = Architecture(
-            net_arch,
+            copy.deepcopy(net_arch),
             factory("activation_fn", activation_fn),
             share_encoder,
             ortho_init,
@@ -198,6 +214,7 @@ class PPO(Algorithm):
             optional_factory("actor", actor, actor_kwargs),
             optional_factory("critic", critic, critic_kwargs),
         )
+        self.refuse_unused(unused.beside_own_networks(self.architecture, {"pi": "actor", "vf": "critic"}))
 
     # The algorithm
 
@@ -242,7 +259,8 @@ class PPO(Algorithm):
     def minibatches(self, size: int) -> Iterator[Tensor]:
         """Row numbers. Each epoch has every row exactly once."""
         for _ in range(self.n_epochs):
-            yield from torch.randperm(size, generator=self.generator).to(self.device).split(self.batch_size)
+            rows = torch.randperm(size, generator=self.generator).to(self.device)
+            yield from rows.tensor_split(self._minibatch_count()) if self._shares() else rows.split(self.batch_size)
 
     def loss(self, batch: Samples) -> tuple[Tensor, Stats]:
         """The negative of equation 9, and what to log."""
@@ -308,18 +326,50 @@ class PPO(Algorithm):
         self.networks: Networks[Density] = for_sets or ActorCritic(
             observation_space, action_space, head, self.architecture
         )
+        self.refuse_unused(unused.in_these_spaces(self.architecture, self.policy, observation_space))
+
+    def reinitialise(self, name: str) -> None:
+        if name == "log_std_init":
+            self.policy.head.get_parameter("log_std").data.fill_(self.log_std_init)
+        else:
+            super().reinitialise(name)
 
     @property
     def policy(self) -> Policy[Density]:
         return self.networks.policy
 
+    def share_sizes(self, world_size: int) -> None:
+        self._sharing_ranks = world_size if "batch_size" in self.default_sizes else 1
+        if self._envs_alone or self._sharing_ranks > 1:
+            self._envs_alone = self._envs_alone or self.default_num_envs
+            self.default_num_envs = max(1, self._envs_alone // self._sharing_ranks)
+
     def dataset(self, collector: Collector) -> Iterable[Rollout]:
-        self._rollout_size = collector.envs.num_envs * self.n_steps
+        alone = num_envs = collector.envs.num_envs
+        if self.task.num_envs is None and num_envs == self.default_num_envs:
+            alone = self._envs_alone or num_envs
+        # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
+        self.share_size("n_steps", max(1, num_envs * self._sharing_ranks / alone), MIN_SHARED_STEPS)
+        self._rollout_size = num_envs * self.n_steps
+        self._rollout_alone = alone * self.default_sizes.get("n_steps", self.n_steps)
+        self.check_minibatch(self._rollout_size // self._minibatch_count())
         return self.rollouts(collector, self.n_steps)
+
+    def _shares(self) -> bool:
+        """Whether several ranks share the default minibatch. A callback may assign another."""
+        return self._sharing_ranks > 1 and "batch_size" in self.default_sizes
+
+    def _minibatch_count(self) -> int:
+        """In one pass over a rollout. Ranks that share make at least as many for each step as one would alone."""
+        if not self._shares():
+            return math.ceil(self._rollout_size / self.batch_size)
+        alone = math.ceil(self._rollout_alone / self.batch_size)
+        wanted = math.ceil(alone * self._rollout_size * self._sharing_ranks / self._rollout_alone)
+        return max(1, min(wanted, self._rollout_size // 2))  # a single advantage cannot be standardised
 
     def planned_updates(self) -> float:
         cycles = self.total_timesteps / (self._rollout_size * self.trainer.world_size)
-        return cycles * self.n_epochs * math.ceil(self._rollout_size / self.batch_size)
+        return cycles * self.n_epochs * self._minibatch_count()
 
     def configure_optimizers(self) -> Optimizer:
         actor = list(self.policy.parameters())

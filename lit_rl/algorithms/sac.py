@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_rl.arguments import Code, inherits_docs, taken_by
+from lit_rl.checkpoints import too_late
 from lit_rl.compiler import CompileChoice
 from lit_rl.continuous import Continuous
 from lit_rl.engine import Stats
 from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.q_networks import ActorAndCritics
 from lit_rl.networks.replay_heads import TanhGaussian
 from lit_rl.off_policy import Objective
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import Source
+from lit_rl_datamodules.files import MODEL_KEY, Source
 from lit_rl_datamodules.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space, Tree
 
@@ -46,7 +46,7 @@ class SAC(Continuous[TanhGaussian]):
         n_steps: Count = 1,
         tau: float = 0.005,
         train_freq: TrainFreq = 1,
-        gradient_steps: Count = 1,
+        gradient_steps: Count | None = None,
         ent_coef: float | str | ScheduleLike = "auto",  # after a callable, `--print_config` would lose a string
         target_entropy: float | Literal["auto"] = "auto",
         target_update_interval: Count = 1,
@@ -80,6 +80,7 @@ class SAC(Continuous[TanhGaussian]):
         if not isinstance(ent_coef, str):
             self.log_temperature.requires_grad_(False)
             self.add_schedule("ent_coef", ent_coef)
+            self.refuse_unused({"target_entropy": 'unless `ent_coef` is "auto"'})
         self._entropy = None if target_entropy == "auto" else checks.number("target_entropy", target_entropy, -math.inf)
 
     def update(self, batch: Transitions) -> Stats:
@@ -120,7 +121,7 @@ class SAC(Continuous[TanhGaussian]):
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = TanhGaussian(action_space, type(self).__name__)
-        self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
+        self.make_networks(observation_space, action_space, head)
         self.target_entropy = float(-head.n_actions if self._entropy is None else self._entropy)
 
     @classmethod
@@ -130,6 +131,19 @@ class SAC(Continuous[TanhGaussian]):
         if "ent_coef" in kwargs:
             model.log_temperature[0].data.fill_(math.log(_first_temperature(kwargs["ent_coef"])))
         return model
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        old, new = checkpoint[MODEL_KEY].get("ent_coef"), self.arguments.get("ent_coef")
+        if not self.learns_temperature or old == new:
+            return
+        if not str(old).startswith("auto"):  # there is no learned temperature to load
+            first = {"log_temperature.0": torch.tensor(math.log(_first_temperature(new)))}
+            checkpoint["state_dict"] = checkpoint["state_dict"] | first
+        elif "ent_coef" in self.given_arguments:
+            raise too_late("ent_coef")
+        else:
+            self.record_argument("ent_coef", old)
 
     def objectives(self) -> Sequence[Objective]:
         critics, actor = super().objectives()

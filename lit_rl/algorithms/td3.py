@@ -10,15 +10,17 @@ from lit_rl.arguments import Code, inherits_docs, taken_by
 from lit_rl.compiler import CompileChoice
 from lit_rl.continuous import Continuous
 from lit_rl.engine import Stats
-from lit_rl.exploration import ActionNoise, NoiseLike
+from lit_rl.exploration import ActionNoise, NoiseLike, check_noise
 from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.q_networks import ActorAndCritics, target_of
+from lit_rl.networks.q_networks import target_of
 from lit_rl.networks.replay_heads import Deterministic
 from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Transitions, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space
+
+MAX_DELAY = 1_000_000
 
 
 @inherits_docs
@@ -47,7 +49,7 @@ class TD3(Continuous[Deterministic]):
         n_steps: Count = 1,
         tau: float = 0.005,
         train_freq: TrainFreq = 1,
-        gradient_steps: Count = 1,
+        gradient_steps: Count | None = None,
         action_noise: NoiseLike | None = 0.1,
         policy_delay: Count = 2,
         target_policy_noise: float = 0.2,
@@ -78,11 +80,14 @@ class TD3(Continuous[Deterministic]):
         num_threads: Count | None = None,
     ) -> None:
         super().__init__(**taken_by(Continuous, locals()))
-        self.policy_delay = checks.count("policy_delay", policy_delay)
-        self.target_policy_noise = checks.number("target_policy_noise", target_policy_noise)
-        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip)
+        self.policy_delay = self.setting("policy_delay", policy_delay, checks.count, high=MAX_DELAY)
+        self.target_policy_noise = self.setting("target_policy_noise", target_policy_noise, checks.number)
+        self.target_noise_clip = self.setting("target_noise_clip", target_noise_clip, checks.number)
+        if not self.target_policy_noise:
+            self.refuse_unused({"target_noise_clip": "while `target_policy_noise` is 0"})
         self.action_noise = ActionNoise(action_noise)
         self.add_schedule("action_noise", self.action_noise.sigma)
+        self.setting("action_noise", action_noise, check_noise)
 
     def update(self, batch: Transitions) -> Stats:
         """The inner loop of algorithm 1."""
@@ -111,9 +116,23 @@ class TD3(Continuous[Deterministic]):
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
         return self.action_noise.advance(last, self.scheduled_now("action_noise"), self.rng)
 
+    def use_setting(self, name: str, value: Any) -> None:
+        super().use_setting(name, value.sigma if name == "action_noise" else value)
+        if name == "action_noise":
+            vars(self)[name] = value
+            if self.spaces:
+                self.policy.head.sigma = self.schedules[name](0.0)
+
+    def why_no_update(self) -> str | None:
+        rounds = self.pace.rounds_left(self.done, self.total_timesteps, self.steps_per_tick)
+        updates = self.done.updates + self.done.owed + rounds * self.pace.gradient_steps
+        if rounds and self.pace.gradient_steps > 0 and updates < self.policy_delay:
+            return f"it has at most {updates:,} updates of the critics, and `policy_delay` is {self.policy_delay:,}"
+        return super().why_no_update()
+
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = Deterministic(action_space, type(self).__name__, self.schedules["action_noise"](0.0))
-        self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
+        self.make_networks(observation_space, action_space, head)
         self.target_actor = target_of(self.policy.network())
 
     def targets(self) -> Sequence[tuple[nn.Module, nn.Module]]:

@@ -1,0 +1,40 @@
+"""Lets Lightning's monitors wait for a training value that cannot exist yet."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+
+class WaitForMetrics(Callback):
+    """Until an episode has ended and an update was made, a missing `train/` value is no error. A stand-in value would
+    be a false record, and would use up a monitor's patience."""
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_update = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        self._undo.close()
+        logged = trainer.callback_metrics
+        if "train/return" in logged and trainer.global_step > self._first_update:
+            return
+        for callback in (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks):
+            monitor = getattr(callback, "monitor", None) or ""
+            if monitor.startswith("train/") and monitor not in logged:
+                self._silence(callback)
+
+    def _silence(self, callback: Callback) -> None:
+        for cls, name, value in ((EarlyStopping, "strict", False), (ModelCheckpoint, "save_top_k", 0)):
+            if isinstance(callback, cls):
+                self._undo.callback(setattr, callback, name, getattr(callback, name))
+                setattr(callback, name, value)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._undo.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._undo.close()
