@@ -125,13 +125,15 @@ class Compiler:
 
     def _compile(self, method: Any, cuda_graph: bool) -> Callable[..., Any]:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
+        # `isolate_recompiles` would still count all models' variants against one limit of 256.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
         forms = kernels.DECOMPOSITIONS if self._device.type == "cpu" else {}
+        name = self.backend  # PyTorch keeps `backend` for good, so that must not hold this object
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-                return watch(internals.compile_graph(self.backend, graph, examples, options, forms, _VERSION))
+                return watch(internals.compile_graph(name, graph, examples, options, forms, _VERSION))
 
             compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
             return types.MethodType(compiled, method.__self__)

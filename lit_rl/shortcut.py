@@ -3,7 +3,9 @@
 After an update has emptied the processor's caches, these take as long as a small network does.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +21,8 @@ class Shortcut:
     """
 
     def __init__(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self._checked = compile(self._watch)
+        # PyTorch's caches hold the wrapper, which must not lead them to the model.
+        self._checked = compile(partial(Shortcut._watch, weakref.proxy(self)))
         self._known: dict[tuple[Any, ...], Callable[[list[Tensor]], Any]] | None = None
         self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
 

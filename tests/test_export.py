@@ -7,7 +7,6 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -37,6 +36,10 @@ numpy.testing.assert_allclose(got.numpy(), wanted, atol=1e-5)
 """
 
 
+def runtime():
+    return pytest.importorskip("onnxruntime", reason="onnxruntime is not installed, and has no build for Python 3.15")
+
+
 def built(observation_space, action_space, cls=PPO, **kwargs):
     """Random weights, which are large enough for the actions to vary."""
     model = small(cls, **kwargs)
@@ -54,6 +57,7 @@ def batch_of(space, rows=6):
 
 def assert_acts_alike(model, path, observation=None, mask=None):
     """Export, and compare a batch and its first row with `predict`."""
+    onnxruntime = runtime() if path.endswith("onnx") else None
     signature, space = lit_rl.export(model, path), model.policy.observation_space
     observation = batch_of(space) if observation is None else observation
     arrays = [leaf.of(observation) for leaf in leaves(space)] + ([] if mask is None else [mask])
@@ -71,6 +75,7 @@ def assert_acts_alike(model, path, observation=None, mask=None):
 
 
 def test_the_command_writes_files_that_need_no_lit_rl(capsys):
+    runtime()
     model, path = saved(rich(SAC, total_timesteps=32), task("Pendulum-v1"))
     main(["export", "--ckpt_path", path, "--output", "p.onnx", "--output", "p.pt2"])
     assert "input  observation: float32 [batch, 3]\noutput action: float32 [batch, 1]" in capsys.readouterr().out
@@ -150,7 +155,7 @@ def test_masks(kind, via, path):
 
 
 def test_float64_stays_unless_the_runtime_lacks_a_layer():
-    wide = spaces.Box(-3, 3, (3,), np.float64)
+    onnxruntime, wide = runtime(), spaces.Box(-3, 3, (3,), np.float64)
     model = built(wide, wide).double()
     lit_rl.export(model, "p.onnx")
     got = onnxruntime.InferenceSession("p.onnx").run(None, {"observation": batch_of(wide)})[0]

@@ -82,7 +82,8 @@ class Rectifier(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.compiler.is_compiling():
-            return _Rectify.apply(input)
+            output: Tensor = _Rectify.apply(input)
+            return output
         return input.relu()
 
 
