@@ -136,7 +136,7 @@ def our_defaults(name):
     model, env = getattr(lit_rl, name)(), gym.make(task_of(name))
     model.build(env.observation_space, env.action_space)
     widths = [layer.out_features for layer in model.policy.modules() if isinstance(layer, nn.Linear)]
-    return defaults(type(model)) | {"net_arch": widths[:-1], "num_envs": model.default_num_envs}
+    return defaults(type(model)) | model.default_sizes | {"net_arch": widths[:-1], "num_envs": model.default_num_envs}
 
 
 def differences(name, column):

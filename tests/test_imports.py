@@ -19,8 +19,8 @@ FOLDERS = {Path(path).name: ROOT / path for path in PROJECT["tool"]["hatch"]["bu
 MAY_IMPORT = {"lit_rl": {"lit_rl_datamodules"}, "lit_rl_datamodules": set(), "lit_rl_envs": {"lit_rl_datamodules"}}
 PEERS = {"stable_baselines3", "sb3_contrib", "sbx", "rl4co", "optuna", "jax", "torchrl", "tensordict"}
 IMPORTED_AS = {"pyyaml": "yaml", "opencv_python_headless": "cv2"}
-COME_WITH_OTHERS = {"PIL", "cloudpickle", "pygame"}
-"""Matplotlib, Gymnasium and its classic control require these."""
+COME_WITH_OTHERS = {"PIL", "pygame"}
+"""Matplotlib and Gymnasium's classic control require these."""
 
 
 def imported_by(tree, package):

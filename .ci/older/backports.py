@@ -28,6 +28,7 @@ class _Foreach:
 if sys.version_info < (3, 14):  # noqa: UP036
     sys.modules["annotationlib"] = annotationlib = types.ModuleType("annotationlib")
     annotationlib.Format = enum.IntEnum("Format", ["VALUE", "VALUE_WITH_FAKE_GLOBALS", "FORWARDREF", "STRING"])
+    annotationlib.get_annotations = _without("format", inspect.get_annotations)
     inspect.signature = _without("annotation_format", inspect.signature)
 
 if not hasattr(torch, "foreach"):
