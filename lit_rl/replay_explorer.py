@@ -32,6 +32,12 @@ class ReplayExplorer:
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
         self._unseen = 0
+        collector.on_new_episodes.append(self._begin)
+
+    def _begin(self) -> None:
+        """Count the episodes in progress as truncated, as when validation has used the training environments."""
+        self._replay.begin(self._collector.arrays)
+        self._noise[:] = 0
 
     def prepare(self) -> None:
         """Take in what may have changed in the policy since the last cycle."""
