@@ -55,7 +55,7 @@ def _header(model: Algorithm) -> dict[str, Any]:
         "algorithm": _class_name(cls),
         "own_arguments": model.own_arguments,
         "task": model.task.factory.identity,
-        "fingerprints": _fingerprints(model.task),
+        "fingerprints": model.task.fingerprints,
         "assigned": dict(model.assigned_in_run),
         "seed": model.run_seed,
         "precision": str(trainer.precision),
@@ -160,14 +160,10 @@ def task_changes(checkpoint: Mapping[str, Any], task: EnvDataModule) -> list[str
     """The arguments by which `task` is known to train or evaluate on something else than the checkpoint's run."""
     header = checkpoint[KEY]
     old = header.get("fingerprints") or fingerprints(checkpoint[DATA_KEY])
-    changed = changes(old, _fingerprints(task), (*TRAINING, *EVALUATION))
+    changed = changes(old, task.fingerprints, (*TRAINING, *EVALUATION))
     if "env" not in changed and different_tasks(header["task"], task.factory.identity):
         changed.insert(0, "env")
     return changed
-
-
-def _fingerprints(task: EnvDataModule) -> dict[str, Any]:
-    return getattr(task, "fingerprints", None) or fingerprints(task.arguments)
 
 
 def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
@@ -178,7 +174,7 @@ def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
     saved = checkpoint[MODEL_KEY]
     changed = task_changes(checkpoint, model.task)
     if new_task := [name for name in changed if name in TRAINING]:
-        if not getattr(model.task, "task_changed", False):
+        if not model.task.task_changed:
             raise _other_task(new_task[0], checkpoint, model.task, advice)
         rank_zero_info(f"`{new_task[0]}` has changed, so replay, episodes and the best score start anew.")
         checkpoint[RUN_KEY] = None  # stored rewards and episodes are those of the old task
