@@ -25,7 +25,7 @@ MAX_BYTES = 64 * 2**20
 MAX_NUMBER = 1e12
 NOTES = (
     *("name", "id", "label", "title", "description", "author"),
-    *("comment", "comments", "_comment", "$comment", "note", "notes", "$schema"),
+    *("comment", "comments", "_comment", "$comment", "note", "notes", "remark", "remarks", "$schema"),
 )
 """Keys that only describe."""
 KNOWN_COSTS = ("optimum", "optimal_value", "best_known", "reference")
@@ -94,7 +94,7 @@ def yaml_data(text: str) -> Any:
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"the file is not valid YAML or JSON ({error}).") from None
+        raise InputError(f"the file is not valid YAML or JSON ({' '.join(str(error).split())}).") from None
 
 
 def fields(value: Any, what: str, keys: Collection[str], harmless: Collection[str] = ()) -> dict[str, Any]:

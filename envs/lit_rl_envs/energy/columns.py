@@ -10,14 +10,13 @@ from lit_rl_envs.energy.units import FOREIGN, MONEY
 
 NAMES = {"load": "load|demand|consumption", "pv": "pv|solar|photovolt", "price": "price|tariff"}
 
-_OTHER_MEDIUM = "gas(?![a-z])|water(?![a-z])|thermal|diesel|fuel|co2|carbon"
+_OTHER_MEDIUM = "(gas|water|heat|thermal|fuel|diesel|co2|carbon).?(load|demand|consum|price|tariff)"
 _NO_POWER = (
-    "radia|insola|[^a-z][gd][hn]i(?![a-z])|temperature|voltage|capacity|installed|factor|share|percent|angle|azimuth"
-    f"|zenith|elevation|reactive|apparent|cumul|curtail|cost|{MONEY}"
+    "radiation|radiance|insolation|(?<![a-z])[gd][hn]i(?![a-z])|temperature|voltage|capacity|installed|factor(?!y)"
+    f"|share(?!d)|percent|angle|azimuth|zenith|elevation|reactive|apparent|cumul|curtail|cost|{MONEY}"
 )
 _LOOKALIKES = {
-    "load": f"(?<![a-z])net.?(load|demand|consum)|residual|(down|up|over|pay)load|shed(?![a-z])|heat.?(demand|load)"
-    f"|{_OTHER_MEDIUM}|{_NO_POWER}",
+    "load": f"(?<![a-z])net.?(load|demand|consum)|residual|(down|up|over|pay)load|shedding|{_OTHER_MEDIUM}|{_NO_POWER}",
     "pv": f"thermal|{_NO_POWER}",
     "price": f"export|feed.?in|sell|{_OTHER_MEDIUM}",
 }

@@ -14,7 +14,8 @@ from lit_rl_envs.energy.format import Format
 _CODES = "eur|usd|gbp|chf|dkk|sek|nok|pln|czk|huf|jpy|cny|inr|krw|aud|cad|nzd|brl|zar"
 MONEY = rf"[€$£¥]|(?:(?<![a-z])|(?<=price))(?:{_CODES})(?=(?:os?|o?cents?)?(?:per|[^a-z]|$))"
 FOREIGN = (
-    r"%|/ ?(?:m[2²³3]|m\^|k?wp)|wm.?2|[kmg]va|(?<![a-z])twh?(?![a-z])|btu|therms?\b|(?<![a-z])[kmg]j(?![a-z])"
+    r"(?<!\d)(?<!\d )%|/ ?(?:m[2²³3]|m\^|k?wp)|wm.?2|[kmg]var?h?(?![a-z])|(?<![a-z])twh?(?![a-z])"
+    r"|btu|therms?\b|(?<![a-z])[kmg]j(?![a-z])"
     r"|[(\[](?:k?[avj]|var?|hp|p\.?u\.?|m[3³]|[kmg]?wp)[)\]]"
 )
 """Units that no fixed factor turns into kW, or that are too rare to convert."""
@@ -23,7 +24,8 @@ _SYMBOLS = {"€": "eur", "£": "gbp", "$": "usd", "¥": "jpy"}
 _CENTS = r"¢|pence|(?<!per)(?<!re)cents?(?:per|[^a-z])|(?<![a-z])(?:cts?|c|p|rp|[oøö]re)(?=[ _]?(?:/|per|kwh))"
 _PREFIXES = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
 _WATTS = re.compile(
-    r"(?P<amount>[\d.]+ ?)?(?:(?P<long>kilo|mega|giga|)[ -]?watts?|(?P<short>[kmg])w|(?<![a-z])w(?=h| ?[)\]]|$))"
+    r"(?P<amount>[\d.]+ ?)?(?:(?P<long>kilo|mega|giga|)[ -]?watts?|(?P<short>[kmg]|(?<![a-z])[kmg][ _])w"
+    r"|(?<![a-z])w(?=h| ?[)\]]|$))"
     r"(?P<hours>[ ·*-]?h(?:ours?)?)?(?![a-z])(?P<hourly> ?/ ?h(?![a-z]))?"
 )
 _PER_MWH = 1e-3

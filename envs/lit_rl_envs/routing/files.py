@@ -22,7 +22,7 @@ def read(path: Path, kind: str) -> list[Map]:
     """The feasible instances of `kind`, "TSP" or "CVRP", in a file."""
     with located(path):
         text = text_of(path)
-        if not text.lstrip().startswith(("[", "{")):
+        if path.suffix.lower() != ".json" and not text.lstrip().startswith(("[", "{")):
             return [_checked(tsplib.parse(text, path.stem, kind))]
         maps = []
         for name, record in records(text, path.stem):
