@@ -53,20 +53,24 @@ class Solver:
         self._player = TaskPlayer(task, self.policy)
 
     @classmethod
-    def load(cls, checkpoint_path: Source, device: str | torch.device = "cpu", **data: Any) -> Solver:
-        """The model and the task in a checkpoint. `env` replaces the saved task, and `env_kwargs` update its own."""
+    def load(
+        cls, checkpoint_path: Source, device: str | torch.device = "cpu", model: Algorithm | None = None, **data: Any
+    ) -> Solver:
+        """The model and the task in a checkpoint.
+
+        Args:
+            checkpoint_path: Of a model that was trained on a tensor task.
+            device: Where the policy runs.
+            model: The checkpoint's model, if you have loaded it yourself, as one with your own encoder needs.
+            data: `env` and `wrappers` replace the saved ones, and `env_kwargs` update the saved ones.
+        """
         try:
             torch.empty(0, device=device)
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ImportError) as error:
             raise InputError(f"The device {device} cannot be used: {error}") from None
         checkpoint = read_checkpoint(checkpoint_path)
-        if isinstance(saved := checkpoint[DATA_KEY].get("env_kwargs"), dict) and "env_kwargs" in data:
-            data["env_kwargs"] = saved | data["env_kwargs"]
-        envs = EnvDataModule.load_from_checkpoint(checkpoint, **data).factory.open(1, 0)
-        envs.close()
-        if not isinstance(envs, TensorEnvs):
-            raise InputError(f"Solving needs a tensor task without wrappers, which {envs.name} is not.")
-        return cls(load(checkpoint, device), envs.task)
+        task = _saved_task(checkpoint, data)
+        return cls((model or load(checkpoint)).to(device), task)
 
     def read(self, *paths: PathLike) -> list[Problem]:
         """The problems in these files. A malformed or infeasible one raises `InputError`."""
@@ -80,7 +84,7 @@ class Solver:
             samples: Sampled episodes to try as well.
             decoding: "greedy" is one episode of the most likely actions. "starts" has one for each first action, up
                 to `MAX_STARTS`, if the task has `distinct_starts`. "augmented" does that in each symmetric version.
-            seed: Decides the samples.
+            seed: Decides the samples, and the starts where there are more than `MAX_STARTS`.
         """
         samples, seed = checks.count("samples", samples, 0, MAX_SAMPLES), checks.count("seed", seed, 0, 2**32)
         checks.choice("decoding", decoding, "augmented", "starts", "greedy")
@@ -92,7 +96,7 @@ class Solver:
         distinct = task.distinct_starts and decoding != "greedy" and mask is not None
         starts = min(int(mask.sum()), MAX_STARTS) if distinct and mask is not None else 1
         width = max(1 if mask is None else mask.shape[1], sum(map(Tensor.numel, instance.values())) // INSTANCE_SHARE)
-        groupings = [(Grouping(starts, torch.Generator().manual_seed(0), distinct, greedy=True), versions)]
+        groupings = [(Grouping(starts, torch.Generator().manual_seed(seed), distinct, greedy=True), versions)]
         rounds = [groupings, _sampled(versions, samples, width, torch.Generator().manual_seed(seed))]
         found = [task.solution(problem, actions) for each in rounds for actions in self._finalists(each, width)]
         cost, index = min((task.check(problem, solution), index) for index, solution in enumerate(found))
@@ -111,12 +115,17 @@ class Solver:
         """Draw a solution into a file, whose suffix chooses the format."""
         from matplotlib.figure import Figure  # slow to import
 
+        self.check_can_plot()
         figure = Figure(figsize=(7, 6), layout="constrained")
         self.task.plot(problem, result.solution, figure)
         baseline = "" if result.baseline_cost is None else f" (baseline {result.baseline_cost:,.6g})"
         figure.suptitle(f"{result.name[:60]}: cost {result.cost:,.6g}{baseline}", parse_math=False)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=130)
+
+    def check_can_plot(self) -> None:
+        if type(self.task).plot is TensorTask.plot:
+            raise InputError(f"{type(self.task).__name__} has no `plot`, so its solutions cannot be drawn.")
 
     @torch.inference_mode()
     def _finalists(self, groups: Sequence[tuple[Grouping, Sequence[Batch]]], width: int) -> list[Tensor]:
@@ -135,6 +144,31 @@ class Solver:
         rows = {float(f"{total:.5g}"): row for total, row in zip(*_ascending(rewards.sum(0)), strict=True)}
         for total, row in [*rows.items()][-FINALISTS:]:
             yield total, actions[live[:, row], row].cpu()
+
+
+def _saved_task(checkpoint: dict[str, Any], data: dict[str, Any]) -> TensorTask:
+    """The checkpoint's task, with the changes in `data`."""
+    if unused := data.keys() - {"env", "env_kwargs", "wrappers"}:
+        raise InputError(f"Solving has no use for `{min(unused)}`. It takes `env`, `env_kwargs` and `wrappers`.")
+    saved, given = checkpoint[DATA_KEY].get("env_kwargs"), data.get("env_kwargs") or {}
+    saved = saved if isinstance(saved, dict) else {}
+    if "env_kwargs" in data:
+        data = data | {"env_kwargs": saved | given}
+    module = EnvDataModule.load_from_checkpoint(checkpoint, eval_env=None, eval_env_kwargs=None, **data)
+    envs = module.factory.open(1, 0)
+    envs.close()
+    if not isinstance(envs, TensorEnvs):
+        raise InputError(f"Solving needs a tensor task without wrappers, which {envs.name} is not.")
+    for name in envs.task.generator_keywords:
+        if name in given and given[name] != saved.get(name):
+            raise InputError(
+                f"`{name}` in `env_kwargs` only shapes generated instances. When solving, the files decide."
+            )
+    notes = checkpoint.get(EnvDataModule.__name__, {}).get("task_notes", {})
+    # With neither, the task is as it was in training, and may look at its training files itself.
+    if notes or given:
+        envs.task.recall(notes)
+    return envs.task
 
 
 def _ascending(values: Tensor) -> tuple[list[float], list[int]]:

@@ -70,6 +70,8 @@ def test_several_instances_get_a_line_and_a_plot_each_and_names_stay_text(run):
         (["--plot=instance"], "--plot must end in"),
         (["--samples=-1"], "samples"),
         (["--device=gpu"], "device"),
+        (["--data.env_kwargs.cities=3"], "`cities`.*the files decide"),
+        (["--model=PPO"], "POMO"),
         (["--data.env=CartPole-v1"], "needs a tensor task"),
     ],
 )
@@ -78,6 +80,14 @@ def test_mistakes_end_in_a_message_before_any_output(run, flags, message, capsys
     with pytest.raises(SystemExit, match=message):
         run("tsp20", "--instances", written(SQUARE), *flags)
     assert not capsys.readouterr().out
+
+
+def test_arguments_that_solving_cannot_use_are_refused(monkeypatch):
+    with pytest.raises(InputError, match="no use for `num_envs`"):
+        lit_rl.solve(PRETRAINED / "tsp20.ckpt", written(SQUARE), num_envs=4)
+    monkeypatch.delattr(TSP, "plot")
+    with pytest.raises(SystemExit, match="TSP has no `plot`"):
+        main(["solve", f"--ckpt_path={PRETRAINED / 'tsp20.ckpt'}", "--instances=instance", "--plot=tour.png"])
 
 
 def test_each_wider_search_is_no_worse_and_repeats():

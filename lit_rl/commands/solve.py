@@ -9,21 +9,22 @@ from jsonargparse import ArgumentParser
 
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
-from lit_rl.commands.loading import given
+from lit_rl.commands.loading import add_model_flags, given, load_model
 from lit_rl.outputs import PICTURES, output_format
 from lit_rl.solving import Decoding, Solver
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.names import import_named
+from lit_rl_datamodules.files import read_checkpoint
 
 
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     if plot := options.plot and Path(options.plot):
         output_format(plot, PICTURES, "--plot")
-    if options.model:
-        import_named("model", options.model)
-    solver = Solver.load(options.ckpt_path, options.device, **given(options.data))
     with warnings_as_notes():
+        checkpoint = read_checkpoint(options.ckpt_path)
+        solver = Solver.load(checkpoint, options.device, load_model(checkpoint, options), **given(options.data))
+        if plot:
+            solver.check_can_plot()
         problems = solver.read(*options.instances)
     for number, problem in enumerate(problems, 1):
         result = solver.solve(problem, options.samples, options.decoding, options.seed)
@@ -36,7 +37,7 @@ def main(args: Sequence[str]) -> None:
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lit-rl solve", description=COMMANDS["solve"].description)
     add = parser.add_argument
-    add("--ckpt_path", required=True, help="A checkpoint that was trained on a tensor task.")
+    add_model_flags(parser)
     add("--instances", required=True, nargs="+", metavar="FILE", help="Files in the task's format.")
     add("--samples", type=Count, default=0, metavar="N", help="Try this many sampled episodes as well.")
     add(
@@ -45,10 +46,9 @@ def _parser() -> ArgumentParser:
         default="augmented",
         help="All starts in each symmetric version of an instance, all starts, or one greedy episode.",
     )
-    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Decides the samples.")
+    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Decides the samples and starts.")
     add("--plot", metavar="FILE", help="A picture to draw. Those of several instances are numbered from 1.")
     add("--device", default="cpu", help="Where the policy runs.")
-    add("--model", help="Your own algorithm as module:Class, which a checkpoint cannot import.")
-    add("--data.env", help="Your own task as module:Class, likewise.")
+    add("--data.env", help="Your own task as module:Class, which a checkpoint cannot import.")
     add("--data.env_kwargs", type=dict[str, Any], help="Keywords for the task, which update the saved ones.")
     return parser

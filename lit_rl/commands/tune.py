@@ -11,8 +11,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from lit_rl import algorithms
 from lit_rl.commands import COMMANDS
+from lit_rl.commands.loading import algorithm_named
 from lit_rl.tuning.search import tune
 from lit_rl.tuning.trials import Objective, Trial
 from lit_rl_datamodules import InputError
@@ -30,7 +30,7 @@ def main(args: Sequence[str]) -> None:
             objective,
             options.space,
             options.trials,
-            algorithm=import_named("model", options.model, algorithms),
+            algorithm=algorithm_named(options.model),
             algorithm_kwargs=options.model_kwargs,
             name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
             log=log,

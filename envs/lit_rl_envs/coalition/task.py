@@ -39,6 +39,16 @@ class Coalition(TensorTask):
         max_duration: Durations are uniform from 0 to this.
     """
 
+    generator_keywords = (
+        "tasks",
+        "species",
+        "agents_per_species",
+        "extra_skills",
+        "max_requirement",
+        "speed",
+        "max_duration",
+    )
+
     def __init__(
         self,
         tasks: Count = 20,

@@ -70,6 +70,8 @@ class EnergyDispatch(TensorTask):
         penalty: The cost of a kWh that is short or left over.
     """
 
+    generator_keywords = ("days",)
+
     def __init__(
         self,
         series: str | Path | Sequence[str | Path] = (),

@@ -35,6 +35,7 @@ class CVRP(TensorTask):
     """
 
     distinct_starts = True
+    generator_keywords = ("customers", "capacity", "max_demand")
 
     def __init__(self, customers: Count = 20, capacity: Count = 30, max_demand: Count = 9) -> None:
         self.customers = checks.count("customers", customers, 1, MAX_NODES - 1)

@@ -28,6 +28,7 @@ class TSP(TensorTask):
     """
 
     distinct_starts = True
+    generator_keywords = ("cities",)
 
     def __init__(self, cities: Count = 20) -> None:
         self.cities = count = checks.count("cities", cities, 2, MAX_NODES)

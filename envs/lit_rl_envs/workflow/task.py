@@ -33,6 +33,8 @@ class Workflow(TensorTask):
         candidates: How many ready tasks are on offer, in the order of their ranks.
     """
 
+    generator_keywords = ("tasks",)
+
     def __init__(
         self,
         tasks: Count = 30,
