@@ -25,7 +25,11 @@ class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not (text := os.fspath(path)):
             raise InputError("The name of the run's folder is empty.")
-        self.path = (text if "://" in text else locate(text)[1]).rstrip("/")
+        try:
+            inside = locate(text)[1]
+        except (ImportError, ValueError) as error:
+            raise InputError(f"The folder {text} cannot be used: {error}") from error
+        self.path = (text if "://" in text else inside).rstrip("/")
         self.checkpoints = f"{self.path}/checkpoints"
 
     @property
@@ -42,7 +46,7 @@ class RunDir:
 
     def logger(self) -> TensorBoardLogger:
         # The slash keeps fsspec from taking the end of a name such as `exp::base` for a file system.
-        return TensorBoardLogger(f"{self.path}/", name="", version="")
+        return _FolderLogger(f"{self.path}/", name="", version="")
 
     def trainer(
         self, monitor: str = "val/return", mode: str = "max", snapshot_every: Count | None = None, **kwargs: Any
@@ -68,3 +72,10 @@ class RunDir:
         callbacks += [] if snapshot_every is None else [Snapshots(snapshot_every, record)]
         callbacks += [Best(monitor, mode, self.checkpoints), Last(self.checkpoints)]
         return Trainer(callbacks=callbacks, default_root_dir=f"{self.path}/", **kwargs)
+
+
+class _FolderLogger(TensorBoardLogger):
+    @property
+    def log_dir(self) -> str:
+        """As it was given. Lightning would expand a `$NAME` in it, and log apart from the run's other files."""
+        return self.save_dir

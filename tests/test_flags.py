@@ -36,7 +36,7 @@ def refusal(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     "flag",
-    ["run_dir=a", "init_from=a", "snapshot_every=5", "best.mode=min", "trainer.max_steps=1", "model.learning_rate=1"],
+    ["run_dir=a", "init_from=a", "snapshot_every=5", "best.mode=min", "trainer.max_steps=1", "model.gamma=0.5"],
 )
 def test_a_flag_for_training_is_refused_elsewhere(refusal, flag):
     saved()
@@ -60,6 +60,10 @@ def test_a_runs_own_config_serves_to_validate_it(capsys):
         ("--snapshot_every 5 --trainer.barebones true", "--snapshot_every needs"),
         ("--run_dir a --trainer.default_root_dir b", "Give only one"),
         ("--run_d a", "nrecognized"),
+        ("--seed_everything -1", "`seed_everything` must be"),
+        ('--config {"trainer":null}', "`trainer` in a config"),
+        ("--model.dict_kwargs.wings 2", "no argument `wings`"),
+        ("--run_dir nowhere://a", "cannot be used"),
         ("--run_dir=", "--run_dir is empty"),
         ("--trainer.num_sanity_val_steps 2", "would change nothing"),
     ],
@@ -71,6 +75,12 @@ def test_a_flag_that_would_go_unused_is_refused(refusal, flags, text):
 def test_the_folder_is_found_in_a_config_that_is_no_file():
     main([*FIT.split(), "--data.eval_episodes=0", "--config={run_dir: a}"])
     assert RunDir("a").last
+
+
+def test_a_checkpoint_of_the_stock_trainer_continues_without_a_warning(recwarn):
+    saved(enable_checkpointing=True)
+    main(["fit", "--ckpt_path=model.ckpt", "--model.total_timesteps=96"])
+    assert [str(warning.message) for warning in recwarn] == []
 
 
 def test_the_model_must_be_an_algorithm(refusal):

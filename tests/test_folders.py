@@ -179,7 +179,9 @@ def test_a_first_score_of_nan_is_beaten_after_a_stop(mode, steps):
     assert lit_rl.load("run/checkpoints/best.ckpt").env_steps == steps
 
 
-@pytest.mark.parametrize("change", [{"data": {"eval_seed": 7}}, {"monitor": "val/length"}])
+@pytest.mark.parametrize(
+    "change", [{"data": {"eval_seed": 7}}, {"data": {"eval_max_steps": 7}}, {"monitor": "val/length"}]
+)
 def test_a_best_by_another_measure_is_kept_and_is_no_rival(change):
     scores = Scores([1e6, 1.0])
     first = train(max_epochs=1, callbacks=scores)
@@ -196,7 +198,7 @@ def test_a_number_that_another_run_has_just_taken_is_passed_over(cli, monkeypatc
     assert [RunDir(f"lightning_logs/version_{n}").status()["state"] for n in (0, 1)] == ["completed"] * 2
 
 
-@pytest.mark.parametrize("name", ["exp::s1", "exp::base", "exp::zip", "lr=[1e-3]?", "{epoch}"])
+@pytest.mark.parametrize("name", ["exp::s1", "exp::base", "exp::zip", "lr=[1e-3]?", "{epoch}$PATH"])
 def test_a_folder_has_the_name_that_it_is_given(cli, name):
     cli(f"{FIT} --run_dir {name} --trainer.max_epochs 1")
     cli(f"fit --run_dir {name}")

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl.callbacks.earlier import changed_arguments
 from lit_rl.callbacks.safe_io import write_whole
+from lit_rl.checkpoints import task_changes
 from lit_rl.run_files import SNAPSHOTS, exists, read_bytes
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.files import DATA_KEY, KEY, read_checkpoint
@@ -17,15 +18,7 @@ from lit_rl_datamodules.files import DATA_KEY, KEY, read_checkpoint
 if TYPE_CHECKING:
     from lit_rl.callbacks.record import Record
 
-_DECIDE_A_SCORE = (
-    "env_kwargs",
-    "wrappers",
-    "eval_env",
-    "eval_env_kwargs",
-    "eval_episodes",
-    "eval_max_steps",
-    "eval_seed",
-)
+_DECIDE_THE_EPISODES = {"eval_episodes", "eval_seed"}
 
 
 class Best(ModelCheckpoint):
@@ -70,8 +63,8 @@ class Best(ModelCheckpoint):
     def _score_in(self, path: str, model: Any) -> float | None:
         saved = read_checkpoint(path)
         score: float | None = saved[KEY].get("metrics", {}).get(self.monitor)
-        changed = changed_arguments(saved[DATA_KEY], model.task.arguments).intersection(_DECIDE_A_SCORE)
-        if score is None or changed or not self._same_choice:
+        changed = changed_arguments(saved[DATA_KEY], model.task.arguments) & _DECIDE_THE_EPISODES
+        if score is None or changed or task_changes(saved, model.task) or not self._same_choice:
             self._outdated = f"{self.dirpath}/best_until_{model.env_steps:09d}.ckpt"
             return None
         worst = -math.inf if self.mode == "max" else math.inf

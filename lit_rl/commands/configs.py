@@ -31,4 +31,7 @@ def check_flags_and_configs(flags: Sequence[str]) -> None:
 @as_message()  # or the parser would take what it cannot load for a string
 def load_config(text: str, path: Any = None) -> Any:
     check_yaml(text, str(path or "A config"))
-    return _load_unchecked(text)
+    try:
+        return _load_unchecked(text)
+    except ValueError as error:  # such as from an integer of 5,000 digits
+        raise yaml.YAMLError(error) from error

@@ -12,7 +12,7 @@ from lit_rl_datamodules import InputError
 
 _ABOUT_FILES = (
     *(errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.EFBIG),
-    *(errno.EISDIR, errno.ENOSPC, errno.ENOTDIR, errno.EROFS),
+    *(errno.EISDIR, errno.ENAMETOOLONG, errno.ENOSPC, errno.ENOTDIR, errno.EROFS),
 )
 
 

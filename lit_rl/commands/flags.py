@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ import yaml
 
 from lit_rl import algorithms, checkpoints
 from lit_rl.algorithm import Algorithm
+from lit_rl.arguments import CODE
+from lit_rl.callbacks.earlier import changed_arguments
 from lit_rl.commands.configs import load_config
 from lit_rl.run_files import read_bytes
 from lit_rl_datamodules import InputError, checks
@@ -32,13 +34,27 @@ def names_of(flags: Sequence[str]) -> list[str]:
     return [flag[2:].partition("=")[0].replace(".init_args.", ".", 1) for flag in flags if flag.startswith("--")]
 
 
-def refuse_training_flags(command: str, flags: Sequence[str], model: Algorithm | None = None) -> None:
-    """For `validate` and `test`. A config may have such keys, since one config serves all three commands."""
-    arguments = (*model.training_arguments, model.budget.argument) if model else ()
+def refuse_training_flags(command: str, flags: Sequence[str], arguments: Collection[str] = ()) -> None:
+    """For `validate` and `test`. A config may have such keys, since one config serves all three commands.
+
+    Args:
+        command: The one that runs.
+        flags: Those that the user gave.
+        arguments: The model's that are refused too.
+    """
     for name in names_of(flags):
         section, argument, *_ = f"{name}.".split(".")
         if _FOR_FIT.fullmatch(name) or (section == "model" and argument in arguments):
             raise InputError(f"--{name} is for `fit`, and would change nothing in `{command}`.")
+
+
+def changed_in_vain(model: Algorithm, saved: Mapping[str, Any]) -> set[str]:
+    """The arguments that differ from the `saved` ones and have no part in how the model acts."""
+    changed = changed_arguments(saved, model.arguments)
+    if type(model) not in vars(algorithms).values():  # only its author knows what else it uses
+        return changed & {*model.training_arguments, model.budget.argument}
+    networks = (name for code in CODE.keys() - {"optimizer"} for name in (code, f"{code}_kwargs"))
+    return changed - {*model.fixed_arguments, *networks, "num_threads"}
 
 
 def _exact(name: Any) -> Any:

@@ -17,7 +17,9 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+from lit_rl import algorithms
 from lit_rl.algorithm import Algorithm
+from lit_rl.arguments import keywords
 from lit_rl.callbacks.config import SaveConfig, beginning_of
 from lit_rl.callbacks.earlier import Earlier, same_file
 from lit_rl.callbacks.episodes import SaveEpisodes
@@ -29,6 +31,7 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import as_message
 from lit_rl.commands.flags import (
     PLACES,
+    changed_in_vain,
     load_with_exact_model,
     peek,
     refuse_training_flags,
@@ -47,6 +50,8 @@ _UNUSED = {
     "gradient_clip_algorithm": "the algorithm clips its own gradients, by `max_grad_norm`",
 }
 """Settings of the Trainer that `Run` passes over, because in Python it cannot tell them from defaults."""
+_OTHER_SAVERS = r"""Be aware that when using `ckpt_path`.*: \[("(Best|Last|ModelCheckpoint)\{[^}]*\}"(, )?)+\]"""
+"""Lightning asks for the callbacks that wrote a checkpoint, whose place ours take. It may ask for any others."""
 
 
 def main(args: Sequence[str] | None) -> None:
@@ -128,6 +133,14 @@ class CLI(PlainCLI):
 
     def _check_options(self, found: dict[str, Any], fits: bool) -> None:
         options = self.options
+        for name in ("trainer", "data", "best"):
+            if not isinstance(options[name], argparse.Namespace):
+                raise InputError(f"`{name}` in a config takes keys with their values, not {options[name]!r}.")
+        for name in ("best.monitor", "episodes_file"):
+            if options[name] == "":
+                raise InputError(f"--{name} is empty.")
+        if type(options.seed_everything) is int:
+            checks.count("seed_everything", options.seed_everything, 0, 2**32 - 1)
         if fits and options.episodes_file:
             raise InputError("--episodes_file is for `validate` and `test`. Run one of them after `fit`.")
         for name in PLACES:
@@ -160,11 +173,13 @@ class CLI(PlainCLI):
         made = self.config_init[self.subcommand]
         self.model, self.datamodule = made.model, made.data
         if self.subcommand != "fit":
-            refuse_training_flags(self._method, self.flags, self.model)
+            refuse_training_flags(self._method, self.flags, changed_in_vain(self.model, self.checkpoint[MODEL_KEY]))
         self.trainer = self.instantiate_trainer()
 
     @as_message()  # before the parser can bury the error in one of its own
     def _make_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
+        if unknown := kwargs.keys() - keywords(cls) if cls in vars(algorithms).values() else None:
+            raise InputError(f"{cls.__name__} has no argument `{min(unknown)}`.")  # `dict_kwargs` are not checked
         if not self.source:
             return cls(**kwargs)
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
@@ -258,7 +273,9 @@ class CLI(PlainCLI):
 
     def fit(self, **kwargs: Any) -> None:
         self.checkpoint = {}  # which would keep the old file open
-        self.trainer.fit(weights_only=True, **kwargs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _OTHER_SAVERS)
+            self.trainer.fit(weights_only=True, **kwargs)
 
     def validate(self, ckpt_path: str, verbose: bool, **kwargs: Any) -> None:
         self._show(self.trainer.validate(verbose=False, **kwargs), verbose)
@@ -269,7 +286,9 @@ class CLI(PlainCLI):
     @rank_zero_only
     def _show(self, results: Sequence[Mapping[str, float]], verbose: bool) -> None:
         """A line for each value, with no digits that float32 made up."""
-        for name, value in sorted(results[0].items()) if verbose and results else ():
+        if not results:
+            raise InputError("No episode was played, because the Trainer's limit on batches is 0.")
+        for name, value in sorted(results[0].items()) if verbose else ():
             if name != "step":
                 print(name, single if float(single := np.float32(value)) == value else value)
 
