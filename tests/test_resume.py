@@ -87,10 +87,18 @@ def test_a_run_that_ends_in_the_warm_up_is_saved_and_goes_on():
     assert fit(make(total_timesteps=110), task_for(SAC), path).done.updates == 5
 
 
-def test_a_second_fit_refills_the_buffer_before_it_updates():
+def test_a_second_fit_keeps_the_replay_and_the_optimisers():
     model = fit(small(DQN, learning_starts=40))
     model.total_timesteps = 128
-    assert fit(model).global_step == 12
+    assert (fit(model).global_step, len(model.replay)) == (32, 128)
+    assert {int(state["step"]) for state in model.trainer.optimizers[0].state.values()} == {12 + 32}
+
+
+def test_a_second_fit_on_another_task_refills_the_buffer_before_it_updates(messages):
+    model = fit(small(DQN, learning_starts=40))
+    model.total_timesteps = 128
+    assert (fit(model, task(env_kwargs={"sutton_barto_reward": True})).global_step, len(model.replay)) == (12, 64)
+    assert "The task has changed" in messages.text
 
 
 def test_a_fitted_model_can_be_copied(algorithm):

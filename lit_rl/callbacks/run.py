@@ -2,7 +2,10 @@
 
 import os
 import re
+import signal
+import threading
 import warnings
+import zipfile
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,11 +15,16 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from lit_rl import checkpoints, internals
 from lit_rl.allocator import keeping_freed_memory
-from lit_rl.callbacks.progress import StepAxis, StepBar, is_stock_bar
+from lit_rl.callbacks.progress import StepAxis, in_place_of
 from lit_rl.callbacks.safe_io import SafeCheckpointIO
-from lit_rl.callbacks.saving import AfterEpoch, OnException, Saving
+from lit_rl.callbacks.saving import AfterEpoch, First, Saving
+from lit_rl.callbacks.signals import heed_interrupts
+from lit_rl.callbacks.versions import reserve_versions
+from lit_rl.trainer_state import owes_validation
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.files import MODEL_KEY, check_undamaged, local_path
 from lit_rl_datamodules.ranks import on_one_machine
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
@@ -45,8 +53,8 @@ _REFUSED = {
 class Run(Callback):
     """Fits the stock Trainer to reinforcement learning for one call, and undoes that afterwards.
 
-    It replaces only defaults: the epoch limit, the sanity check, the progress bar, the way checkpoints are
-    written and read, the signal handlers, the x-axis of logs and the number of threads.
+    It replaces only defaults: the epoch limit, the sanity check, the bar and the summary, the way checkpoints are
+    written and read, the signal handlers, the x-axis of logs, the number of threads and cuDNN's algorithms.
     """
 
     def __init__(self) -> None:
@@ -54,6 +62,9 @@ class Run(Callback):
         self.log_every = 0
         """The Trainer's `log_every_n_steps`, which counts optimiser steps here."""
         self.saved_threads: int | None = None
+        self._loops: dict[str, Any] | None = None
+        """The state from which the fit loop was restored."""
+        self._validates_first = self._finishes_later = False
         self._undo = ExitStack()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -65,6 +76,9 @@ class Run(Callback):
 
     def finish(self, trainer: Trainer) -> None:
         """End the run, with a last validation, even if the Trainer's `min_epochs` or `min_steps` are not met."""
+        if self._validates_first:  # a Trainer that should stop would not begin
+            self._finishes_later = True
+            return
         trainer.should_stop = True
         self._replace(trainer.fit_loop, "min_epochs", None)
         self._replace(trainer.fit_loop.epoch_loop, "min_steps", None)
@@ -75,8 +89,11 @@ class Run(Callback):
             if (getattr(trainer, name) or 0) != int(name == "accumulate_grad_batches"):
                 self._undo.close()
                 raise InputError(f"{advice}, not `{name}`.")
+        reserve_versions(trainer)
         self._undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
-        theirs = [StepBar() if is_stock_bar(callback) else callback for callback in trainer.callbacks]
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        self._undo.callback(heed_interrupts, signal.getsignal(signal.SIGINT))
+        theirs = [in_place_of(callback) for callback in trainer.callbacks]
         trainer.callbacks = [StepAxis(), *theirs]
         return [self]
 
@@ -100,12 +117,18 @@ class Run(Callback):
             self.log_every = trainer.log_every_n_steps  # type: ignore[attr-defined]
             self._replace(trainer, "log_every_n_steps", min(self.log_every, 1))
             pl_module.progress.saved, pl_module.progress.new_options = None, False
+            self._loops, self._validates_first, self._finishes_later = None, False, False
             self._saving = Saving(trainer, pl_module)
+            self._undo.callback(self._saving.close)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             # This stays, for `trainer.save_checkpoint` after the run. It writes the same files.
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._loops = checkpoint.get("loops", {}).get("fit_loop")
+
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        _check_checkpoint(trainer)
         self._choose_threads(pl_module)
         self._undo.enter_context(keeping_freed_memory())
         pl_module.threads = torch.get_num_threads()
@@ -113,27 +136,59 @@ class Run(Callback):
             [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
             for optimizer in trainer.optimizers
         ]
+        if not torch.backends.cudnn.benchmark:  # its fastest convolutions add up in any order
+            self._replace(torch.backends.cudnn, "deterministic", True)
+        pl_module.progress.prepare(pl_module)
+        if pl_module.progress.continues:
+            self._continue_from_memory(trainer, pl_module)
+        self._saving.signals.watch()
+
+    def _continue_from_memory(self, trainer: Trainer, model: Any) -> None:
+        """What the Trainer does with a checkpoint. After a run that ended by itself, its limits count anew."""
+        left = model.progress.left
+        left.trainer.load_optimizers(trainer)
+        model.progress.new_options = not left.stopped or checkpoints.options_differ(model, {MODEL_KEY: left.arguments})
+        if left.stopped:
+            left.trainer.load_position(trainer, savers=True)
+            self._loops, model.assigned_in_run = left.trainer.loops, dict(left.assigned)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if pl_module.progress.new_options:  # restoring an optimiser has brought back its old ones
             for optimizer, options in zip(trainer.optimizers, self._options, strict=True):
                 for group, wanted in zip(optimizer.param_groups, options, strict=True):
                     group.update(wanted)
-        self._saving.start()
-        first, last = OnException(self._saving.stop), AfterEpoch(self._saving.act)
+        self._saving.signals.take_over()
+        if trainer.received_sigterm:
+            self._saving.signals.received.add(signal.SIGTERM)
+        if self._loops and owes_validation(self._loops) and trainer.enable_validation:
+            self._validates_first = True
+            internals.forget_validations(trainer)
+        first, last = First(self._saving, self.on_exception), AfterEpoch(self._saving.end_epoch)
         trainer.callbacks = [first, *trainer.callbacks, last]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(on_one_machine())
         pl_module.start_training()
+        self._saving.start(self._loops)
+        pl_module.progress.forget_last()
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self._move_on(trainer)
+
+    def _move_on(self, trainer: Trainer) -> None:
+        """The validation that a stop had cut short begins, or will not come. No later checkpoint may ask for it."""
+        if self._loops and owes_validation(self._loops):
+            trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.reset()
+        self._loops, self._validates_first = None, False
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         self._saving.end_cycle()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.progress.end(pl_module, whole=True)
         self._saving.end_run()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.fitting:
+            self._saving.wants_point = True
         # If the process is killed, the logs then reach as far as the checkpoint.
         for logger in trainer.loggers if self.fitting else ():
             if isinstance(logger, TensorBoardLogger):
@@ -142,8 +197,15 @@ class Run(Callback):
                 logger.save()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.fitting:
-            self._choose_threads(pl_module)
+        if self.fitting:
+            self._move_on(trainer)
+            if self._finishes_later:
+                self.finish(trainer)
+            return
+        _check_checkpoint(trainer)
+        self._choose_threads(pl_module)
+        if threading.current_thread() is threading.main_thread():  # Lightning's handler waits for a training batch
+            signal.signal(signal.SIGTERM, self._on_sigterm or signal.SIG_DFL)
 
     on_test_start = on_validation_start
 
@@ -153,7 +215,7 @@ class Run(Callback):
         self._undo.close()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        pl_module.progress.end(pl_module, whole=False)
+        pl_module.progress.running = False
         self.teardown(trainer, pl_module, "exception")
 
     def _choose_threads(self, model: Any) -> None:
@@ -170,3 +232,9 @@ class Run(Callback):
     def _replace(self, owner: object, name: str, value: Any) -> None:
         self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+
+
+def _check_checkpoint(trainer: Trainer) -> None:
+    """A user's own `CheckpointIO` may have read it without a look at its sums."""
+    if trainer.ckpt_path and (path := local_path(trainer.ckpt_path)) and zipfile.is_zipfile(path):
+        check_undamaged(path)

@@ -1,25 +1,25 @@
-"""Saves on a timer and on signals, and the triggers of `ModelCheckpoint` that miss under manual optimisation."""
+"""Saves on a timer, on signals and on errors, and the triggers of `ModelCheckpoint` that miss here."""
 
 import signal
 import threading
 import time
 from collections.abc import Callable
 from itertools import compress
-from types import FrameType
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import internals
-from lit_rl_datamodules.ranks import sum_over_ranks
+from lit_rl.callbacks import signals
+from lit_rl.callbacks.rescue import Rescue, quit_process
+from lit_rl.callbacks.signals import STOPS, Signals, Stop
+from lit_rl.resume import own_state
+from lit_rl_datamodules.ranks import SideChannel, sum_over_ranks
 
 SAVE_SECONDS = 600.0
 """The most time between two checkpoints from which a run can continue."""
-
-_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Saving:
@@ -28,15 +28,16 @@ class Saving:
     def __init__(self, trainer: Trainer, model: Any) -> None:
         self._trainer, self._model = trainer, model
         requeue = getattr(internals.cluster_environment(trainer), "requeue_signal", None)
-        self._signals = [*_STOPS, *([requeue] if requeue else [])]
-        self._users_handlers = {number: signal.getsignal(number) for number in self._signals}
-        self._received: set[int] = set()
+        self.signals = Signals([requeue] if requeue else [], self._save_on_exception, self._quit)
+        self._rescue: Rescue | None = None
+        self._channel: SideChannel | None = None
         self._agreed: list[int] = []
         self._leaving: int | None = None
-        self._requeue: Any = None
+        self.wants_point = False
+        """Set after a save, so that the run never goes back to before its newest checkpoint."""
 
-    def start(self) -> None:
-        """Take over from Lightning's handlers. The Trainer puts the user's back when it ends."""
+    def start(self, loops: dict[str, Any] | None) -> None:
+        """Call this when the run has started, with the state from which its fit loop was restored."""
         trainer = self._trainer
         callbacks = [] if self._model.is_dev_run else trainer.checkpoint_callbacks
         self._savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
@@ -44,74 +45,112 @@ class Saving:
         self._saved_at = [self._now] * (len(self._savers) + 1)
         """When each callback's own interval last passed, and then ours."""
         self._late = [False] * len(self._saved_at)
-        if threading.current_thread() is not threading.main_thread():
-            return
-        signal.signal(signal.SIGTERM, self._note)
-        if trainer.received_sigterm:
-            self._received.add(signal.SIGTERM)
-        if self._users_handlers[signal.SIGINT] is signal.default_int_handler:
-            signal.signal(signal.SIGINT, self._note)
-        for number in self._signals[len(_STOPS) :]:
-            if signal.getsignal(number) != self._users_handlers[number]:
-                self._requeue = signal.signal(number, self._note)
+        self.signals.channel = self._channel = SideChannel() if trainer.world_size > 1 else None
+        self._rescue = Rescue(self._model, self._save_to_continue if self._savers else None, self._channel, loops)
 
-    def stop(self) -> None:
-        """Put the user's handlers back. The Trainer fails to if an `on_exception` hook raises, as a save there may."""
-        for number, handler in self._users_handlers.items():
-            if signal.getsignal(number) == self._note:
-                signal.signal(number, handler or signal.SIG_DFL)  # None stands for one that Python did not set
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and (number in self._received or self._leaving == number):
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        self._received.add(number)
-        if number == signal.SIGTERM and callable(handler := self._users_handlers[number]):
-            handler(number, frame)
+    def note_cycle(self) -> None:
+        """Call this as soon as a cycle has ended."""
+        assert self._rescue is not None
+        self._rescue.between_cycles = True
 
     def end_cycle(self) -> None:
+        assert self._rescue is not None
         trainer, then, self._now = self._trainer, self._now, time.monotonic()
         # Our interval leaves room for the next cycle, and for its being slower than this one.
         periods = [*map(internals.save_seconds, self._savers), 0.9 * SAVE_SECONDS - (self._now - then)]
         late = [self._now - at >= period for at, period in zip(self._saved_at, periods, strict=True)]
-        trainer.should_stop, *flags = self._on_any_rank([trainer.should_stop, *late, *self._pending()])
-        self._late, self._agreed = flags[: len(late)], list(compress(self._signals, flags[len(late) :]))
-        self._leaving = self._leaving or next((number for number in self._agreed if number in _STOPS), None)
+        own = [trainer.should_stop, self.wants_point or self._rescue.point_is_due, *late, *self._pending()]
+        trainer.should_stop, self.wants_point, *flags = self._on_any_rank(own)
+        self._late, self._agreed = flags[: len(late)], list(compress(self.signals.numbers, flags[len(late) :]))
+        self._leaving = self._leaving or next((number for number in self._agreed if number in STOPS), None)
         if not (trainer.is_last_batch or trainer.should_stop):
-            self.act()
-        elif self._leaving:  # in case the job is killed during the validation
-            self._save_to_continue()
+            self._act()
         for saver in self._savers:  # it takes a `global_step` that stands still for a run that does
             internals.set_saved(saver, trainer, bool(internals.save_steps(saver)))
 
-    def act(self) -> None:
+    def start_validation(self) -> None:
+        self._take_point(before_validation=True)
+
+    def end_epoch(self) -> None:
+        self.wants_point = True
+        self._act()
+
+    def _act(self) -> None:
         """Do what the last cycle called for. In an epoch's last, that waits: a resumed run would skip its end."""
+        assert self._rescue is not None
         trainer, late, self._late = self._trainer, self._late, [False] * len(self._saved_at)
         self._saved_at = [self._now if due else at for due, at in zip(late, self._saved_at, strict=True)]
-        for saver, due in zip(self._savers, late, strict=False):
-            every = internals.save_steps(saver)
-            if due or (every and trainer.global_step // every > self._updates // every):
+        steps = [internals.save_steps(saver) for saver in self._savers]
+        passed = [bool(every) and trainer.global_step // every > self._updates // every for every in steps]
+        if self.wants_point or self._leaving or any(late + passed):
+            self._take_point()
+        for saver, due, has_passed in zip(self._savers, late, passed, strict=False):
+            if due or has_passed:
                 internals.save_now(saver, trainer)
         self._updates = trainer.global_step
-        if (late[-1] or self._leaving) and (path := self._save_to_continue()) and self._leaving:
-            rank_zero_info(f"\nStopping on a signal. The run can continue from {path}")
-        for number in set(self._agreed) - set(_STOPS) if self._requeue else ():
-            self._received.discard(number)
-            self._requeue(number, None)
-        self._agreed = []
+        if late[-1] and self._savers and not self._leaving:
+            self._save_to_continue()
+        for number in set(self._agreed) & self.signals.lightnings.keys():
+            self.signals.received.discard(number)
+            self.signals.lightnings[number](number, None)
+        self._agreed, self.wants_point, self._rescue.between_cycles = [], False, False
         self._leave_if_asked()
 
+    def _take_point(self, before_validation: bool = False) -> None:
+        assert self._rescue is not None
+        self._on_any_rank([False])  # no rank may get ahead of one that an error has stopped
+        self._rescue.take_point(before_validation)
+
     def end_run(self) -> None:
+        model = self._model
+        model.progress.end(own_state(model, model.task.snapshot(True)))
+        model.progress.leave(model, stopped=False)
+        self.signals.channel = None
         flags = self._on_any_rank(self._pending())
-        self._leaving = self._leaving or next(compress(_STOPS, flags), None)
+        self._leaving = self._leaving or next(compress(STOPS, flags), None)
         self._leave_if_asked()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.signals.hold()
+        self.signals.save(exception)
+        if isinstance(exception, Stop):
+            self._close_environments(exception)
+
+    def close(self) -> None:
+        self.signals.close()
+        if channel := self._channel:
+            self._channel = None
+            channel.close()
+        self._rescue = None
+
+    def _save_on_exception(self, exception: BaseException) -> None:
+        if self._rescue:
+            self._rescue.save(exception)
+
+    def _close_environments(self, stop: Stop) -> None:
+        """One that hangs in `step` may well hang in `close`."""
+        timer = threading.Timer(2 * signals.STUCK_SECONDS, self._quit, [stop])
+        if signals.may_end_process(stop):
+            timer.start()
+        try:
+            self._model.task.teardown("exception")
+        finally:
+            timer.cancel()
+        if self._rescue and not self._leaving and stop.code == 128 + signal.SIGTERM:
+            self._rescue.end_helpers()
+
+    def _quit(self, exception: BaseException) -> None:
+        if self._rescue:
+            self._rescue.end_helpers()
+        quit_process(self._trainer, exception)
 
     def _leave_if_asked(self) -> None:
         if self._leaving:
-            self._model.progress.end(self._model, whole=True)
-            raise SystemExit(128 + self._leaving)
+            self.signals.hold()
+            raise Stop(self._leaving)
 
     def _pending(self) -> list[bool]:
-        return [number in self._received for number in self._signals]
+        return [number in self.signals.received for number in self.signals.numbers]
 
     def _on_any_rank(self, flags: list[bool]) -> list[bool]:
         if self._trainer.world_size == 1:
@@ -119,11 +158,9 @@ class Saving:
         counts = sum_over_ranks(torch.tensor(flags, dtype=torch.int32, device=self._trainer.strategy.root_device))
         return [count > 0 for count in counts.tolist()]
 
-    def _save_to_continue(self) -> str | None:
+    def _save_to_continue(self) -> str:
         """Refresh the file that holds the latest state, or make one beside the other checkpoints."""
         trainer = self._trainer
-        if not self._savers:
-            return None
         whole = [saver for saver in self._savers if not saver.save_weights_only]
         if saver := next((saver for saver in whole if saver.save_last is True), None):
             internals.save_last_now(saver, trainer)
@@ -136,14 +173,26 @@ class Saving:
         return path
 
 
-class OnException(Callback):
-    """Calls `action`. As the first callback, it does so even if another one's hook raises."""
+class First(Callback):
+    """As the first callback, it tells `saving` of an event even if another one's hook raises.
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+    For the same reason, it calls the hook `tidy_up` after an exception.
+    """
+
+    def __init__(self, saving: Saving, tidy_up: Callable[[Trainer, LightningModule, BaseException], None]) -> None:
+        self._saving, self._tidy_up = saving, tidy_up
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self._saving.note_cycle()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saving.start_validation()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._action()
+        try:
+            self._saving.on_exception(exception)
+        finally:
+            self._tidy_up(trainer, pl_module, exception)
 
 
 class AfterEpoch(Checkpoint):
