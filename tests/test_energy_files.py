@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lit_rl
-from helpers import saved, small, task
+from helpers import fit, saved, small, task
 from lit_rl import InputError
 from lit_rl_datamodules.tasks import follow, seeded
 from lit_rl_envs.energy import baselines
@@ -127,6 +127,12 @@ def test_a_repeated_hour_with_equal_values_is_not_dropped():
     pd.DataFrame({"time": times, **PLAIN}).to_csv("change.csv", index=False)
     with pytest.warns(UserWarning, match="2024-10-27"):
         assert [problem.name for problem in EnergyDispatch().read(Path("change.csv"))] == ["2024-10-28"]
+
+
+def test_quarter_hours_train_compiled(traced):
+    settings = {"series": day({"load": [400, 0, 0, 0]}, minutes=15), "days": "all"}
+    model = fit(small(compile=True), task("lit_rl/EnergyDispatch-v0", env_kwargs=settings, eval_episodes=2))
+    assert model.trainer.callback_metrics["val/unbalanced"] > 0.1
 
 
 def test_imbalance_and_prices_count_at_the_files_resolution():

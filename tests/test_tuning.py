@@ -87,6 +87,7 @@ def test_rewards_and_observations_by_hand():
     assert [step[1] for step in play("rank")] == [0.5**2 + 0.5, 0.75**2 + 0.5, -0.5, 0.625**2]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("algorithm", [PPO, SAC, TD3, DDPG])
 @pytest.mark.parametrize("budget", [1, 21])
 def test_the_budget_is_spent_exactly_and_the_best_ever_wins(algorithm, budget):

@@ -101,7 +101,10 @@ def tune(
             )
             trainer = Trainer(accelerator="cpu", devices=1, callbacks=[signals], **off)
         if len(env.trials) < env.budget:
-            trainer.fit(model, EnvDataModule(env, eval_episodes=0))
+            with warnings.catch_warnings():
+                if not algorithm_kwargs:  # a short search ends within the agent's random trials, which is no mistake
+                    warnings.filterwarnings("ignore", rf"This run will make no update.* ends at {env.budget}\b")
+                trainer.fit(model, EnvDataModule(env, eval_episodes=0))
     if (best := env.best) is None:
         advice = f" Once that is mended, start a new log: {env.log.path} keeps these failures." if env.log else ""
         raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}.{advice}")
