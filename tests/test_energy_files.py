@@ -103,6 +103,7 @@ def test_a_checkpoint_remembers_the_unit_that_its_scale_is_for():
         ({"load": None, "net load": 60}, "'net load'"),
         ({"price": None, "feed-in tariff": 0.05}, "'feed-in tariff'"),
         ({"price per 100 kWh": 10}, "no unit that is known"),
+        ({"load of BMW": 80}, "no unit that is known"),
         ({"pv 2 MW plant": 1}, "no unit that is known"),
     ],
 )

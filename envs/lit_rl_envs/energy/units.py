@@ -28,6 +28,8 @@ _WATTS = re.compile(
     r"|(?<![a-z])w(?=h| ?[)\]]|$))"
     r"(?P<hours>[ ·*-]?h(?:ours?)?)?(?![a-z])(?P<hourly> ?/ ?h(?![a-z]))?"
 )
+_BEFORE_A_UNIT = r"(?:^|[^a-z]|per|in|load|demand|consumption|pv|solar|power|energy)$"
+"""A unit may be joined to these words, as in LoadMW. The end of any other, such as BMW, is none."""
 _PER_MWH = 1e-3
 
 
@@ -47,6 +49,8 @@ def unit_of(name: str, header: str) -> Unit | None:
     if found is None or (found["amount"] and name == "price"):
         return None
     size = _PREFIXES[(found["long"] or found["short"] or "")[:1]]
+    if size != 1 and not re.search(_BEFORE_A_UNIT, text[: found.start()]):
+        return None
     if name != "price":
         is_size = found["amount"] and (size != 1 or re.fullmatch("10+ ?", found["amount"]))
         return None if is_size else Unit(size, bool(found["hours"] and not found["hourly"]), None, 1.0)
