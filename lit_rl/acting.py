@@ -124,7 +124,7 @@ class Acting:
         sample, stepped = self._step({}, running.instance, running.state, *self._collector.split(seen), noise)
         done, following = envs.restarted(running, stepped, spare)
         ended = (running.instance, stepped.state) if envs.has_info else ()
-        trace = Trace(seen, sample, stepped.reward, stepped.terminated, done, stepped.seen, ended)
+        trace = Trace(seen, sample, stepped.reward, stepped.terminated, done, stepped.seen, ended, stepped.changed)
         result: tuple[Running, Trace] = tree_map(own_copy, (following, trace))  # a loop's results share no memory
         return result
 

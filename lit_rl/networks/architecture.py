@@ -11,15 +11,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lit_rl.networks.encoders import CNN, default_encoder, example, is_image
+from lit_rl.networks.encoders import CNN, Grid, default_encoder, example, is_grid, is_image
 from lit_rl.networks.heads import Head
 from lit_rl.networks.layers import BYTES_PER_WEIGHT, MLP, Activation, PreciseLinear
-from lit_rl.networks.normalizers import Moments, ObservationNormalizer
+from lit_rl.networks.moments import Moments
+from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.memory import check_fits
-from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.spaces import Space, Tree, leaves
 
 NetArch = list[int] | dict[str, list[int]]
 type NetworkFactory = Callable[..., nn.Module]
@@ -45,6 +46,8 @@ class Architecture:
     """The keys that `net_arch` may have."""
     default: Sequence[int] = (64, 64)
     default_for_images: Sequence[int] = ()
+    grids: bool = True
+    """Whether the built-in encoder flattens small grids. Weights that were saved before it did so have a CNN."""
 
     def __post_init__(self) -> None:
         self.make = Maker()
@@ -64,7 +67,8 @@ class Architecture:
         """The widths of one part's hidden layers."""
         given = self.net_arch
         if given is None:
-            given = list(self.default_for_images if space is not None and is_image(space) else self.default)
+            has_cnn = space is not None and is_image(space) and not (self.grids and self.meets_grid(space))
+            given = list(self.default_for_images if has_cnn else self.default)
         layers = given if isinstance(given, Mapping) else {key: given for key in self.parts if key != "shared"}
         for key, widths in layers.items():
             checks.choice("a key of net_arch", key, *self.parts)
@@ -76,9 +80,15 @@ class Architecture:
         check_fits(BYTES_PER_WEIGHT * weights, "The hidden layers", "Lower the widths in `net_arch`")
         return hidden
 
+    def meets_grid(self, space: Space) -> bool:
+        """Whether `grids` decides anything for these observations."""
+        return not self.encoder and any(is_grid(leaf.space) for leaf in leaves(space))
+
     def make_encoder(self, space: Space) -> tuple[nn.Module, int]:
         """An encoder and the number of its features."""
-        encoder = self.make(self.encoder, space) if self.encoder else default_encoder(space, self.ortho_init)
+        encoder = (
+            self.make(self.encoder, space) if self.encoder else default_encoder(space, self.ortho_init, self.grids)
+        )
         shape = self._output_shape("encoder", encoder, space)
         if len(shape) != 1:
             raise InputError(f"`encoder` must return [batch, features], not [batch, *{shape}].")
@@ -145,16 +155,16 @@ class Networks[H: Head](nn.Module):
     def update_normalizers(self, observation: Tree) -> None:
         self.policy.normalizer.update(observation)
         self.critic_normalizer.update(observation)
-        for cnn in self._dim_cnns():
-            cnn.update(observation)
+        for encoder in self._adapting_encoders():
+            encoder.update(observation)
 
     @property
     def keeps_statistics(self) -> bool:
         """Whether `update_normalizers` still has anything to update."""
-        return any(isinstance(layer, Moments) for layer in self.modules()) or bool(self._dim_cnns())
+        return any(isinstance(layer, Moments) for layer in self.modules()) or bool(self._adapting_encoders())
 
-    def _dim_cnns(self) -> list[CNN]:
-        return [layer for layer in self.modules() if isinstance(layer, CNN) and layer.is_dim]
+    def _adapting_encoders(self) -> list[Grid | CNN]:
+        return [part for part in self.modules() if isinstance(part, Grid) or (isinstance(part, CNN) and part.is_dim)]
 
     def visible(self, observation: Tree) -> Tree:
         """What the policy sees of a normalised observation."""

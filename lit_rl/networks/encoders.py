@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.layers import HIDDEN_GAIN, initialise
+from lit_rl.networks.moments import Moments
 from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import Leaf, Space, Tree, categories, is_float, leaves, nest, storage_dtype
 
@@ -17,16 +18,22 @@ NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 """Channels, kernel, stride and padding of each layer (Mnih et al. 2015)."""
 NATURE_MIN_SIDE = 36
 SMALL_CNN = ((16, 3, 1, 1), (32, 3, 2, 1))
+GRID_MAX_SIDE = 16
 DIM = 0.25
 """Images whose pixels all stay within this share of the space's upper bound hold codes, or are in another unit."""
 CODE_RANGE = 4.0
 """What the largest of such pixels becomes, so that neighbouring codes differ enough to be told apart."""
 
 
-def default_encoder(space: Space, orthogonal: bool, path: tuple[Any, ...] = ()) -> nn.Module:
-    """A CNN for each image, one-hot codes for discrete parts, and all else flattened. `path` leads to a part."""
+def default_encoder(space: Space, orthogonal: bool, grids: bool, path: tuple[Any, ...] = ()) -> nn.Module:
+    """A CNN for each image, one-hot codes for discrete parts, and all else flattened.
+
+    Without `grids`, a grid counts as any other image. `path` leads to `space` from the whole observation.
+    """
     if space.shape is None:
-        return Concatenate(space, orthogonal)
+        return Concatenate(space, orthogonal, grids)
+    if grids and is_grid(space):
+        return Grid(Leaf(path, space, space.shape))
     if is_image(space):
         assert isinstance(space, spaces.Box)
         return CNN(space, 256 if path else 512, orthogonal, path)
@@ -44,6 +51,22 @@ def is_image(space: Space) -> bool:
     large = len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= NATURE_MIN_SIDE
     unit = len(space.shape) == 3 and is_float(space) and (space.low == 0).all() and np.isin(space.high, (1, 255)).all()
     return bool(large and (space.dtype == np.uint8 or unit))
+
+
+def is_grid(space: Space) -> bool:
+    """Whether `space` is a small image of several numbers for each cell, which an MLP learns far sooner than a CNN."""
+    if not (is_image(space) and space.shape):
+        return False
+    sides = _sides(space.shape)
+    return max(sides) <= GRID_MAX_SIDE and math.prod(space.shape) > math.prod(sides)
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and shape[-1] < shape[-3]
+
+
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[-3:-1] if _has_channels_last(shape) else shape[-2:]
 
 
 def example(space: Space, rows: int, dtype: torch.dtype) -> Tree:
@@ -87,6 +110,21 @@ class OneHot(Flatten):
         return self.one.new_zeros(values.shape[0], self.width).scatter(1, indices, 1.0)
 
 
+class Grid(Flatten):
+    """Standardises each number of a grid, be it a code or a pixel, and flattens them."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.leaf, self.moments = leaf, Moments((math.prod(leaf.shape),))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.moments.forward(super().forward(values))
+
+    def update(self, observation: Tree) -> None:
+        """Merge in a batch of whole raw observations."""
+        self.moments.update(_rows(self.leaf.of(observation)))
+
+
 class CNN(nn.Module):
     """Reads [H, W], [C, H, W] or [H, W, C] images, or a stack of them along one more leading axis.
 
@@ -103,8 +141,7 @@ class CNN(nn.Module):
         self.register_buffer("brightest", torch.zeros(()))
         self.register_load_state_dict_pre_hook(_add_brightest)  # type: ignore[no-untyped-call]
         shape = space.shape
-        self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
-        self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
+        self.channels_last, self.sides = _has_channels_last(shape), _sides(shape)
         self.register_buffer("scale", torch.tensor(1 / self.bound))
         channels, sides = math.prod(shape) // math.prod(self.sides), self.sides
         self.channels = channels
@@ -149,10 +186,10 @@ def _add_brightest(cnn: CNN, state: dict[str, Any], prefix: str, *_: Any) -> Non
 class Concatenate(nn.Module):
     """Encodes each part of a Dict or Tuple on its own and joins the features."""
 
-    def __init__(self, space: Space, orthogonal: bool) -> None:
+    def __init__(self, space: Space, orthogonal: bool, grids: bool) -> None:
         super().__init__()
         self.leaves = leaves(space)
-        self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, leaf.path) for leaf in self.leaves)
+        self.parts = nn.ModuleList(default_encoder(leaf.space, orthogonal, grids, leaf.path) for leaf in self.leaves)
 
     def forward(self, observation: Tree) -> Tensor:
         return torch.cat([part(leaf.of(observation)) for leaf, part in zip(self.leaves, self.parts, strict=True)], 1)

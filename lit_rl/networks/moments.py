@@ -1,0 +1,93 @@
+"""Running means and variances, which are the same on every rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_rl_datamodules.precision import MIN_OFFSET
+from lit_rl_datamodules.ranks import gather, sum_over_ranks
+
+CLIP = 10.0
+EPSILON = 1e-8
+MAX_ORIGIN = 2**62
+
+
+class Moments(nn.Module):
+    """The mean and variance of every row seen on any rank. Calling it standardises and clips."""
+
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("scale", torch.ones(shape))  # kept, because acting would compute it every step
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
+
+    @torch.no_grad()
+    def update(self, rows: Tensor) -> None:
+        """Merge in [B, ...] rows."""
+        self._merge(rows, self.mean)
+
+    def _merge(self, rows: Tensor, running_mean: Tensor) -> None:
+        """Chan et al. 1979."""
+        rows = rows.to(running_mean.dtype)
+        added = sum_over_ranks(self.count.new_tensor(len(rows)))
+        divisor = added.clamp(min=1)
+        mean = sum_over_ranks(rows.sum(0)) / divisor
+        # A second pass removes the first one's rounding, which would pass for variance in a constant feature.
+        mean += sum_over_ranks((rows - mean).sum(0)) / divisor
+        variance = sum_over_ranks((rows - mean).square().sum(0)) / divisor
+        self.count += added
+        share, shift = added.to(mean.dtype) / self.count.clamp(min=1), mean - running_mean
+        self.variance.lerp_(variance, share).add_(shift.square() * (share * (1 - share)))
+        running_mean += share * shift
+        torch.rsqrt(self.variance + EPSILON, out=self.scale)
+
+
+class OffsetMoments(Moments):
+    """Takes a large offset away from float64 and integer values before they are rounded to the model's precision."""
+
+    origin: Tensor
+    """Whole numbers near the first row, or 0 where it is small. As integers they are exact on any device."""
+    remainder: Tensor
+    """The mean less the origin."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("origin", torch.zeros(shape, dtype=torch.int64))
+        self.register_buffer("remainder", torch.zeros(shape))
+        self.register_load_state_dict_pre_hook(_add_origin)  # type: ignore[no-untyped-call]
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.dtype is torch.float32:
+            return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
+        scale = self.scale
+        return (((values - self.origin).to(scale.dtype) - self.remainder) * scale).clamp(-CLIP, CLIP)
+
+    @torch.no_grad()
+    def update(self, rows: Tensor) -> None:
+        if not self.count and (firsts := gather([_offsets(row.cpu()) for row in rows[:1]])):
+            self.origin.copy_(torch.tensor(firsts[0]))
+        self._merge(rows - self.origin, self.remainder)
+        torch.add(self.remainder, self.origin, out=self.mean)
+
+
+def _offsets(row: Tensor) -> Any:
+    size = row.double().abs()
+    has_offset = (size >= MIN_OFFSET) & (size < MAX_ORIGIN) & (row.dtype in (torch.float64, torch.int64))
+    return torch.where(has_offset, row, 0).long().tolist()
+
+
+def _add_origin(moments: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Migrate statistics that were saved without an origin."""
+    if (mean := state.get(f"{prefix}mean")) is not None:
+        state.setdefault(f"{prefix}origin", torch.zeros_like(mean, dtype=torch.int64))
+        state.setdefault(f"{prefix}remainder", mean.clone())
