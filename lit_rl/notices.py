@@ -8,22 +8,25 @@ _DROPPED = re.compile(
     r"|[GT]PU available: False"
     r"|LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES"
     r"|You are using a CUDA device .* that has Tensor Cores"
+    r"|No CUDA runtime is found"  # from the compiler, on a machine without a GPU
     r"|`weights_only` was not set"  # it is about what a save includes, and reads like a matter of safety
     r"|Restoring states from"  # "Restored all states from" follows
 )
+RANK_ZERO_LOGGERS = ("lightning.fabric.utilities.rank_zero", "lightning.pytorch.utilities.rank_zero")
+"""Where `rank_zero_info` writes, depending on which was imported last."""
 _LOGGERS = (
-    "lightning.fabric.utilities.rank_zero",
-    "lightning.pytorch.utilities.rank_zero",
+    *RANK_ZERO_LOGGERS,
+    "torch.utils.cpp_extension",
     "lightning.pytorch.accelerators.cuda",
     "lightning.pytorch.trainer.connectors.checkpoint_connector",
 )
 
 
 def drop_idle_lines() -> None:
-    """For the whole process, since a Trainer prints them before it meets any of our code. Warnings all pass."""
+    """For the whole process, since a Trainer prints them before it meets any of our code."""
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_is_kept)
 
 
 def _is_kept(record: logging.LogRecord) -> bool:
-    return record.levelno > logging.INFO or not _DROPPED.match(str(record.msg))
+    return not _DROPPED.match(str(record.msg))

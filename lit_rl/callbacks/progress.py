@@ -1,5 +1,6 @@
 """Progress in environment steps: the line that opens a run, the bar, and the x-axis of logs."""
 
+import logging
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from tqdm.auto import tqdm
 
 from lit_rl import internals
+from lit_rl.notices import RANK_ZERO_LOGGERS
 
 
 def in_place_of(callback: Callback) -> Callback:
@@ -74,6 +76,8 @@ class StepBar(ProgressBar):
                 dynamic_ncols=True,
                 mininterval=0.2 if sys.stderr.isatty() else 10.0,
             )
+            for name in RANK_ZERO_LOGGERS:
+                logging.getLogger(name).addFilter(self._make_room)
 
     on_train_batch_start = on_train_epoch_start  # a run may continue in the middle of an epoch
 
@@ -91,7 +95,15 @@ class StepBar(ProgressBar):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
+    def _make_room(self, record: logging.LogRecord) -> bool:
+        """Wipe the bar before a message, which would otherwise begin at its end. The next update draws it again."""
+        if self._bar is not None:
+            self._bar.clear()
+        return True
+
     def _close(self) -> None:
         if self._bar is not None:
+            for name in RANK_ZERO_LOGGERS:
+                logging.getLogger(name).removeFilter(self._make_room)
             self._bar.close()
             self._bar = None

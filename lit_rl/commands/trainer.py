@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import math
 import os
 import re
 import sys
@@ -40,6 +41,7 @@ from lit_rl.commands.flags import (
 )
 from lit_rl.internals import PlainCLI
 from lit_rl.run_dir import RunDir
+from lit_rl.run_files import BEST, LAST, read_status
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, local_path, read_checkpoint
@@ -79,6 +81,7 @@ class CLI(PlainCLI):
 
     best: Best | None = None
     last: Last | None = None
+    _folder: str | None = None
 
     def __init__(self, method: str, **kwargs: Any) -> None:
         self._method = method
@@ -267,9 +270,9 @@ class CLI(PlainCLI):
         if not (self.run_dir or trainer.loggers):  # or each run would overwrite the one before
             reserve_version(numbered := CSVLogger(trainer.default_root_dir))
             record.folder = str(local_path(numbered.log_dir) or numbered.log_dir)
-            for callback in filter(None, (self.last, self.best)):
-                callback.dirpath = f"{record.folder}/checkpoints"
-        record.folder = run_folder(trainer)
+        self._folder = record.folder = run_folder(trainer)
+        for callback in filter(None, (self.last, self.best)):
+            callback.dirpath = callback.dirpath or f"{record.folder}/checkpoints"
 
     def fit(self, **kwargs: Any) -> None:
         self.checkpoint = {}  # which would keep the old file open
@@ -297,10 +300,12 @@ class CLI(PlainCLI):
         metrics = self.trainer.callback_metrics
         shown = [f"{name} {metrics[name]:.6g}" for name in ("val/return", "train/return") if name in metrics]
         print(", ".join([f"Finished at {self.model.env_steps:,} steps", *shown]))
-        if self.best and self.best.best_model_score is not None:
-            print(f"best: {self.best.best_model_path} ({self.best.monitor} {self.best.best_model_score:.6g})")
-        if self.last and self.last.best_model_path:
-            print(f"last: {self.last.best_model_path}")
+        status = self._folder and read_status(self._folder)  # under `ddp_spawn`, the callbacks here know nothing
+        if status and (best := status["best"]):
+            score = math.nan if best["score"] is None else best["score"]
+            print(f"best: {self._folder}/{BEST} ({best['monitor']} {score:.6g})")
+        if status and status["last"]:
+            print(f"last: {self._folder}/{LAST}")
         if self.best and metrics and self.best.monitor not in metrics:
             raise InputError(f"There is no best.ckpt, because {self.best.monitor} was never logged.")
 
