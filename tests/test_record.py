@@ -98,7 +98,9 @@ def test_after_a_crash_the_rows_and_seconds_go_on_from_the_checkpoint(clock, fol
     with pytest.raises(ZeroDivisionError):
         train(clock, At(160, lambda: 1 / 0), folder=folder)
     status = RunDir(folder).status()
-    assert (status["state"], status["error"]) == ("failed", "ZeroDivisionError: division by zero")
+    error, advice = status["error"].splitlines()
+    assert (status["state"], error) == ("failed", "ZeroDivisionError: division by zero")
+    assert advice.startswith("The run is saved at 160 steps.")
     assert rows(f"{folder}/metrics.jsonl")[-1]["env_steps"] == 160
     clock.now += 1000
     for _ in range(2):  # the second time, nothing is left to do
