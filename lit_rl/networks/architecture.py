@@ -46,7 +46,7 @@ class Architecture:
     """The keys that `net_arch` may have."""
     default: Sequence[int] = (64, 64)
     default_for_images: Sequence[int] = ()
-    grids: bool = True
+    grids: bool = False
     """Whether the built-in encoder flattens small grids. Weights that were saved before it did so have a CNN."""
 
     def __post_init__(self) -> None:

@@ -61,6 +61,10 @@ def is_grid(space: Space) -> bool:
     return max(sides) <= GRID_MAX_SIDE and math.prod(space.shape) > math.prod(sides)
 
 
+def _bound(image_space: Any) -> float:
+    return max(float(image_space.high.max()), 1.0)
+
+
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) > 2 and shape[-1] < shape[-3]
 
@@ -116,6 +120,7 @@ class Grid(Flatten):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.leaf, self.moments = leaf, Moments((math.prod(leaf.shape),))
+        self.moments.scale.div_(_bound(leaf.space))  # until the first update
 
     def forward(self, values: Tensor) -> Tensor:
         return self.moments.forward(super().forward(values))
@@ -137,7 +142,7 @@ class CNN(nn.Module):
 
     def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool, path: tuple[Any, ...] = ()) -> None:
         super().__init__()
-        self.leaf, self.bound = Leaf(path, space, space.shape), max(float(space.high.max()), 1.0)
+        self.leaf, self.bound = Leaf(path, space, space.shape), _bound(space)
         self.register_buffer("brightest", torch.zeros(()))
         self.register_load_state_dict_pre_hook(_add_brightest)  # type: ignore[no-untyped-call]
         shape = space.shape
