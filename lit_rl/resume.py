@@ -1,6 +1,6 @@
 """What a run needs beside its weights and optimisers to go on as if it had never stopped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -71,6 +71,8 @@ class Progress:
         self.continues = False
         """Whether this `fit` goes on from what the last one left in memory."""
         self.running = False
+        self.before_step: Callable[[int], None] | None = None
+        """For an algorithm that could go on from between any two steps to call there, with its count of them."""
         self._last: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -131,7 +133,7 @@ class Progress:
 
     def end(self, state: dict[str, Any]) -> None:
         """Keep this rank's `own_state` for a save after the run."""
-        self._last, self.running = state, False
+        self._last, self.running, self.before_step = state, False, None
 
     def leave(self, model: Algorithm, stopped: bool) -> None:
         """After `end`, keep what the model's next `fit` needs to go on."""

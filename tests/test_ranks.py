@@ -1,17 +1,23 @@
 """Two ranks under stock DDP."""
 
+import math
 import os
+import signal
 import socket
+import threading
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from lightning import Callback, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+import lit_rl
 from helpers import ALGORITHMS, SaveEach, fit, rich, same, small, task, task_for, trainer, weights
 from lit_rl import DQN, POMO, PPO
+from lit_rl.callbacks import rescue, signals
 from lit_rl.compiler import Compiler
 from lit_rl.engine import Update
 from lit_rl.networks.normalizers import Moments
@@ -109,6 +115,35 @@ def joined_batch_error(cls):
     return max(errors)
 
 
+def stop_one_rank(rank, hangs):
+    """Rank 1 hangs in a step and gets SIGTERM, or fails there, while rank 0 waits for it."""
+
+    class Breaks(Honest):
+        steps = 0
+
+        def step(self, action):
+            Breaks.steps += rank
+            if Breaks.steps == 41 and hangs:
+                signal.raise_signal(signal.SIGTERM)
+                threading.Event().wait(60)
+            assert Breaks.steps != 41
+            return super().step(action)
+
+    def run(path=None):
+        seed_everything(0)
+        saver = ModelCheckpoint(f"hangs_{hangs}", filename="last", enable_version_counter=False)
+        return fit(rich(DQN), task(Breaks), path, **on_two_ranks(callbacks=[saver], enable_checkpointing=True))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signals, "GRACE_SECONDS", 0.0)
+        patch.setattr(signals, "STUCK_SECONDS", 60.0)
+        patch.setattr(rescue, "POINT_SHARE", math.inf)
+        with pytest.raises(SystemExit if hangs else (AssertionError, RuntimeError)):
+            run()
+    steps, resumed = lit_rl.load(path := f"hangs_{hangs}/last.ckpt").env_steps, run(path)
+    return steps, resumed.env_steps, same(resumed, run())
+
+
 def rank_main(rank, port, folder):
     os.chdir(folder)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
@@ -123,6 +158,7 @@ def rank_main(rank, port, folder):
     fit(make(), data(), **on_two_ranks(max_steps=14)).trainer.save_checkpoint("half.ckpt")
     one_restarts = task(partial(Honest, 7) if rank else partial(Counter, 7))
     results["one restarts"] = fit(make(), one_restarts, "half.ckpt", **on_two_ranks()).env_steps
+    results["signal"], results["error"] = stop_one_rank(rank, True), stop_one_rank(rank, False)
     torch.save(results, f"results{rank}.pt")
 
 
@@ -151,6 +187,13 @@ def test_a_run_of_two_ranks_goes_on_with_one(algorithm, two_ranks, messages):
     model = fit(rich(algorithm), task_for(algorithm), two_ranks[0] / f"{algorithm.__name__}.ckpt")
     assert 128 <= model.budget.spent < 140
     assert "the number of ranks has changed" in messages.text
+    if algorithm not in (PPO, POMO):
+        assert len(model.replay) == model.env_steps or len(model.replay) > 0.8 * model.buffer_size
+
+
+def test_a_signal_or_an_error_on_one_rank_saves_both(two_ranks):
+    for results in two_ranks[1]:
+        assert (results["signal"], results["error"]) == ((80, 132, True), (80, 132, False))
 
 
 def test_ranks_whose_episodes_differ_agree_on_steps_and_updates(two_ranks):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import fsspec
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -21,7 +22,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import lit_rl
 from helpers import Memory, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DQN, POMO, PPO, SAC, EnvDataModule, InputError
+from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule, InputError
 from lit_rl.callbacks import rescue, safe_io, signals
 from lit_rl.engine import Update
 from toys import Honest
@@ -37,6 +38,12 @@ def keeping(*callbacks):
 def whole_run(model, data, **options):
     seed_everything(0)
     return fit(model, data, **options)
+
+
+@pytest.fixture(autouse=True)
+def short_cycles(monkeypatch):
+    """However busy the machine is."""
+    monkeypatch.setattr(rescue, "LONG_CYCLE_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -188,6 +195,26 @@ def test_a_signal_ends_a_hung_step_and_the_run_goes_on_exactly(cls, at, number, 
         fit(rich(cls), data(), **keeping())
     assert (stop.value.code, at - 32 <= lit_rl.load(LAST).env_steps < at) == (128 + number, True)
     assert same(fit(rich(cls), data(), LAST, **keeping()), whole_run(rich(cls), data()))
+
+
+@pytest.mark.parametrize("cls", [DQN, DDPG, TD3, SAC])
+def test_a_long_cycle_with_replay_loses_no_step(cls, impatient, monkeypatch):
+    class Hangs(gym.Wrapper):
+        metadata = {"replayable": True}
+
+        def step(self, action):
+            Trap.steps += 1
+            return hang() if Trap.steps == Trap.at else super().step(action)
+
+    monkeypatch.setattr(rescue, "LONG_CYCLE_SECONDS", 0.0)
+    data = partial(task_for, cls, wrappers=[Hangs], eval_episodes=1, eval_every=64)
+    trap(39, None)
+    with pytest.raises(SystemExit):
+        fit(rich(cls), data(), **keeping())
+    assert lit_rl.load(LAST).env_steps == 38
+    resumed = fit(rich(cls), data(), LAST, logger=(ours := Memory()), **keeping())
+    assert same(resumed, whole_run(rich(cls), data(), logger=(theirs := Memory())))
+    assert ours.series("val/return") == theirs.series("val/return")
 
 
 def test_a_signal_ends_a_long_update_and_the_same_fit_goes_on_exactly(algorithm, impatient, monkeypatch):

@@ -16,11 +16,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from lit_rl.callbacks.signals import Stop
 from lit_rl.restore_point import RestorePoint
 from lit_rl.resume import FAILED, Diverged, own_state
-from lit_rl_datamodules.ranks import SideChannel
+from lit_rl_datamodules.ranks import SideChannel, sum_over_ranks
 
-POINT_SHARE = 0.01
+POINT_SHARE = 0.005
 """The share of a run's time that restore points may take. Cycles that are too short for one each share one."""
 MAX_POINT_SECONDS = 30.0
+LONG_CYCLE_SECONDS = 1.0
+"""A cycle that goes on for this long after a point was due gets one inside, if its algorithm allows that."""
 _FIRST_POINTS = 4
 """So many come in any case, since the first ones take longer than the rest."""
 
@@ -44,19 +46,47 @@ class Rescue:
         """Whether the latest cycle has ended and the next has not begun."""
         self.take_point()
         self._point.trainer.loops = loops or self._point.trainer.loops  # the Trainer has already moved on from them
+        if channel is None:  # ranks would have to agree at every step
+            model.progress.before_step = self._before_step
 
     @property
     def point_is_due(self) -> bool:
         return self._points < _FIRST_POINTS or time.monotonic() >= self._next_point
 
     def take_point(self, before_validation: bool = False) -> None:
+        with self._timed():
+            task = self._model.task.snapshot(True)
+            # All ranks must keep the same point, though one may fail in the line above or in its next step.
+            self._wait_for_ranks()
+            self._point = RestorePoint(self._model, task)
+            self._points, self._validating = self._points + 1, before_validation
+            if before_validation:
+                self._point.trainer.before_validation(self._model.trainer)
+            self._wait_for_ranks()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
         start = time.monotonic()
-        self._point = RestorePoint(self._model, self._model.task.snapshot(True))
-        self._points += 1
-        if before_validation:
-            self._point.trainer.before_validation(self._model.trainer)
-        self._validating, now = before_validation, time.monotonic()
+        yield
+        now = time.monotonic()
         self._next_point = now + min((now - start) / POINT_SHARE, MAX_POINT_SECONDS)
+
+    def _wait_for_ranks(self) -> None:
+        if self._channel:
+            sum_over_ranks(torch.ones((), device=self._model.device)).item()
+
+    def _before_step(self, steps: int) -> None:
+        model = self._model
+        if time.monotonic() < self._next_point + LONG_CYCLE_SECONDS or steps >= model.budget.total:
+            return
+        counted = model.env_steps
+        try:
+            model.env_steps = steps  # the resumed run finishes this cycle, and adds only the rest of it
+            with self._timed():
+                self._point, self._validating = RestorePoint(model, model.task.snapshot(True)), False
+                self._point.trainer.before_cycle()
+        finally:
+            model.env_steps = counted
 
     def save(self, exception: BaseException) -> None:
         """Go back to the last whole cycle, save it, and say how to go on."""
@@ -84,7 +114,7 @@ class Rescue:
     def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
         model, in_environments = self._model, is_error and _comes_from_environments(exception)
         failed = in_environments and not self._validating
-        if is_error and self._channel is None and self._point.spent != model.budget.spent:
+        if is_error and self._channel is None and self._point.spent < model.budget.spent:
             failed |= not self._catch_up()
         state = self._point.go_back(model) | ({FAILED: True} if failed else {})
         model.progress.end(state)

@@ -215,7 +215,7 @@ class Run(Callback):
         self._undo.close()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        pl_module.progress.running = False
+        pl_module.progress.running, pl_module.progress.before_step = False, None
         self.teardown(trainer, pl_module, "exception")
 
     def _choose_threads(self, model: Any) -> None:

@@ -69,7 +69,8 @@ class Saving:
             internals.set_saved(saver, trainer, bool(internals.save_steps(saver)))
 
     def start_validation(self) -> None:
-        self._take_point(before_validation=True)
+        assert self._rescue is not None
+        self._rescue.take_point(before_validation=True)
 
     def end_epoch(self) -> None:
         self.wants_point = True
@@ -83,7 +84,7 @@ class Saving:
         steps = [internals.save_steps(saver) for saver in self._savers]
         passed = [bool(every) and trainer.global_step // every > self._updates // every for every in steps]
         if self.wants_point or self._leaving or any(late + passed):
-            self._take_point()
+            self._rescue.take_point()
         for saver, due, has_passed in zip(self._savers, late, passed, strict=False):
             if due or has_passed:
                 internals.save_now(saver, trainer)
@@ -95,11 +96,6 @@ class Saving:
             self.signals.lightnings[number](number, None)
         self._agreed, self.wants_point, self._rescue.between_cycles = [], False, False
         self._leave_if_asked()
-
-    def _take_point(self, before_validation: bool = False) -> None:
-        assert self._rescue is not None
-        self._on_any_rank([False])  # no rank may get ahead of one that an error has stopped
-        self._rescue.take_point(before_validation)
 
     def end_run(self) -> None:
         model = self._model
