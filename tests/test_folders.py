@@ -227,3 +227,11 @@ def test_a_reader_that_holds_the_status_does_not_end_the_run(monkeypatch):
     write = record.write_whole
     train(callbacks=Reader())
     assert RunDir("run").status()["state"] == "completed"
+
+
+def test_a_change_of_task_that_is_meant_is_not_allowed_for_good(cli):
+    cli(f"{FIT} --run_dir run --trainer.max_epochs 1")
+    cli("fit --run_dir run --data.env_kwargs.sutton_barto_reward true --data.task_changed true")
+    assert RunDir("run").status()["best"]["score"] == -1
+    assert "task_changed" not in config()["data"]
+    assert lit_rl.load("run/checkpoints/best_until_000000032.ckpt").env_steps == 32

@@ -310,3 +310,11 @@ def test_an_algorithms_name_may_be_in_any_case(cli, capsys, given):
 def test_a_mistake_gets_a_message(cli, flags, text):
     with pytest.raises(SystemExit, match=text):
         cli(f"{FIT} {flags}")
+
+
+def test_both_ranks_refuse_a_used_folder_and_leave_its_status(forking):
+    train(total=32)
+    before = Path("run/status.json").read_bytes()
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="already holds a run"):
+        RunDir("run").trainer(accelerator="cpu", **forking).fit(small(), task())
+    assert Path("run/status.json").read_bytes() == before

@@ -17,10 +17,10 @@ def in_place_of(callback: Callback) -> Callback:
     """Ours for a bar or a model summary as the Trainer adds it by default, and otherwise the callback itself."""
     if type(callback) in (ModelSummary, RichModelSummary) and vars(type(callback)()).items() <= vars(callback).items():
         return Headline()
-    return StepBar() if is_stock_bar(callback) else callback
+    return StepBar() if _is_stock_bar(callback) else callback
 
 
-def is_stock_bar(callback: Callback) -> bool:
+def _is_stock_bar(callback: Callback) -> bool:
     """Whether this is a bar as the Trainer adds it by default."""
     if type(callback) not in (TQDMProgressBar, RichProgressBar):
         return False
