@@ -53,7 +53,7 @@ def _environment(env: Any) -> dict[str, Any] | None:
         return {"partial": [_value(env.args), _keywords(env.keywords)]}
     if isinstance(env, TensorTask):
         return {"task": [type(env).__name__, _value(vars(env))]}
-    if isinstance(env, gym.Env) and env.spec:
+    if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):  # EnvPool has its own kind
         layers = [[wrapper.name, _value(wrapper.kwargs)] for wrapper in env.spec.additional_wrappers]
         return {"spec": [env.spec.id, _keywords(env.spec.kwargs), env.spec.max_episode_steps, layers]}
     if isinstance(env, FunctionType) and env.__name__.isidentifier():
