@@ -46,6 +46,8 @@ class ReplayExplorer:
 
     def act(self) -> Sequence[Array]:
         model = self._model
+        if before_step := model.progress.before_step:
+            before_step(model.done.steps)
         if model.done.steps < model.pace.learning_starts:
             sample = self._head.uniform(len(self._noise), self._collector.inputs[1], model.generator)
             return sample, self._head.to_env(sample)
