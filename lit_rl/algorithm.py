@@ -19,6 +19,7 @@ from lit_rl.callbacks.run import Run
 from lit_rl.compiler import STEP_SIZE, CompileChoice, Compiler, update_size
 from lit_rl.engine import Update
 from lit_rl.metrics import Report, publish, summarise
+from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.resume import Diverged, Progress
@@ -410,15 +411,25 @@ class Algorithm(Configurable, ABC):
             "env_steps": self.env_steps,
             "needs_mask": self.policy.needs_mask,
             "double": self.policy.anchor.dtype == torch.float64,
+            "grids": getattr(getattr(self, "architecture", None), "grids", True),
         }
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         is_new = self.spaces is None
         with torch.random.fork_rng(devices=[]):
             self._use_spaces(restore(state["spaces"][0]), restore(state["spaces"][1]), "the checkpoint")
+            self._read_grids_as_saved(state.get("grids", False))
         if state["double"] and (is_new or self.policy.anchor.dtype == torch.float64):
             self.double()  # now, or the parts that the constructor made would round what they load
         self.env_steps, self.policy.needs_mask = state["env_steps"], state["needs_mask"]
+
+    def _read_grids_as_saved(self, grids: bool) -> None:
+        """Weights that were trained with a CNN on a small grid keep it."""
+        design, spaces, anchor = getattr(self, "architecture", None), self.spaces, self.policy.anchor
+        if isinstance(design, Architecture) and spaces and design.grids != grids and design.meets_grid(spaces[0]):
+            design.grids, self.spaces = grids, None
+            self._use_spaces(*spaces, "the checkpoint")
+            self.to(anchor.device, anchor.dtype)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         try:
