@@ -137,6 +137,8 @@ class Progress:
 
     def leave(self, model: Algorithm, stopped: bool) -> None:
         """After `end`, keep what the model's next `fit` needs to go on."""
+        if model.is_dev_run:  # its counters skip the warm-up
+            return
         arguments = dict(model.arguments), dict(model.assigned_in_run)
         self.left = Left(TrainerState.of(model.trainer), stopped, *arguments, model.task.fingerprints, _setting(model))
 

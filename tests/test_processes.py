@@ -1,5 +1,6 @@
 """Whole processes: kills, signals, full disks and several machines."""
 
+import ctypes
 import json
 import os
 import random
@@ -20,7 +21,9 @@ from torch import multiprocessing
 import lit_rl
 from helpers import fit, rich, same, saved, small, task
 from lit_rl import DQN, RunDir
+from lit_rl.callbacks import signals
 from lit_rl.cli import main
+from toys import Counter
 
 LAST = "run/checkpoints/last.ckpt"
 JOB = [
@@ -102,10 +105,10 @@ def train_until_killed():
     place.trainer(**options).fit(model, task(eval_every=2), ckpt_path=place.last)  # it saves most of the time
 
 
-def start_training():
+def start_training(target=train_until_killed):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["lit_rl.public", "torch._dynamo", "torch.utils.tensorboard"])
-    (job := context.Process(target=train_until_killed)).start()
+    (job := context.Process(target=target)).start()
     return job
 
 
@@ -139,6 +142,37 @@ def test_a_second_process_is_refused_and_changes_nothing():
     finally:
         job.kill()
         job.join()
+
+
+class Deadlocks(Counter):
+    steps = 0
+
+    def step(self, action):
+        Deadlocks.steps += 1
+        if Deadlocks.steps == 70:
+            Path("stuck").touch()
+            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+            library.pthread_mutex_init(mutex, None)
+            library.pthread_mutex_lock(mutex)
+            library.pthread_mutex_lock(mutex)
+        return super().step(action)
+
+
+def train_until_stuck():
+    signals.GRACE_SECONDS, signals.STUCK_SECONDS = 0.5, 0.2
+    RunDir("run").trainer(accelerator="cpu", logger=False).fit(small(total_timesteps=128), task(Deadlocks))
+
+
+def test_sigterm_saves_and_ends_a_run_that_is_stuck_where_python_runs_no_handler():
+    job = start_training(train_until_stuck)
+    try:
+        wait_for(Path("stuck").exists)
+        time.sleep(0.2)
+        job.terminate()
+        job.join(60)
+    finally:
+        job.kill()
+    assert (job.exitcode, RunDir("run").status()["state"], lit_rl.load(LAST).env_steps) == (143, "interrupted", 64)
 
 
 def test_a_full_disk_is_a_message_and_the_last_checkpoint_stays():

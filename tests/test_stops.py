@@ -115,6 +115,14 @@ def test_an_environments_error_leaves_the_last_whole_cycle(cls, action, spent, s
     assert "saved after an error" in messages.text
 
 
+def test_pomo_goes_on_after_an_error_in_its_environment():
+    make = partial(small, POMO, total_timesteps=16, batch_size=2, group_size=2, attention=None)
+    trap(6 * 28 + 3, fail)
+    with pytest.raises(ValueError, match="saved at 12 instances"):
+        fit(make(), trapped(), **keeping())
+    assert fit(make(), trapped(), LAST, **keeping()).instances == 16
+
+
 def test_each_attempt_after_an_error_has_other_episodes():
     seeds = []
 

@@ -48,22 +48,22 @@ def read_checkpoint(source: Source) -> dict[str, Any]:
     return check_format(source) if isinstance(source, dict) else check_format(read_plain(source), str(source))
 
 
-def read_plain(source: Any) -> Any:
-    """Load a file onto the CPU, as plain data only. A local file's tensors are read only when they are used."""
+def read_plain(source: Any, weights_only: bool = True) -> Any:
+    """Load a file onto the CPU, by default as plain data only. A local file's tensors stay on disk until used."""
     try:
         if not isinstance(source, str | os.PathLike):
             file = source
         elif path := local_path(source):
             check_undamaged(path)
             # Windows cannot replace a file that is mapped, as the next save of a resumed run must.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=sys.platform != "win32")
+            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=sys.platform != "win32")
         else:
             filesystem, inside = locate(source)
             file = io.BytesIO(filesystem.cat_file(inside))
         start = file.tell()
         _check_sums(file, str(source))
         file.seek(start)
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=weights_only)
     except InputError:
         raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -163,8 +163,11 @@ class Rescue:
         """Kill the processes that began during the run, such as a compiler that was interrupted."""
         for child in psutil.Process().children():
             with suppress(psutil.Error):
-                for process in [*child.children(recursive=True), child] if child.create_time() > self._began else ():
-                    process.kill()
+                # The servers of `multiprocessing` end by themselves, and it warns if they are killed.
+                if child.create_time() > self._began and "from multiprocessing." not in " ".join(child.cmdline()):
+                    for process in [*child.children(recursive=True), child]:
+                        with suppress(psutil.NoSuchProcess):
+                            process.kill()
 
 
 def quit_process(trainer: Any, exception: BaseException) -> None:

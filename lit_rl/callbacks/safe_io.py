@@ -82,5 +82,5 @@ class SafeCheckpointIO(TorchCheckpointIO):
             raise _unwritten("The checkpoint", target, cause) from error
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
-        """Lightning's own reader unpickles anything that comes from a URL."""
-        return super().load_checkpoint(path, weights_only=False) if weights_only is False else read_plain(path)
+        """Lightning's own reader unpickles anything that comes from a URL, and does not check a file's sums."""
+        return read_plain(path, weights_only is not False)

@@ -12,14 +12,15 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lit_rl import internals
-from lit_rl.callbacks import signals
 from lit_rl.callbacks.rescue import Rescue, quit_process
-from lit_rl.callbacks.signals import STOPS, Signals, Stop
+from lit_rl.callbacks.signals import STOPS, Signals, Stop, may_end_process
 from lit_rl.resume import own_state
 from lit_rl_datamodules.ranks import SideChannel, sum_over_ranks
 
 SAVE_SECONDS = 600.0
 """The most time between two checkpoints from which a run can continue."""
+CLOSE_SECONDS = 4.0
+"""How long the environments may take to close after a signal."""
 
 
 class Saving:
@@ -125,8 +126,8 @@ class Saving:
 
     def _close_environments(self, stop: Stop) -> None:
         """One that hangs in `step` may well hang in `close`."""
-        timer = threading.Timer(2 * signals.STUCK_SECONDS, self._quit, [stop])
-        if signals.may_end_process(stop):
+        timer = threading.Timer(CLOSE_SECONDS, self._quit, [stop])
+        if may_end_process(stop):
             timer.start()
         try:
             self._model.task.teardown("exception")

@@ -25,7 +25,7 @@ from lit_rl_datamodules.ranks import SideChannel
 GRACE_SECONDS = 3.0
 """How long a signal waits for the end of the cycle."""
 STUCK_SECONDS = 1.5
-"""How long the main thread then has to react, and later to close the environments."""
+"""How long the main thread then has to react."""
 STOPS = (signal.SIGINT, signal.SIGTERM)
 
 _POLL_SECONDS = 0.2
