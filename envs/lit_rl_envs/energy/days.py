@@ -27,26 +27,21 @@ class Calendar:
     form: Format
     fill_in: bool
     recalled: Mapping[str, str] | None = None
-    """A checkpoint's record of `references`."""
+    """The `references` of a policy's training, where its files may have been others."""
 
     @cached_property
-    def _read(self) -> series.Measured:
-        found = series.read(self.sources, self.form)
+    def measured(self) -> dict[str, series.Days]:
+        found = series.read(series.columns_in(self.sources, self.form), self.form, self.recalled)
         if any(only is None for _, only in self.sources):  # or a header that is not understood would go unnoticed
-            self._lacking(found.days)
+            self._lacking(found)
         return found
 
-    @property
-    def measured(self) -> dict[str, series.Days]:
-        return self._read.days
-
-    @property
-    def references(self) -> Mapping[str, str]:
-        """For each series of the training files, the header whose unit its scale belongs to."""
-        if self.recalled is not None:
-            return self.recalled
-        is_needed = any(self.form.scales.values()) and all(path.exists() for path, _ in self.sources)
-        return self._read.references if is_needed or "_read" in vars(self) else {}
+    def references(self) -> dict[str, str]:
+        """For each series, the header whose unit its scale belongs to, as far as that can still be found out."""
+        try:
+            return series.references(series.columns_in(self.sources, self.form), self.form, self.recalled or {})
+        except InputError, OSError:  # training reports these, and solving needs no training files
+            return dict(self.recalled or {})
 
     @cached_property
     def _readings_a_day(self) -> int:
@@ -73,7 +68,8 @@ class Calendar:
 
     def to_solve(self, paths: Sequence[Path]) -> dict[str, dict[str, Floats]]:
         """The [24 K] readings of each series on each whole day in other files."""
-        found = series.read([(path, None) for path in paths], self.form, self.references).days
+        trained = self.references() if self.recalled is None else self.recalled
+        found = series.read(series.columns_in([(path, None) for path in paths], self.form), self.form, trained)
         found |= {name: self.measured[name] for name in self._lacking(found) if name in self.measured}
         days = {}
         for date in series.common_dates(found):

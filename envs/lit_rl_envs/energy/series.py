@@ -25,13 +25,7 @@ STANDBY = 0.05
 _MINUTES = 60 * HOURS
 
 
-class Measured(NamedTuple):
-    days: dict[str, Days]
-    references: dict[str, str]
-    """For each series, the header whose unit its scale belongs to."""
-
-
-class _Column(NamedTuple):
+class Column(NamedTuple):
     path: Path
     name: str
     header: str
@@ -39,27 +33,36 @@ class _Column(NamedTuple):
     """`when`, `offset` and `value`, as the file has them."""
 
 
-def read(sources: Sources, form: Format, trained: Mapping[str, str] | None = None) -> Measured:
-    """The series in files. Days that are not whole are named. To solve them, give the `references` of training."""
-    found, given = Measured({}, {**(trained or {}), **form.units}), _columns(sources, form)
+def references(given: Sequence[Column], form: Format, trained: Mapping[str, str]) -> dict[str, str]:
+    """For each series, the header whose unit its scale belongs to: in `units`, in training, or else in these files."""
+    found = {**trained, **form.units}
     for column in given:
-        name, header = column.name, column.header
-        with located(column.path):
-            if name not in found.references:
-                headers = [each.header for each in given if each.name == name]
-                found.references[name] = units.reference_among(name, headers, form.scales[name])
-            if trained is not None:
-                units.check_solvable(name, header, trained, form)
-            factor = 0.0 if form.scales[name] == 0 else units.factor(name, header, found.references[name], form)
-            days = _days(column, factor, form)
-            _check_sign(column, np.concatenate([*days.values()]))
-            if twice := days.keys() & found.days.setdefault(name, {}).keys():
-                raise InputError(f"an earlier file also has the {name} of {min(twice)}.")
-            found.days[name] |= days
+        if (name := column.name) not in found:
+            headers = [each.header for each in given if each.name == name]
+            with located(column.path):
+                found[name] = units.reference_among(name, headers, form.scales[name])
     return found
 
 
-def _columns(sources: Sources, form: Format) -> list[_Column]:
+def read(given: Sequence[Column], form: Format, trained: Mapping[str, str] | None) -> dict[str, Days]:
+    """Each series. Days that are not whole are named. For a trained policy, give the `references` of its training."""
+    found: dict[str, Days] = {}
+    wanted = references(given, form, trained or {})
+    for column in given:
+        name, header = column.name, column.header
+        with located(column.path):
+            if trained is not None:
+                units.check_solvable(name, header, trained, form)
+            factor = 0.0 if form.scales[name] == 0 else units.factor(name, header, wanted[name], form)
+            days = _days(column, factor, form)
+            _check_sign(column, np.concatenate([*days.values()]))
+            if twice := days.keys() & found.setdefault(name, {}).keys():
+                raise InputError(f"an earlier file also has the {name} of {min(twice)}.")
+            found[name] |= days
+    return found
+
+
+def columns_in(sources: Sources, form: Format) -> list[Column]:
     found = []
     clocks: dict[Path, set[Any] | None] = {}
     for path, only in sources:
@@ -70,7 +73,7 @@ def _columns(sources: Sources, form: Format) -> list[_Column]:
             decimal = form.decimal or cells.decimal_mark(pd.concat([texts[h] for h in headers.values()]), separator)
             for name, header in headers.items():
                 units.check_title(title, name, header, form)
-                found.append(_Column(path, name, header, times.assign(value=cells.numbers(texts[header], decimal))))
+                found.append(Column(path, name, header, times.assign(value=cells.numbers(texts[header], decimal))))
     for first, second in pairwise(clocks):
         if not form.timezone and clocks[first] != clocks[second]:
             raise InputError(f"{first} and {second} have different UTC offsets. Set `timezone` to that of your site.")
@@ -88,7 +91,7 @@ def common_dates(series: Mapping[str, Days]) -> list[np.datetime64]:
     return dates
 
 
-def _days(column: _Column, factor: float, form: Format) -> Days:
+def _days(column: Column, factor: float, form: Format) -> Days:
     path, name, header, rows = column
     unit = units.unit_of(name, header) or units.unit_of(name, form.units.get(name, ""))
     is_energy = name != "price" and (unit.is_energy if unit else form.readings == "energy")
@@ -107,7 +110,7 @@ def _days(column: _Column, factor: float, form: Format) -> Days:
     return days
 
 
-def _check_sign(column: _Column, values: Floats) -> None:
+def _check_sign(column: Column, values: Floats) -> None:
     """Meters differ in which direction they count as positive. A load may dip below 0, and so may PV at night."""
     drawn = -values.min() > max(STANDBY, 0.1 * values.max())
     if (column.name == "pv" and drawn) or (column.name == "load" and values.sum() < 0):

@@ -4,6 +4,7 @@ import copy
 import math
 import zoneinfo
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -158,15 +159,16 @@ class EnergyDispatch(TensorTask):
         return other
 
     def notes(self) -> dict[str, Any]:
-        """The header of each series in the training files, and the scale that was chosen for its unit."""
-        scales = self.calendar.form.scales
-        return {name: {"header": header, "scale": scales[name]} for name, header in self.calendar.references.items()}
+        """Each series' scale, and the header whose unit it was chosen for. That is empty where it is not known."""
+        headers, scales = self.calendar.references(), self.calendar.form.scales
+        return {name: {"header": headers.get(name, ""), "scale": scales[name]} for name in NAMES}
 
     def recall(self, notes: dict[str, Any]) -> None:
-        """A scale that has been changed since training is meant for the files to solve."""
+        """A scale that has been changed since training is meant for the new files."""
         scales = self.calendar.form.scales
-        kept = [name for name in NAMES if name in notes and notes[name]["scale"] == scales[name]]
-        self.calendar.recalled = {name: notes[name]["header"] for name in kept}
+        kept = {name: notes[name]["header"] for name in NAMES if name in notes and notes[name]["scale"] == scales[name]}
+        recalled = {name: header for name, header in kept.items() if header or scales[name]}
+        self.calendar = replace(self.calendar, recalled=recalled)
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
         dates = rng.choice(self.calendar.dates("training" if self.days == "auto" else self.days), count)
@@ -219,9 +221,8 @@ class EnergyDispatch(TensorTask):
     def _trade(self, residual: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
         """What the grid charges an hour for the kW that the site still needs, and the kW that stay unbalanced."""
         exchange = residual.clamp(-self.grid.grid_limit, self.grid.grid_limit)
-        return price * torch.where(exchange > 0, exchange, exchange * self.grid.export_share), (
-            residual - exchange
-        ).abs()
+        bill = price * torch.where(exchange > 0, exchange, exchange * self.grid.export_share)
+        return bill, (residual - exchange).abs()
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
         """Powers are in units of the generators' mean ramp, and prices in those of the cheapest one's kWh."""
