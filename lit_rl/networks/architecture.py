@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -46,7 +47,7 @@ class Architecture:
     """The keys that `net_arch` may have."""
     default: Sequence[int] = (64, 64)
     default_for_images: Sequence[int] = ()
-    grids: bool = False
+    grids: bool = True
     """Whether the built-in encoder flattens small grids. Weights that were saved before it did so have a CNN."""
 
     def __post_init__(self) -> None:
@@ -135,9 +136,12 @@ class Architecture:
 class Networks[H: Head](nn.Module):
     """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
 
+    _has_own_parts = False
+
     def __init__(self, space: Space, action_space: Space, head: H, design: Architecture) -> None:
         super().__init__()
         self.critic_keys = list(design.critic_keys)
+        self._has_own_parts = bool(design.encoder or design.actor or design.critic)
         own_space, secret_space = _split(space, self.critic_keys)
         normalizer = ObservationNormalizer(own_space, design.normalize_observations)
         self.policy = Policy(own_space, action_space, normalizer, *self.make_actor(own_space, head, design), head)
@@ -151,6 +155,12 @@ class Networks[H: Head](nn.Module):
     def normalize(self, observation: Tree) -> Tree:
         normalized = self.policy.normalizer(observation)
         return normalized | self.critic_normalizer(observation) if self.critic_keys else normalized
+
+    def standardise_huge(self, first: Tree) -> None:
+        """Turn on the normaliser of each Box whose `first` observations are too large for built-in layers to read."""
+        normalizers = () if self._has_own_parts else (self.policy.normalizer, self.critic_normalizer)
+        if sum(normalizer.enable_if_huge(first) for normalizer in normalizers):
+            rank_zero_info("Observations reach a million or more, so the arrays that hold these are standardised.")
 
     def update_normalizers(self, observation: Tree) -> None:
         self.policy.normalizer.update(observation)

@@ -1,5 +1,7 @@
 """Running statistics. They change only in `update`, which algorithms call between cycles."""
 
+from typing import Any
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -7,7 +9,11 @@ from torch import Tensor, nn
 from lit_rl.networks.encoders import is_image
 from lit_rl.networks.moments import CLIP, Moments, OffsetMoments
 from lit_rl.returns import discounted_sum
+from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import Space, Tree
+
+MAX_RAW = 1e6
+"""No built-in network learns from features of this size, nor from any others beside them."""
 
 
 class ObservationNormalizer(nn.Module):
@@ -20,8 +26,10 @@ class ObservationNormalizer(nn.Module):
         self.keys = list(space.keys()) if isinstance(space, spaces.Dict) else None
         parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())
         self.parts = nn.ModuleList(ObservationNormalizer(part, enabled) for part in parts)
-        applies = enabled and isinstance(space, spaces.Box) and not is_image(space)
-        self.moments = OffsetMoments(space.shape or ()) if applies else None
+        self.shape = space.shape if isinstance(space, spaces.Box) and not is_image(space) else None
+        """None for what is never standardised."""
+        self.moments = OffsetMoments(self.shape) if enabled and self.shape is not None else None
+        self.register_load_state_dict_pre_hook(_enable_if_saved)  # type: ignore[no-untyped-call]
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the model's dtype
         self.nested = space.shape is None
 
@@ -38,9 +46,30 @@ class ObservationNormalizer(nn.Module):
         """Merge in a batch of raw observations."""
         if self.moments is not None:
             self.moments.update(observation)
-        for key, part in zip(self.keys or range(len(self.parts)), self.parts, strict=True):
-            assert isinstance(part, ObservationNormalizer)
-            part.update(observation[key])
+        for part, values in self._parts_with(observation):
+            part.update(values)
+
+    def enable_if_huge(self, observation: Tree) -> bool:
+        """Standardise from now on each Box in which any rank's batch holds a huge value. Return whether one does."""
+        could = self.moments is None and self.shape is not None
+        if could and any(gather([bool((observation.abs() >= MAX_RAW).any())])):
+            self.enable()
+            return True
+        enabled = [part.enable_if_huge(values) for part, values in self._parts_with(observation)]
+        return any(enabled)
+
+    def enable(self) -> None:
+        if self.moments is None and self.shape is not None:
+            self.moments = OffsetMoments(self.shape).to(self.anchor).eval()
+
+    def _parts_with(self, observation: Tree) -> list[tuple[Any, Tree]]:
+        keys = self.keys or range(len(self.parts))
+        return [(part, observation[key]) for key, part in zip(keys, self.parts, strict=True)]
+
+
+def _enable_if_saved(normalizer: ObservationNormalizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}moments.mean" in state:
+        normalizer.enable()
 
 
 class RewardNormalizer(nn.Module):
