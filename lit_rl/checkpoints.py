@@ -12,7 +12,7 @@ from lit_rl.networks.attention import Sizes
 from lit_rl_datamodules import EnvDataModule, InputError
 from lit_rl_datamodules.factory import different_tasks
 from lit_rl_datamodules.files import DATA_KEY, FORMAT, KEY, MODEL_KEY, RUN_KEY
-from lit_rl_datamodules.fingerprints import EVALUATION, TRAINING, changes, fingerprints
+from lit_rl_datamodules.fingerprints import EVALUATION, PYTHON, TRAINING, changes, fingerprints
 from lit_rl_datamodules.names import find_imported, load_plugins, name_of
 from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.plain import UNSAVED, supply_again, to_plain
@@ -159,7 +159,9 @@ def too_late(name: str) -> InputError:
 def task_changes(checkpoint: Mapping[str, Any], task: EnvDataModule) -> list[str]:
     """The arguments by which `task` is known to train or evaluate on something else than the checkpoint's run."""
     header = checkpoint[KEY]
-    old = header.get("fingerprints") or fingerprints(checkpoint[DATA_KEY])
+    old = header.get("fingerprints", {})
+    if old.get(PYTHON) != task.fingerprints[PYTHON]:
+        old = fingerprints(checkpoint[DATA_KEY])
     changed = changes(old, task.fingerprints, (*TRAINING, *EVALUATION))
     if "env" not in changed and different_tasks(header["task"], task.factory.identity):
         changed.insert(0, "env")

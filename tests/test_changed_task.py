@@ -32,6 +32,14 @@ def limit(steps, name="TimeLimit"):
     return {"wrappers": [{name: {"max_episode_steps": steps}}]}
 
 
+def rewards(function):
+    return {"wrappers": [{"TransformReward": {"func": function}}]}
+
+
+def scaled(factor):
+    return rewards(lambda reward: factor * reward)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [
@@ -40,6 +48,11 @@ def limit(steps, name="TimeLimit"):
         ({"env_kwargs": {"sign": np.ones(2)}}, {"env_kwargs": {"sign": np.ones(2)}}, []),
         ({"env_kwargs": {"sign": (1, 2)}}, {"env_kwargs": {"sign": [1.0, 2.0]}}, []),
         ({"env": partial(Pays, sign=1)}, {"env": partial(Pays, sign=-1)}, ["env"]),
+        ({"env": lambda: Pays(1)}, {"env": lambda: Pays(-1)}, ["env"]),
+        ({"env": lambda: Pays(1)}, {"env": lambda: Pays(1)}, []),
+        (rewards(lambda reward: reward), rewards(lambda reward: -reward), ["wrappers"]),
+        (scaled(1), scaled(-1), ["wrappers"]),
+        (scaled(2), scaled(2), []),
         ({}, {"env_kwargs": {}, "wrappers": [], "num_envs": 3, "eval_episodes": 7}, []),
         ({}, limit(5), ["wrappers"]),
         (limit(5), limit(6), ["wrappers"]),

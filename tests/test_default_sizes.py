@@ -2,6 +2,7 @@
 
 import pytest
 from lightning import Callback, Trainer
+from torch import distributed
 
 from helpers import TINY, Batches, fit, task, task_for
 from lit_rl import DQN, POMO, PPO, SAC
@@ -15,7 +16,9 @@ def ranks(monkeypatch):
         for name in ("world_size", "num_nodes"):
             monkeypatch.setattr(Trainer, name, property(lambda trainer: count))
 
-    return pretend
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield pretend
+    distributed.destroy_process_group()
 
 
 class OneCycle(Callback):

@@ -212,6 +212,14 @@ def test_what_a_subclass_sets_for_itself_is_used_or_refused():
         Declares()
 
 
+def test_a_compiled_loss_can_read_the_hyperparameters(traced):
+    class Reads(PPO):
+        def actor_loss(self, ratio, batch):
+            return self.hparams.gamma * super().actor_loss(ratio, batch)
+
+    assert fit(small(Reads, total_timesteps=32, compile=True)).compiled
+
+
 def test_lazy_annotations_work_on_the_command_line():
     flags = ["--model.heat=3", "--model.total_timesteps=16", "--model.n_steps=2", "--data.eval_episodes=0"]
     main(["fit", "--model=test_settings:Own", "--data.env=CartPole-v1", "--run_dir=run", *flags])

@@ -2,12 +2,15 @@
 
 import hashlib
 import re
+import sys
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +25,9 @@ TRAINING = ("env", "env_kwargs", "wrappers")
 EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps")
 """The others on which the meaning of a score depends."""
 
+PYTHON = "python"
+"""The entry with the version of Python, on which the fingerprint of a lambda depends."""
+
 _MAX_DEPTH = 8
 
 
@@ -32,7 +38,7 @@ def fingerprints(arguments: Mapping[str, Any]) -> dict[str, Any]:
     known = {name: value for name, value in found.items() if not (isinstance(value, str) and value == UNSAVED)}
     forms: dict[str, Any] = {"env": _environment, "eval_env": _environment, "wrappers": _wrappers}
     forms |= {"env_kwargs": _keywords, "eval_env_kwargs": _keywords}
-    return {name: forms.get(name, _value)(value) for name, value in known.items()}
+    return {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> list[str]:
@@ -56,8 +62,8 @@ def _environment(env: Any) -> dict[str, Any] | None:
     if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):  # EnvPool has its own kind
         layers = [[wrapper.name, _value(wrapper.kwargs)] for wrapper in env.spec.additional_wrappers]
         return {"spec": [env.spec.id, _keywords(env.spec.kwargs), env.spec.max_episode_steps, layers]}
-    if isinstance(env, FunctionType) and env.__name__.isidentifier():
-        return {"function": _name(env)}
+    if isinstance(env, FunctionType):
+        return {"function": _code(env)}
     # An id may leave out its version. `different_tasks` compares what it stands for.
     return {"name": re.sub(r"-v\d+$", "", _name(env))} if isinstance(env, str | type) else {"object": True}
 
@@ -70,7 +76,7 @@ def _wrappers(wrappers: Any) -> list[Any]:
 def _wrapper(wrapper: Any, kwargs: Mapping[str, Any]) -> list[Any]:
     if isinstance(wrapper, partial) and not wrapper.args:
         return _wrapper(wrapper.func, {**wrapper.keywords, **kwargs})
-    return [_name(wrapper), _value(kwargs)]
+    return [_code(wrapper), _value(kwargs)]
 
 
 def _keywords(kwargs: Mapping[str, Any] | None) -> Any:
@@ -83,8 +89,27 @@ def _name(code: Any) -> str:
     return re.split(r"[:.]", name)[-1].lower()
 
 
+def _code(code: Any) -> str:
+    """Its name, the numbers and text that a function closes over, and for a lambda also what it does."""
+    if not isinstance(code, FunctionType):
+        return _name(code)
+    parts: list[Any] = []
+    for cell in code.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            parts += [cell.cell_contents] if type(cell.cell_contents) in (bool, int, float, str) else []
+    if code.__name__ == "<lambda>":
+        body = code.__code__
+        constants = [constant for constant in body.co_consts if not isinstance(constant, CodeType)]
+        parts += [body.co_code, body.co_names, _value([constants, code.__defaults__], _MAX_DEPTH - 2)]
+    return f"{_name(code)} {_digest(repr(parts).encode())}" if parts else _name(code)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def _value(value: Any, depth: int = 0) -> Any:
-    """Numbers and text as they are, arrays as a digest, and code and other objects by name."""
+    """Numbers and text as they are, arrays as a digest, code as `_code` has it, and other objects by their class."""
     inner = partial(_value, depth=depth + 1)
     if isinstance(value, Enum):
         return value.name
@@ -99,7 +124,9 @@ def _value(value: Any, depth: int = 0) -> Any:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().double().numpy()
     if hasattr(value, "__array__") and not isinstance(value, type) and not (array := np.asarray(value)).dtype.hasobject:
-        return f"{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
+        return f"{array.shape} {_digest(array.tobytes())}"
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
     if is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in fields(value)}
     if isinstance(value, Mapping):
@@ -108,4 +135,4 @@ def _value(value: Any, depth: int = 0) -> Any:
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, set | frozenset):
         return sorted(map(inner, value), key=repr)
-    return [*map(inner, value)] if isinstance(value, list | tuple) else _name(value)
+    return [*map(inner, value)] if isinstance(value, list | tuple) else _code(value)
