@@ -36,7 +36,8 @@ def first_hour(problem):
         ({"Load (MW)": 0.08, "pv [W]": 20_000, "PriceEURperMWh": 100}, {}),
         ({"load_megawatts": 0.08, "pv_w": 20_000, "price (€/MWh)": 100}, {"price_scale": 0.001}),
         ({"Load (k W)": 80, "pv (kWh/h)": 20, "price incl. 19% VAT (EUR/kWh)": 0.1}, {"price_scale": 0.001}),
-        ({"load (kWh)": 20, "pv (Wh)": 5000, "price (ct/kWh)": 10}, {"price_scale": 0.01, "readings": "power"}),
+        ({"load (kWh)": 20, "pv (Wh)": 5000, "price (ct/kWh)": 10}, {"price_scale": 0.01}),
+        ({"load (kWh)": 80, "pv (kW)": 20}, {"readings": "power"}),
         ({"load of the factory w/o cars": 20, "pv (kW)": 20}, {"readings": "energy"}),
         ({"load": 0.02, "price": 100}, {"units": {"load": "MWh", "price": "EUR/MWh"}}),
         ({"price (EUR/kWh)": 1}, {"units": {"price": "EUR/MWh"}, "price_scale": 1e-4}),
@@ -73,6 +74,7 @@ def test_a_file_to_solve_is_converted_to_the_unit_of_training(trained, scale, so
         ({"price": 100}, {"price_scale": 0.1}, {"price (EUR/kWh)": 0.1}, "which unit the `price_scale`"),
         ({"load": 0.08}, {"load_scale": 1000}, {"load (kW)": 80}, "which unit the `load_scale`"),
         ({}, {}, {"price (ct/kWh)": 10}, "cents"),
+        ({}, {}, {"price_ct": 10}, "cents"),
     ],
 )
 def test_a_unit_that_cannot_be_related_to_trainings_is_refused(trained, settings, solved, message):

@@ -54,7 +54,7 @@ def read(given: Sequence[Column], form: Format, trained: Mapping[str, str] | Non
             if trained is not None:
                 units.check_solvable(name, header, trained, form)
             factor = 0.0 if form.scales[name] == 0 else units.factor(name, header, wanted[name], form)
-            days = _days(column, factor, form)
+            days = _days(column, factor, units.is_energy(name, header, wanted, form), form)
             _check_sign(column, np.concatenate([*days.values()]))
             if twice := days.keys() & found.setdefault(name, {}).keys():
                 raise InputError(f"an earlier file also has the {name} of {min(twice)}.")
@@ -91,10 +91,8 @@ def common_dates(series: Mapping[str, Days]) -> list[np.datetime64]:
     return dates
 
 
-def _days(column: Column, factor: float, form: Format) -> Days:
+def _days(column: Column, factor: float, is_energy: bool, form: Format) -> Days:
     path, name, header, rows = column
-    unit = units.unit_of(name, header) or units.unit_of(name, form.units.get(name, ""))
-    is_energy = name != "price" and (unit.is_energy if unit else form.readings == "energy")
     floor = form.price_floor if name == "price" and form.price_floor is not None else -np.inf
     rows, days, faults = rows.dropna(subset="value"), {}, []
     for date, minutes, readings in _by_date(rows):

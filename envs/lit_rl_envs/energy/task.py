@@ -50,7 +50,7 @@ class EnergyDispatch(TensorTask):
         price_floor: Lower prices are raised to this, after scaling.
         columns: The header of each of `time`, `load`, `pv` and `price` whose name does not tell.
         ignore_columns: Headers of columns to go without. Any other unknown column is refused.
-        readings: Whether values finer than hourly are power or energy, where no unit says so. By default power.
+        readings: Whether values finer than hourly are power or energy. By default a unit says so, or else power.
         stamps: Whether a time marks the start or the end of its reading.
         timezone: Where the site is, such as "Europe/Berlin". Times with a UTC offset are converted to it.
         day_first: Whether 01/02/2024 is in February. Needed only where a file does not show it.

@@ -22,6 +22,7 @@ FOREIGN = (
 
 _SYMBOLS = {"€": "eur", "£": "gbp", "$": "usd", "¥": "jpy"}
 _CENTS = r"¢|pence|(?<!per)(?<!re)cents?(?:per|[^a-z])|(?<![a-z])(?:cts?|c|p|rp|[oøö]re)(?=[ _]?(?:/|per|kwh))"
+_BARE_CENTS = r"¢|(?<![a-z])(?:cents?|cts?|pence)(?![a-z])"
 _PREFIXES = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
 _WATTS = re.compile(
     r"(?P<amount>[\d.]+ ?)?(?:(?P<long>kilo|mega|giga|)[ -]?watts?|(?P<short>[kmg]|(?<![a-z])[kmg][ _])w"
@@ -93,9 +94,26 @@ def factor(name: str, header: str, reference: str, form: Format) -> float:
     return (wanted.size if scale is None else scale) * (size / (wanted.size * wanted.share))
 
 
+def is_energy(name: str, header: str, references: Mapping[str, str], form: Format) -> bool:
+    """Whether a column's readings add up to an hour's value."""
+    if name == "price":
+        return False
+    unit = unit_of(name, header) or unit_of(name, form.units.get(name, ""))
+    wanted = {each: unit_of(each, text) for each, text in references.items() if each != "price"}
+    # Where no header lacks a unit, `readings` can only be meant to correct the one that it was chosen for.
+    corrected = wanted[name] if form.readings and all(wanted.values()) else None
+    if unit is None or (corrected and corrected.is_energy == unit.is_energy):
+        return form.readings == "energy"
+    return unit.is_energy
+
+
 def check_solvable(name: str, header: str, trained: Mapping[str, str], form: Format) -> None:
     """Refuse a column to solve that can be read in two ways, because the training files show no unit to go by."""
     scale, unit = form.scales[name], unit_of(name, header)
+    if name == "price" and unit is None and name not in form.units and (scale is None or name in trained):
+        is_cents, was_cents = (re.search(_BARE_CENTS, text.lower()) for text in (header, trained.get(name, "")))
+        if is_cents and not was_cents:
+            raise InputError(f"{header!r} is in cents, unlike in training. Give it its whole unit, such as ct/kWh.")
     if unit is None or name in form.units or unit_of(name, trained.get(name, "")):
         return
     if scale is None and unit.share != 1:
