@@ -24,6 +24,8 @@ class ReplayExplorer:
 
     def __init__(self, model: OffPolicy[Any], collector: Collector, replay: Replay) -> None:
         self._model, self._collector, self._replay = model, collector, replay
+        if not model.env_steps:
+            model.networks.standardise_huge(collector.inputs[0])
         self._acting = model.acting(collector)
         self._head, rows = model.policy.head, collector.envs.num_envs
         self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
