@@ -171,9 +171,11 @@ class Configurable(LightningModule):
         if setting and name not in self.arguments:
             raise InputError(f"`{name}` follows from other arguments of {cls}, and cannot be assigned. Give it those.")
         if not (setting and setting.is_argument):
+            of_subclass = not type(self).__module__.startswith("lit_rl.") and name in vars(self)
             raise InputError(
                 f"`{name}` cannot be assigned once the model exists. Pass it to the constructor, as in "
                 f"`{cls}({name}=...)`, or for trained weights to `lit_rl.load` or `{cls}.init_from`."
+                + (" A subclass can allow it with `self.setting` or `self.add_schedule`." if of_subclass else "")
             )
         checked = setting.check(value)
         if self.is_fitting and not setting.during_fit:

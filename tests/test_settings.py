@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
@@ -42,7 +43,6 @@ OTHER = {
     **{"encoder": Encoder, "optimizer": "SGD", "optimizer_kwargs": {"eps": 1.0}, "compile": False},
     **{"chunk_size": 3, "num_threads": 2},
 }
-SAME_WEIGHTS = ("chunk_size", "num_threads")
 
 
 def other_value(cls, name):
@@ -99,6 +99,17 @@ def test_on_loading_every_argument_is_refused_or_recorded(algorithm):
     shaping = {"net_arch", "activation_fn", "attention", "layer_norm", "n_critics", "dueling", "encoder"}
     assert refused >= (shaping | {"log_std_init", "ortho_init", "squash_output"}) & keywords(algorithm)
     assert not refused & {"learning_rate", "gamma", "batch_size"}
+
+
+@pytest.mark.parametrize("cls", [PPO, TD3])
+def test_on_continuing_every_argument_is_refused_or_changes_the_result(cls):
+    _, path = saved(brief(cls), data := task_for(TD3))
+    unchanged, without_effect = weights(fit(brief(cls, total_timesteps=64), data, path)), set()
+    for name in sorted(keywords(cls) - {"total_timesteps", "critic"}):
+        with suppress(InputError):
+            model = fit(brief(cls, total_timesteps=64, **{name: other_value(cls, name)}), data, path)
+            without_effect |= {name} if torch.equal(weights(model), unchanged) else set()
+    assert without_effect <= {"compile", "num_threads", "learning_starts"}  # the warm-up is over
 
 
 @pytest.mark.parametrize("cls", [PPO, DQN, SAC])
