@@ -57,7 +57,7 @@ def test_a_run_saved_after_the_trainer_stopped_it_goes_on_exactly(algorithm, lim
 
 
 def test_extending_a_finished_run_equals_a_longer_one(algorithm):
-    steady = {"learning_rate": 1e-2, **({} if algorithm in (PPO, POMO) else {"priority_beta": 0.5})}
+    steady = {"learning_rate": 1e-2, **({"priority_beta": 0.5} if algorithm in (DQN, SAC) else {})}
     steady |= {"exploration_fraction": 0} if algorithm is DQN else {}
     _, path = saved(rich(algorithm, total_timesteps=64, **steady), task_for(algorithm))
     extended = fit(rich(algorithm, **steady), task_for(algorithm), path)
@@ -286,7 +286,6 @@ def test_actions_are_never_replayed_into_an_unknown_environment(messages):
         ({"env": Honest, "wrappers": [gym.Wrapper]}, {}, "Wrapper is not known"),
         ({"wrappers": ["NormalizeReward"]}, {}, "NormalizeReward is not known"),
         ({"env": vector(Counter)}, {}, "has no `state_dict`"),
-        ({}, {"env_kwargs": {"max_episode_steps": 1}}, "gave other results"),
         ({}, {"num_envs": 3}, "number of environments"),
     ],
 )

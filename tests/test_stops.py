@@ -275,6 +275,17 @@ def test_an_environment_that_swallows_the_stop_is_saved_from_another_thread(impa
     assert same(fit(rich(DQN), trapped(), LAST, **keeping()), whole_run(rich(DQN), trapped()))
 
 
+def test_a_save_that_fails_is_told_and_hides_no_error():
+    def fill_disk(*args):
+        raise OSError("The disk is full")
+
+    for action, raised in ((partial(signal.raise_signal, signal.SIGTERM), SystemExit), (fail, ValueError)):
+        breaks = In("on_train_batch_start", 32, action)
+        breaks.on_save_checkpoint = fill_disk
+        with pytest.raises(raised, match="could not be saved: The disk is full"):
+            fit(rich(PPO), **keeping(breaks))
+
+
 def test_a_signal_ends_a_compiler_that_the_run_has_started(impatient):
     def compile_slowly():
         time.sleep(1.1)  # a process's age is known only to the second

@@ -106,10 +106,13 @@ class Rescue:
         try:
             self._go_back_and_write(exception, is_error)
         except Exception as error:  # it must not hide the exception
-            if is_error:
-                exception.add_note(f"The run's last cycle could not be saved: {error}")
-            else:
-                print(f"\nStopping on a signal. The run could not be saved: {error}", file=sys.stderr)
+            message = f"The run's last cycle could not be saved: {error}"
+            if isinstance(exception, Stop):
+                exception.fail(message)
+            elif is_error:
+                exception.add_note(message)
+            else:  # Lightning does not show a KeyboardInterrupt
+                print(message, file=sys.stderr)
 
     def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
         model, in_environments = self._model, is_error and _comes_from_environments(exception)
@@ -176,11 +179,12 @@ def quit_process(trainer: Any, exception: BaseException) -> None:
         if not isinstance(callback, Checkpoint):
             with suppress(Exception):
                 callback.on_exception(trainer, trainer.lightning_module, exception)
-    if not isinstance(exception, Stop):
+    code = exception.code if isinstance(exception, Stop) else None
+    if not isinstance(code, int):
         traceback.print_exception(exception)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    os._exit(exception.args[0] if isinstance(exception, Stop) else 1)
+    os._exit(code if isinstance(code, int) else 1)
 
 
 @contextmanager

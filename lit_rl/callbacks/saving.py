@@ -133,7 +133,7 @@ class Saving:
             self._model.task.teardown("exception")
         finally:
             timer.cancel()
-        if self._rescue and not self._leaving and stop.code == 128 + signal.SIGTERM:
+        if self._rescue and not self._leaving and stop.number == signal.SIGTERM:
             self._rescue.end_helpers()
 
     def _quit(self, exception: BaseException) -> None:

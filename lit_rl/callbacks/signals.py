@@ -49,9 +49,14 @@ class Stop(SystemExit):
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+        self.number = number
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return SystemExit, (self.args[0],)
+    def fail(self, message: str) -> None:
+        """End the process as an error does, so that nobody takes the stop for a clean one."""
+        self.code, self.args = message, (message,)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return SystemExit, self.args
 
 
 class Signals:
@@ -199,13 +204,6 @@ def heed_interrupts(handler: Any) -> None:
         signal.signal(signal.SIGINT, handler or signal.SIG_DFL)
 
 
-def is_interrupt(exception: BaseException) -> bool:
-    """Whether it stands for Ctrl-C."""
-    return isinstance(exception, KeyboardInterrupt) or (
-        isinstance(exception, Stop) and exception.code == 128 + signal.SIGINT
-    )
-
-
-def may_end_process(exception: BaseException) -> bool:
-    """Ctrl-C at a prompt or in a notebook is meant for the run alone."""
-    return not (is_interrupt(exception) and hasattr(sys, "ps1"))
+def may_end_process(reason: BaseException) -> bool:
+    """At a prompt or in a notebook, only SIGTERM is meant for more than the run."""
+    return not hasattr(sys, "ps1") or (isinstance(reason, Stop) and reason.number == signal.SIGTERM)
