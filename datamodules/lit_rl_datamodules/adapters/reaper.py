@@ -27,14 +27,14 @@ def families(pids: Iterable[int]) -> list[psutil.Process]:
 def end(processes: Sequence[psutil.Process], seconds: float) -> None:
     """Wait for all of them together, and kill those that are left."""
     deadline = time.monotonic() + seconds
-    while any(map(_lives, processes)) and time.monotonic() < deadline:
+    while any(map(lives, processes)) and time.monotonic() < deadline:
         time.sleep(0.005)
-    for process in filter(_lives, processes):
+    for process in filter(lives, processes):
         with suppress(psutil.Error):
             process.kill()
 
 
-def _lives(process: psutil.Process) -> bool:
+def lives(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -45,9 +45,9 @@ def _watch(run: int, pids: Sequence[int]) -> None:
     workers = families(pids)
     with suppress(psutil.Error):
         process = psutil.Process(run)
-        while _lives(process):
+        while lives(process):
             time.sleep(0.2)
-    end(families(worker.pid for worker in workers if _lives(worker)), HUNG_SECONDS)
+    end(families(worker.pid for worker in workers if lives(worker)), HUNG_SECONDS)
 
 
 if __name__ == "__main__":
