@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv
 from lightning import Callback
 
 from helpers import Memory, SaveEach, always, collector, fit, same, saved, small, task, trainer
 from lit_rl import DQN, EnvDataModule, InputError
 from lit_rl_datamodules import EvaluationDataset
+from lit_rl_envs.control.cartpole import CartPole
 from toys import Counter, Honest
 
 if TYPE_CHECKING:
@@ -23,13 +25,13 @@ if TYPE_CHECKING:
 class Scenarios(Counter):
     """Serves its scenarios in turn, whatever the seed. Each pays its number."""
 
-    def __init__(self, count=10, shown=False):
+    def __init__(self, count=10, shown=False, seeds=False):
         super().__init__()
-        self.count, self.shown, self.served = count, shown, -1
+        self.count, self.shown, self.seeds, self.served = count, shown, seeds, -1
 
     def reset(self, *, seed=None, options=None):
         self.served += 1
-        if self.shown:
+        if self.seeds:
             super().reset(seed=seed)
         return np.float32([self.served % self.count * self.shown]), {}
 
@@ -43,11 +45,14 @@ class Scenarios(Counter):
         ({}, 4.5),
         ({"num_workers": 2}, 4.5),
         ({"env_kwargs": {"count": 25}}, 4.5),
-        ({"env_kwargs": {"count": 7, "shown": True}}, 2.4),
+        ({"env_kwargs": {"count": 25, "seeds": True}}, 4.5),
+        ({"env_kwargs": {"count": 7, "shown": True, "seeds": True}}, 2.4),
     ],
 )
 def test_every_validation_plays_the_same_stored_scenarios(options, mean):
-    fit(small(total_timesteps=96), task(Scenarios, eval_episodes=10, eval_every=32, **options), logger=(log := Memory()))
+    fit(
+        small(total_timesteps=96), task(Scenarios, eval_episodes=10, eval_every=32, **options), logger=(log := Memory())
+    )
     assert log.series("val/return") == pytest.approx({32: mean, 64: mean, 96: mean})
 
 
@@ -113,7 +118,8 @@ class Draws(Counter):
 
     def __init__(self):
         super().__init__()
-        self.made = [random.random(), np.random.rand(), torch.rand(()).item()]
+        self.made = [random.random(), np.random.rand(), torch.rand(()).item(), self.np_random.random()]
+        self.made.append(spaces.Box(0, 1, (1,)).sample().item())
 
     def reset(self, *, seed=None, options=None):
         self.own = [self.np_random.random(), self.observation_space.sample().item()]
@@ -144,6 +150,12 @@ def test_the_seed_reaches_the_processes_of_a_users_vector():
     assert len(set(first["shared"])) == 12
 
 
+class Wide(CartPole):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 1, (10**6,))
+
+
 class Heavy(Counter):
     def __init__(self):
         super().__init__()
@@ -154,7 +166,7 @@ class Heavy(Counter):
     ("options", "text"),
     [
         ({"env": Heavy, "num_envs": 1e6}, "1,000,000 copies of Heavy would need.*`num_envs`"),
-        ({"env": "lit_rl/TSP-v0", "env_kwargs": {"cities": 1e5}, "num_envs": 1e6}, "would need.*`num_envs`"),
+        ({"env": Wide, "num_envs": 1e6}, "would need.*`num_envs`"),
         ({"eval_episodes": 1e8}, "`eval_episodes` must be between"),
         ({"wrappers": {"TimeLimit": {"max_episode_steps": 3}}}, "`wrappers` must be a list"),
         ({"wrappers": [{"TimeLimit": 3}]}, "takes a dict of keywords"),

@@ -158,6 +158,15 @@ def test_a_reset_may_overwrite_the_last_observation(form):
     assert collect(FORMS[form](Counter)).final_observation.tolist() == [[3], [3]]
 
 
+def test_a_truncated_episode_keeps_its_last_mask_through_a_reset():
+    def make():
+        env = Counter(truncates=True)
+        env.action_masks = lambda: [True, env.state[0] != 3]
+        return env
+
+    assert collect(FORMS["SameStep"](make)).final_mask.tolist() == [[True, False]] * 2
+
+
 def test_a_ready_vector_is_left_as_it_was():
     with closing(forked(Counter)) as env:
         collect(collector(env))
@@ -211,7 +220,7 @@ def test_a_tensor_task_is_checked_too(fault, text):
 def test_a_tensor_task_is_checked_when_compiled_and_as_an_environment(traced):
     with pytest.raises(InputError, match="at step 2 of its episode: observation holds"):
         fit(small(compile=True), task(Steps("fraction")))
-    with pytest.raises(InputError, match="at step 2 of its episode: observation holds 2.5"):
+    with pytest.raises(InputError, match=r"at step 2 of its episode: observation holds 2\.5"):
         collect(collector(lambda: gym.Wrapper(TaskEnv(Steps("fraction")))))
 
 

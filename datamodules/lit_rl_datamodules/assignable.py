@@ -19,14 +19,14 @@ class AssignableDataModule(LightningDataModule):
     """The arguments as a checkpoint holds them."""
     _given: dict[str, Any]
 
-    def configure(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
         """Check the arguments, and return every attribute that follows from them."""
         raise NotImplementedError
 
     def take_arguments(self, given: Mapping[str, Any]) -> None:
         """Use these arguments. If one is refused, all stays as it was."""
         own = {name: value.copy() if type(value) in (dict, list) else value for name, value in given.items()}
-        vars(self).update(own | self.configure(own), _given=own, arguments=to_plain(own, self.code_arguments))
+        vars(self).update(own | self._configure(own), _given=own, arguments=to_plain(own, self.code_arguments))
         self.save_hyperparameters(self.arguments)
 
     def take_changes(self) -> None:

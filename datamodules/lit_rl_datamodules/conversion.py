@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_PLAIN_NUMBERS, _PLAIN_FLAGS = (int, float, np.floating, np.integer), (bool, np.bool_)
+
 
 class BadValue(ValueError):
     """A value that cannot be used as it is. The collector adds the environment's name and the step."""
@@ -28,6 +30,8 @@ class BadValue(ValueError):
 
 def as_array(value: Any, field: str) -> NDArray[Any]:
     """Real numbers in any form, as an array on the host."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     if hasattr(value, "is_floating_point"):  # a tensor, whose floats may be of a type that NumPy lacks
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
@@ -42,7 +46,7 @@ def as_array(value: Any, field: str) -> NDArray[Any]:
 
 def storable(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], field: str) -> NDArray[Any]:
     """`value` as an array that storing would neither broadcast, truncate nor wrap around. Floats may be rounded."""
-    array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else as_array(value, field)
+    array = as_array(value, field)
     if array.shape != shape:
         if array.size != 1 or math.prod(shape) != 1:
             raise BadValue(f"{field} has shape {array.shape}, not {shape}")
@@ -60,13 +64,13 @@ def storable(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], field: st
 
 
 def as_reward(value: Any) -> float:
-    if isinstance(value, float | int | np.floating | np.integer):
+    if isinstance(value, _PLAIN_NUMBERS):
         return float(value)
     return float(storable(value, (), np.dtype(np.float64), "reward"))
 
 
 def as_flag(value: Any, field: str) -> bool:
-    return bool(value if isinstance(value, bool | np.bool_) else storable(value, (), np.dtype(bool), field))
+    return bool(value if isinstance(value, _PLAIN_FLAGS) else storable(value, (), np.dtype(bool), field))
 
 
 def as_info(info: Any) -> Mapping[Any, Any]:
@@ -79,6 +83,9 @@ def numeric(info: Mapping[Any, Any]) -> dict[str, float]:
     """The single numbers and flags in an `info`, whatever their form."""
     found = {}
     for key, value in info.items():
+        if isinstance(value, float):
+            found[str(key)] = float(value)
+            continue
         if isinstance(value, list | tuple) and len(value) == 1:
             value = value[0]
         if isinstance(value, Real | Decimal) or (hasattr(value, "shape") and set(value.shape or ()) <= {1}):

@@ -138,7 +138,7 @@ class EnvDataModule(AssignableDataModule):
         self._task_notes: dict[str, Any] = {}
         self.take_arguments(arguments)
 
-    def configure(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
         if self.train_envs or self.eval_envs:
             raise InputError(
                 "The task's arguments cannot change during a run. Assign them before it, or use `set_attr` to change "

@@ -57,7 +57,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     _opening: list[Tensor] | None = field(default=None, init=False)
     """The first observation of the first evaluation."""
     _moves_on: bool = field(default=False, init=False)
-    """Whether the environments ignore their seed, and yet their episodes differ."""
+    """Whether episodes have differed though their seeds showed no effect."""
     _announced: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
@@ -65,26 +65,35 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
 
     def __iter__(self) -> Iterator[list[Episode]]:
         width, played = self.collector.envs.num_envs, dict[int, Episode]()
+        varied_starts = not self.in_order
         own = range(self.episodes)[self.rank :: self.world_size]
         with isolate_rng():
             for first in range(0, self.episodes, width):
                 wave = range(first, min(first + width, self.episodes))
                 if rows := [index - first for index in wave if self.in_order or index in own]:
-                    (self._reset if played else self._rewind)(self.seed + first, rows)
+                    if played:
+                        varied_starts |= not self._is_first(self._reset(self.seed + first, rows))
+                    else:
+                        self._rewind(self.seed + first, rows)
                     episodes = self.collector.play(self.exploit(*self.collector.inputs), rows, self.max_steps)
                     played.update(zip((first + row for row in rows), episodes, strict=True))
-        self._moves_on = self.collector.envs.ignores_seed and len({each[:2] for each in played.values()}) > 1
-        if not self._announced and (cut := sum(played[index].capped for index in own)):
+        seeds_work = varied_starts and not self.collector.envs.ignores_seed
+        self._moves_on = not seeds_work and len({each[:2] for each in played.values()}) > 1
+        episodes = [played[index] for index in own]
+        self._announce(sum(episode.capped for episode in episodes), len(episodes))
+        if self.finished:
+            self.finished()
+        yield episodes
+
+    def _announce(self, cut: int, total: int) -> None:
+        if cut and not self._announced:
             self._announced = True
             warnings.warn(
-                f"{cut} of {len(own)} evaluation episodes of {self.collector.envs.name} were cut off after "
+                f"{cut} of {total} evaluation episodes of {self.collector.envs.name} were cut off after "
                 f"{self.max_steps:,} steps, and count with their return so far. To play them to their end, raise "
                 "`eval_max_steps` (--data.eval_max_steps).",
                 stacklevel=1,
             )
-        if self.finished:
-            self.finished()
-        yield [played[index] for index in own]
 
     def _reset(self, seed: int, rows: list[int]) -> list[Tensor]:
         seed_globals(seed)

@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rl_datamodules.adapters.base import Envs
-from lit_rl_datamodules.adapters.layers import observation_normalizer, seed_host
+from lit_rl_datamodules.adapters.layers import observation_normalizer, seeded_construction
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.adapters.restoring import is_harmless
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
@@ -71,16 +71,17 @@ class EnvFactory:
     def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None, seed: int = 0) -> Envs:
         """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number.
 
-        A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given. While the copy
-        for a row is made, the global generators have the seed `seed + row`.
+        A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given. The seed
+        `seed + row` decides what each constructor draws.
         """
         if num_workers and self.ready:
             raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
         if num_workers:
-            return WorkerEnvs(self.name, partial(self._open_in_worker, seed), num_envs, min(num_workers, num_envs))
+            return WorkerEnvs(
+                self.name, partial(self._open_in_worker, seed, num_envs), num_envs, min(num_workers, num_envs)
+            )
         with isolate_rng(include_cuda=False):
-            seed_host(seed)
-            return self._batch(self.make(num_envs), num_envs, tensor_rows, seed)
+            return self._batch(self.make(num_envs, seed), num_envs, tensor_rows, seed)
 
     def open_if_harmless(self, num_envs: int, num_workers: int, tensor_rows: int, seed: int) -> Envs:
         """As `open`, but with a single copy unless the environment is known to be harmless."""
@@ -91,8 +92,7 @@ class EnvFactory:
             envs.close()
             return self.open(num_envs, num_workers, seed=seed)
         with isolate_rng(include_cuda=False):
-            seed_host(seed)
-            first = self.make(1)
+            first = self.make(1, seed)
             copies = num_envs if not isinstance(first, VectorEnv) and is_harmless(first) else 1
             return self._batch(first, copies, tensor_rows, seed)
 
@@ -104,8 +104,8 @@ class EnvFactory:
         self._check_fits(envs.num_envs, 16 * sum(math.prod(leaf.shape) for leaf in envs.leaves))
         return envs
 
-    def adapt(self, first: Any, num_envs: int, seed: int = 0) -> Envs:
-        """What `make` returned as a batch, with more copies if it is a single environment."""
+    def adapt(self, first: Any, num_envs: int, seed: int = 0, total: int = 0) -> Envs:
+        """What `make` returned as a batch, with more copies if it is a single one. Workers make `total` in all."""
         with ExitStack() as on_error:
             if not self.ready:
                 on_error.callback(first.close)
@@ -117,20 +117,20 @@ class EnvFactory:
                 on_error.callback(vector.close)
                 self._check_normalizers([observation_normalizer(first), *vector.member_normalizers])
             else:
-                envs = self._local([first, *self._copies(1 if self.ready else num_envs, seed, on_error)])
+                copies = [] if self.ready else self._copies(num_envs, seed, total or num_envs, on_error)
+                envs = self._local([first, *copies])
             on_error.pop_all()
         return envs
 
-    def _copies(self, num_envs: int, seed: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
+    def _copies(self, num_envs: int, seed: int, total: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
         """Those after the first."""
         memory = psutil.Process().memory_info
         before = memory().rss
         for row in range(1, num_envs):
-            seed_host(seed + row)
-            on_error.callback((env := self.make(1)).close)
+            on_error.callback((env := self.make(1, seed + row)).close)
             yield env
             if (row.bit_count() == 1 or row % 1024 == 0) and (taken := memory().rss - before) > _MEASURABLE_BYTES:
-                self._check_fits(num_envs, taken / row)
+                self._check_fits(total, taken / row)
 
     def _check_fits(self, num_envs: int, each: float) -> None:
         name = "eval_num_envs" if self._evaluates else "num_envs"
@@ -149,18 +149,23 @@ class EnvFactory:
         self._check_normalizers(map(observation_normalizer, envs))
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
-    def _open_in_worker(self, seed: int, rows: range) -> LocalEnvs:
-        seed_host(seed + rows.start)
-        first = self.make(len(rows))
+    def _open_in_worker(self, seed: int, total: int, rows: range) -> LocalEnvs:
+        first = self.make(len(rows), seed + rows.start)
         if isinstance(first, VectorEnv) and (type(first) is not SyncVectorEnv or first.num_envs != len(rows)):
             first.close()
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
-        return cast(LocalEnvs, self.adapt(first, len(rows), seed + rows.start))
+        return cast(LocalEnvs, self.adapt(first, len(rows), seed + rows.start, total))
 
-    def make(self, num_envs: int, **overrides: Any) -> Any:
-        """One wrapped environment, or a vector of `num_envs` if the source makes only vectors."""
+    def make(self, num_envs: int, seed: int, /, **overrides: Any) -> Any:
+        """One wrapped environment, or a vector of `num_envs` if the source makes only vectors.
+
+        `seed` decides what the constructors draw. The global generators are left as they are after that.
+        """
+        with seeded_construction(seed):
+            return self._construct(num_envs, self._kwargs | overrides)
+
+    def _construct(self, num_envs: int, keywords: dict[str, Any]) -> Any:
         source: Any = self._source
-        keywords = self._kwargs | overrides
         try:
             if self.ready:
                 env = source

@@ -37,6 +37,9 @@ class MaskFormat:
 
     def write(self, mask: Any, out: Any) -> None:
         """Fill the flags `out`, of shape [..., width], from an environment's or a user's mask."""
+        if type(mask) is np.ndarray is type(out) and mask.shape == out.shape and mask.dtype.kind in "biu":
+            out[...] = mask  # the commonest case, which runs for every single step
+            return
         batch = tuple(out.shape[:-1])
         if self._in_parts and isinstance(mask, tuple):
             rows = [_rows(part, out) for part in _flattened(mask)]

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules.adapters.base import on_host
-from lit_rl_datamodules.adapters.layers import seed_host
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.factory import EnvFactory
@@ -26,12 +25,11 @@ DEFAULT_FPS = 30
 class Camera:
     """One more of a factory's environments, as `envs`, whose first row `frame` draws. Use it inside `drawing`.
 
-    It is made with the global generators at `seed`, as the first copy for evaluation is.
+    `seed` decides what its constructor draws, as for the first copy that evaluation makes.
     """
 
     def __init__(self, factory: EnvFactory, seed: int = 0) -> None:
-        seed_host(seed)
-        made = _make_drawing(factory)
+        made = _make_drawing(factory, seed)
         self.name, self.envs = factory.name, factory.adapt(made, 1)
         self._env: Any = self.envs.envs[0] if isinstance(self.envs, LocalEnvs) else made
         self.fps = float(self._env.metadata.get("render_fps") or DEFAULT_FPS)
@@ -64,13 +62,13 @@ class Camera:
         return frame[..., :3]
 
 
-def _make_drawing(factory: EnvFactory) -> Any:
+def _make_drawing(factory: EnvFactory, seed: int) -> Any:
     try:
-        return factory.make(1, render_mode=MODE)
+        return factory.make(1, seed, render_mode=MODE)
     except (InputError, TypeError) as error:
         if not isinstance(error.__cause__ or error, TypeError):  # the constructor does take the keyword
             raise
-    return factory.make(1)
+    return factory.make(1, seed)
 
 
 def has_display() -> bool:

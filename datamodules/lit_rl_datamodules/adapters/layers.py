@@ -4,15 +4,17 @@ This also runs in the processes of a user's `AsyncVectorEnv`, which must not hav
 """
 
 import copy
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces, wrappers
+from gymnasium.utils import seeding
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
 
@@ -130,6 +132,23 @@ def _space_owners(env: AnyEnv) -> list[tuple[Any, str]]:
                 found.append((layer, name))
             within = space
     return found
+
+
+@contextmanager
+def seeded_construction(seed: int) -> Iterator[None]:
+    """Let `seed` decide what a constructor draws, also from `np_random` and from spaces, which no reset has seeded."""
+    usual, seeds, process = seeding.np_random, random.Random(f"constructor {seed}"), os.getpid()
+
+    def stand_in(seed: int | None = None) -> tuple[np.random.Generator, int]:
+        # Processes that the constructor forks would all repeat the same seeds.
+        return usual(seeds.getrandbits(63) if seed is None and os.getpid() == process else seed)
+
+    seed_host(seed)
+    seeding.np_random = stand_in
+    try:
+        yield
+    finally:
+        seeding.np_random = usual
 
 
 def seed_host(seed: int) -> None:

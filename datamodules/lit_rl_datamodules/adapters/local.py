@@ -1,7 +1,7 @@
 """Ordinary Gymnasium environments, stepped in turn in this process."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -23,8 +23,26 @@ from lit_rl_datamodules.adapters.restoring import (
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
 from lit_rl_datamodules.masks import MASK_KEY
+from lit_rl_datamodules.spaces import Leaf
 
 _NUMBER_TYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
+
+
+class _Slot(NamedTuple):
+    """Where a leaf of the observations goes, and what can go there without a closer look."""
+
+    leaf: Leaf
+    field: str
+    store: Array
+    shape: tuple[int, ...] | None
+    fits: frozenset[Any]
+    """The `dtype` of such an array, or the type of such a single number."""
+
+    @staticmethod
+    def of(leaf: Leaf, store: NDArray[Any]) -> _Slot:
+        dtypes = [dtype for dtype in _NUMBER_TYPES if store.dtype.kind == "f" or np.can_cast(dtype, store.dtype)]
+        scalars = [*(dtype.type for dtype in dtypes), *([int] if store.dtype == np.int64 else [])]
+        return _Slot(leaf, leaf.name, store, leaf.shape, frozenset([*dtypes, *(() if leaf.shape else scalars)]))
 
 
 class LocalEnvs(Envs):
@@ -48,9 +66,9 @@ class LocalEnvs(Envs):
         self.harmless = all(map(is_harmless, envs))
         self._taps = {row: tap for row, env in enumerate(envs) if (tap := reward_tap(env))}
         self._arrays: list[Array] = []
-        self._fields = [leaf.name for leaf in self.leaves]
-        self._direct: tuple[Array, tuple[int, ...] | None, frozenset[np.dtype[Any]]] = None, None, frozenset()
-        """Where an observation is one array and there is no mask: its store, its shape and the types that fit."""
+        self._slots: list[_Slot] = []
+        self._direct = _Slot(self.leaves[0], "", None, None, frozenset())
+        """The only slot, where an observation is one array and there is no mask. Otherwise nothing fits it."""
         self._running: list[int] = []
         self._restarts = True
         self._journal: Journal | None = None
@@ -93,15 +111,14 @@ class LocalEnvs(Envs):
             new.copy_(old)
         self.seen, self.mask_source = seen, mask_source
         self._arrays = [tensor.numpy() for tensor in seen]
+        self._slots = [_Slot.of(leaf, array) for leaf, array in zip(self.leaves, self._arrays, strict=False)]
         if len(seen) == 1 and not self.leaves[0].path:
-            store = self._arrays[0]
-            fits = (kind for kind in _NUMBER_TYPES if store.dtype.kind == "f" or np.can_cast(kind, store.dtype))
-            self._direct = store, store.shape[1:], frozenset(fits)
+            self._direct = self._slots[0]
 
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
         rewards, endings, envs, ndarray = np.zeros(self.num_envs), [], self.envs, np.ndarray
-        store, shape, fits = self._direct
+        _, _, store, shape, fits = self._direct
         if journal := self._journal:
             journal.note_step(batch)
         try:
@@ -121,7 +138,7 @@ class LocalEnvs(Envs):
                 if type(observation) is ndarray:
                     plain = observation.shape == shape and observation.dtype in fits
                 else:
-                    plain = shape == () and type(observation) is int and 0 <= observation < 256
+                    plain = type(observation) in fits
                 if plain and type(info) is dict and MASK_KEY not in info:
                     store[row] = observation
                 else:
@@ -164,9 +181,13 @@ class LocalEnvs(Envs):
             tap.take()
 
     def _write(self, row: int, observation: Any, info: Mapping[str, Any], last: bool = False) -> None:
-        info = as_info(info)
-        for leaf, field, array in zip(self.leaves, self._fields, self._arrays, strict=False):
-            array[row] = storable(part_of(observation, leaf), leaf.shape, array.dtype, field)
+        if type(info) is not dict:
+            as_info(info)
+        for leaf, field, store, shape, fits in self._slots:
+            value = part_of(observation, leaf) if leaf.path else observation
+            if not (value.shape == shape and value.dtype in fits if type(value) is np.ndarray else type(value) in fits):
+                value = storable(value, leaf.shape, store.dtype, field)
+            store[row] = value
         if self.mask_source == "observation":
             self.masks.write(observation[MASK_KEY], self._arrays[-1][row])
         elif self.mask_source == "method":

@@ -6,6 +6,7 @@ while a run lasts, a `Member` stands between them. It may be in another process,
 
 import copy
 import gc
+import pickle
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -15,7 +16,6 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from lit_rl_datamodules.adapters.layers import (
     copy_spaces,
@@ -76,6 +76,8 @@ class Member:
         if any(flags):  # the reset that follows may overwrite these
             observation = copy.deepcopy(observation)
             info = {key: copy.deepcopy(value) if hasattr(value, "dtype") else value for key, value in info.items()}
+        if flags[1] and self._env.has_wrapper_attr("action_masks"):  # after a reset it would be too late to ask
+            info.setdefault("action_mask", copy.deepcopy(self._env.get_wrapper_attr("action_masks")()))
         return observation, reward, *flags, info
 
     def facts(self) -> tuple[Any, ...]:
@@ -115,11 +117,7 @@ class Members:
             for member in env.envs:
                 Member(member, own_process=False)
         else:
-            with ExitStack() as by_value:
-                for name in {__name__, time_limit.__module__, storable.__module__}:
-                    cloudpickle.register_pickle_by_value(sys.modules[name])
-                    by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-                env.set_attr(ATTRIBUTE, CloudpickleWrapper(_join))
+            env.set_attr(ATTRIBUTE, _Parcel())
             env.call(ATTRIBUTE)
         self.facts = [Facts(*facts) for facts in env.call(ATTRIBUTE, "facts")]
 
@@ -139,8 +137,21 @@ class Members:
                 self._env.call(ATTRIBUTE, "leave")
 
 
-def _join() -> None:
-    """In a member's process. `AsyncVectorEnv` passes no environment to what it calls, so find the one just marked."""
-    for each in gc.get_objects():
-        if gym.Env in type(each).__mro__ and isinstance(vars(each).get(ATTRIBUTE), CloudpickleWrapper):
-            Member(each, own_process=True)
+class _Scout:
+    """Makes a `Member` in another process. `AsyncVectorEnv` can set and call an attribute, but passes it no `self`."""
+
+    def __call__(self) -> None:
+        holders = gc.get_referrers(self)
+        holders += [owner for each in holders if type(each) is dict for owner in gc.get_referrers(each)]
+        Member(next(each for each in holders if isinstance(each, gym.Env)), own_process=True)
+
+
+class _Parcel:
+    """Arrives as a `_Scout` with all the code that it needs, so that it imports nothing of ours."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with ExitStack() as by_value:
+            for name in (__name__, time_limit.__module__, storable.__module__):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            return pickle.loads, (cloudpickle.dumps(_Scout()),)

@@ -70,7 +70,7 @@ class TensorEnvs(Envs):
         self.states = self.task.reset(self.instance)
         self._ages = np.zeros(self.num_envs, np.int64)
         self._allocate(self.device)
-        self._take(self.instance, self.states)
+        self._begin(self.instance, self.states)
 
     def draw(self, count: int) -> Batch:
         """New training instances."""
@@ -177,17 +177,21 @@ class TensorEnvs(Envs):
         if self._seed is None:  # an evaluation ignores what follows, and keeps its instances
             fresh = self.replacements(count)
             self.instance = tree_map(lambda old, new: old.index_put((done,), new), self.instance, fresh)
-        self._take(self.instance, choose(done, self.task.reset(self.instance), self.states))
+        self._begin(self.instance, choose(done, self.task.reset(self.instance), self.states))
 
-    def _take(self, instance: Batch, state: Batch) -> None:
+    def _begin(self, instance: Batch, state: Batch) -> None:
+        """Go on from a state in which some episodes have just started."""
+        try:
+            check_unchanged(self.leaves, changed_fields(self._take(instance, state)))
+        except BadValue as error:
+            raise error.at(error.row, reset=True) from None
+
+    def _take(self, instance: Batch, state: Batch) -> dict[int, tuple[Tensor, Tensor]]:
         # With one layout and no two names for a tensor, one graph serves every step, and a resumed run too.
         self.instance, self.states = tree_map(own_copy, (instance, state))
         seen, pairs = self._observe(instance, state)
-        try:
-            check_unchanged(self.leaves, changed_fields(pairs))
-        except BadValue as error:
-            raise error.at(error.row, reset=True) from None
         self._write(seen)
+        return pairs
 
     def _write(self, fields: Sequence[Tensor]) -> None:
         for tensor, field in zip(self.seen, fields, strict=True):

@@ -120,6 +120,8 @@ class VectorEnvs(Envs):
             return
         else:
             return
+        if isinstance(mask, Tensor) and mask.is_floating_point():
+            mask = as_array(mask, "the action mask")  # its values are checked on the host
         flags = torch.empty_like(self.seen[-1])
         self.masks.write(mask, flags)
         self.seen[-1][rows] = flags[rows]
