@@ -177,7 +177,7 @@ def test_the_command_imports_only_the_encoder_that_it_is_told_to(monkeypatch):
 
 
 def test_a_network_may_call_len_and_the_model_is_left_alone():
-    model = built(VECTOR, spaces.Discrete(2), DQN, q_network=Table).train()
+    model = built(VECTOR, spaces.Discrete(2), DQN, q_network=Table, net_arch=None).train()
     before, state = pickle.loads(pickle.dumps(model)), torch.get_rng_state()
     lit_rl.export(model, "p.pt2")
     assert same(model, before) and torch.equal(state, torch.get_rng_state())

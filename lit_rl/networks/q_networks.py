@@ -19,7 +19,10 @@ def target_of[M: nn.Module](network: M) -> M:
 
 def follower(target: nn.Module, live: nn.Module) -> Callable[[float], None]:
     """A function that moves `target`'s weights the share `tau` of the way to `live`'s, and copies its statistics."""
-    weights, wanted = ([parameter.detach() for parameter in network.parameters()] for network in (target, live))
+    weights, wanted = (
+        [p.detach() for p in network.parameters() if p.is_floating_point() or p.is_complex()]
+        for network in (target, live)
+    )
     # By name, because a layer may assign a new tensor to its buffer.
     buffers = [
         (own, other, name)
