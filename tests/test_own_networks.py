@@ -113,6 +113,22 @@ def test_predict_evaluates_and_leaves_the_modes_as_they_were():
     assert ([layer.training for layer in model.modules()], model.policy.encoder.passes) == (modes, passes)
 
 
+class Caching(Encoder):
+    """Makes a table when it is first needed, as rotary embeddings do. The trial pass at set-up has two rows."""
+
+    table = None
+
+    def forward(self, observation):
+        if self.table is None or len(observation) > len(self.table):
+            self.table = torch.ones(len(observation), 1)
+        return super().forward(observation) * self.table[: len(observation)]
+
+
+def test_a_tensor_that_is_cached_while_acting_can_be_trained_with():
+    model = fit(small(DQN, encoder=Caching, batch_size=2, learning_starts=0, total_timesteps=16), task(num_envs=4))
+    assert (model.global_step > 0, len(model.policy.encoder.table)) == (True, 4)
+
+
 class Convolution(nn.Sequential):
     def __init__(self, space, layout="plain"):
         super().__init__(convolution := nn.Conv2d(2, 4, 2), nn.Flatten())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.encoders import example
 from lit_rl.networks.heads import Head
+from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.lowering import Function, Lowered, lower
 from lit_rl.networks.modes import evaluating
 from lit_rl.networks.normalizers import ObservationNormalizer
@@ -128,7 +129,9 @@ class Policy[H: Head](nn.Module):
 
     def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
         """An `Actor` that takes the most likely action, unless it is called with noise."""
-        return torch.inference_mode()(partial(self.act, observation, flags))
+        # Inference mode is faster, but a tensor that a user's layer caches in it could not be trained with.
+        mode = torch.inference_mode() if is_built_in(self) else torch.no_grad()
+        return mode(partial(self.act, observation, flags))
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """See `Algorithm.predict`."""
@@ -157,7 +160,7 @@ class Policy[H: Head](nn.Module):
             check_precision(leaf, part, anchor.device)
             tensors.append(part.to(anchor.device))
         noise = None if deterministic else self.head.noise(batch or (1,)).to(anchor)
-        with torch.inference_mode():
+        with torch.no_grad():
             action: Any = self.act(nest(self.observation_space, tensors), flags, noise)[1]
         action = action.to(given[0].device, copy=True) if wants_tensors else on_host(action, self.action_space.dtype)
         return action if batch else action[0]
