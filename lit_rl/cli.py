@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import gc
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -48,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 @contextmanager
 def _kept_for_good() -> Iterator[None]:
     """Hide what is made here from the garbage collector, whose searches take a third of the imports' time."""
-    atexit.register(_end_native_output)  # before any library's handler, so that it runs after them all
+    atexit.register(_release_for_triton)  # before any library's handler, so that it runs after them all
     gc.disable()
     try:
         yield
@@ -57,14 +56,8 @@ def _kept_for_good() -> Iterator[None]:
         gc.enable()
 
 
-def _end_native_output() -> None:
-    """Keep nanobind from reporting Triton's frozen classes as leaks, once the interpreter has gone.
-
-    The report has no switch, and to free them means freeing all of PyTorch, which takes over a second. Python goes on
-    writing to the real stderr, so what finalisers warn of or raise still shows.
-    """
-    if "triton" in sys.modules and (old := sys.__stderr__) and not old.closed:
-        old.flush()
-        real = os.fdopen(os.dup(old.fileno()), "w", buffering=1, encoding=old.encoding, errors=old.errors)
-        vars(sys).update(stderr=real, __stderr__=real)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), old.fileno())
+def _release_for_triton() -> None:
+    """Let Python free the frozen objects as it ends, or nanobind reports Triton's classes among them as leaks."""
+    if "triton" in sys.modules:  # it takes a second
+        gc.disable()  # which spares only the search before the modules are dropped, when nearly all is still in use
+        gc.unfreeze()
