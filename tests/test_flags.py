@@ -43,6 +43,12 @@ def test_a_flag_for_training_is_refused_elsewhere(refusal, flag):
     assert f"--{flag.partition('=')[0]} is for `fit`" in refusal(f"{VALIDATE} --{flag}")
 
 
+def test_validation_may_be_told_not_to_compile(capsys):
+    saved(small(compile="auto"))
+    main(f"{VALIDATE} --model.compile false".split())
+    assert "val/return" in capsys.readouterr().out
+
+
 def test_a_runs_own_config_serves_to_validate_it(capsys):
     saved(small(total_timesteps=32))
     main(f"{FIT} --init_from model.ckpt --run_dir run --snapshot_every 32 --data.eval_episodes 1".split())
@@ -81,6 +87,19 @@ def test_a_checkpoint_of_the_stock_trainer_continues_without_a_warning(recwarn):
     saved(enable_checkpointing=True)
     main(["fit", "--ckpt_path=model.ckpt", "--model.total_timesteps=96"])
     assert [str(warning.message) for warning in recwarn] == []
+
+
+@pytest.mark.parametrize("later", ["--model=dqn", "--model.class_path=DQN", "--config=dqn.yaml"])
+def test_a_later_algorithm_uses_or_refuses_the_earlier_ones_arguments(refusal, capsys, recwarn, later):
+    Path("ppo.yaml").write_text("model: {class_path: PPO, init_args: {gamma: 0.5}}\ndata: {env: CartPole-v1}")
+    Path("dqn.yaml").write_text("model: DQN")
+    with pytest.raises(SystemExit):
+        main(["fit", "--config=ppo.yaml", later, "--print_config"])
+    model = read_yaml(capsys.readouterr().out, "")["model"]
+    assert (model["class_path"].rpartition(".")[2], model["init_args"]["gamma"]) == ("DQN", 0.5)
+    assert [str(warning.message) for warning in recwarn] == []
+    Path("ppo.yaml").write_text(Path("ppo.yaml").read_text().replace("gamma", "clip_range"))
+    assert "clip_range" in refusal("fit --config ppo.yaml", later)
 
 
 def test_the_model_must_be_an_algorithm(refusal):

@@ -4,18 +4,15 @@ import argparse
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-import yaml
 
 from lit_rl import algorithms, checkpoints
 from lit_rl.algorithm import Algorithm
 from lit_rl.arguments import CODE
 from lit_rl.callbacks.earlier import changed_arguments
-from lit_rl.commands.configs import load_config
-from lit_rl.run_files import read_bytes
+from lit_rl.commands.configs import peek_config
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.files import KEY
 from lit_rl_datamodules.plain import UNSAVED
@@ -51,37 +48,12 @@ def refuse_training_flags(command: str, flags: Sequence[str], arguments: Collect
 def changed_in_vain(model: Algorithm, saved: Mapping[str, Any]) -> set[str]:
     """The arguments that differ from the `saved` ones and have no part in how the model acts."""
     changed = changed_arguments(saved, model.arguments)
+    if model.compile_choice is not True:  # evaluation compiles nothing, as such a flag asks
+        changed.discard("compile")
     if type(model) not in vars(algorithms).values():  # only its author knows what else it uses
         return changed & {*model.training_arguments, model.budget.argument}
     networks = (name for code in CODE.keys() - {"optimizer"} for name in (code, f"{code}_kwargs"))
     return changed - {*model.fixed_arguments, *networks, "num_threads"}
-
-
-def _exact(name: Any) -> Any:
-    """An algorithm's name as the parser wants it: a bundled one in its own letter case, and with no colon."""
-    if isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name):
-        return name.replace(":", ".")
-    return next((known for known in algorithms.__all__ if known.lower() == str(name).lower()), name)
-
-
-def with_exact_model(flags: Sequence[str]) -> list[str]:
-    names, exact = ("--model", "--model.class_path", "--model.help"), []
-    for before, flag in zip(["", *flags], flags, strict=False):
-        name, equals, value = flag.partition("=")
-        exact.append(
-            _exact(flag) if before in names else f"{name}={_exact(value)}" if equals and name in names else flag
-        )
-    return exact
-
-
-def load_with_exact_model(text: str, path: Any = None) -> Any:
-    """The parser's own reader, which then spells a config's algorithm exactly."""
-    config = load_config(text, path)
-    if isinstance(config, dict) and isinstance(model := config.get("model"), dict) and "class_path" in model:
-        model["class_path"] = _exact(model["class_path"])
-    elif isinstance(config, dict) and "model" in config and "data" in config:  # not a flag's own dict
-        config["model"] = _exact(config["model"])
-    return config
 
 
 def peek(flags: Sequence[str]) -> dict[str, Any]:
@@ -91,7 +63,7 @@ def peek(flags: Sequence[str]) -> dict[str, Any]:
     class Note(argparse.Action):
         def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
             if self.dest == "config":
-                found.update({key: item for key, item in _config(value).items() if item})
+                found.update({key: item for key, item in peek_config(value).items() if item})
             elif not value:
                 raise InputError(f"{option_string} is empty.")  # as an unset shell variable leaves it
             else:
@@ -102,18 +74,6 @@ def peek(flags: Sequence[str]) -> dict[str, Any]:
         parser.add_argument(*names, action=Note)
     parser.parse_known_args(flags)
     return found
-
-
-def _config(given: str) -> dict[str, Any]:
-    """The content of a file, or of YAML that stands in its place. The real parser reports what cannot be read."""
-    content = b""
-    with suppress(OSError):
-        content = read_bytes(given)
-    try:
-        config = load_config(content.decode() or given, given if content else None)
-    except yaml.YAMLError, ValueError:
-        return {}
-    return config if isinstance(config, dict) else {}
 
 
 def saved_flags(checkpoint: dict[str, Any], found: dict[str, Any], fits: bool) -> list[str]:

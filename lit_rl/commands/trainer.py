@@ -30,15 +30,8 @@ from lit_rl.callbacks.record import Record, run_folder
 from lit_rl.callbacks.versions import reserve_version, reserve_versions
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import as_message
-from lit_rl.commands.flags import (
-    PLACES,
-    changed_in_vain,
-    load_with_exact_model,
-    peek,
-    refuse_training_flags,
-    saved_flags,
-    with_exact_model,
-)
+from lit_rl.commands.flags import PLACES, changed_in_vain, peek, refuse_training_flags, saved_flags
+from lit_rl.commands.model_name import ModelName
 from lit_rl.internals import PlainCLI
 from lit_rl.run_dir import RunDir
 from lit_rl.run_files import BEST, LAST, read_status
@@ -58,11 +51,13 @@ _OTHER_SAVERS = r"""Be aware that when using `ckpt_path`.*: \[("(Best|Last|Model
 
 def main(args: Sequence[str] | None) -> None:
     """`args` begin with the command's name. None stands for the command line."""
-    set_loader("lit_rl", load_with_exact_model, exceptions=(yaml.YAMLError,))
-    method = (sys.argv[1:] if args is None else args)[0]
+    method, *flags = sys.argv[1:] if args is None else args
+    name = ModelName(flags)
+    set_loader("lit_rl", name.load_config, exceptions=(yaml.YAMLError,))
     page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]"}
     CLI(
         method,
+        name.in_flags(flags),
         subclass_mode_model=True,
         save_config_callback=None,
         parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", "allow_abbrev": False, method: page},
@@ -83,8 +78,8 @@ class CLI(PlainCLI):
     last: Last | None = None
     _folder: str | None = None
 
-    def __init__(self, method: str, **kwargs: Any) -> None:
-        self._method = method
+    def __init__(self, method: str, flags: list[str], **kwargs: Any) -> None:
+        self._method, self.flags = method, flags
         super().__init__(Algorithm, EnvDataModule, **kwargs)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -101,11 +96,9 @@ class CLI(PlainCLI):
         add("--episodes_file", type=str | None, help="For validate and test: write each episode's result as JSON.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        assert args is None or isinstance(args, list)
-        given = sys.argv[1:] if args is None else args
-        command, flags = given[:1], with_exact_model(given[1:])
+        command, flags = [self._method], self.flags
         found, fits = peek(flags), command == ["fit"]
-        self.flags, self.run_dir = flags, None
+        self.run_dir = None
         if not fits:
             refuse_training_flags(command[0], flags)
             if not found.get("ckpt_path") and not {"-h", "--help", "--print_config"} & set(flags):

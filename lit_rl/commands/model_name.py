@@ -1,0 +1,59 @@
+"""The algorithm that flags and configs name, which the parser gets in one spelling."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lit_rl import algorithms
+from lit_rl.commands.configs import flag_values, load_config, peek_config
+
+_MODEL_FLAGS = ("--model", "--model.class_path")
+
+
+class ModelName:
+    """Puts the algorithm that is named last in the place of each that is named.
+
+    The parser then refuses an argument that this one lacks. If it saw the class change, it would drop the argument.
+    """
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._names = [name for name in _classes_in(flags) if isinstance(name, str) and _is_name(name)]
+
+    def in_flags(self, flags: Sequence[str]) -> list[str]:
+        spell: dict[str, Callable[[str], str]] = {**dict.fromkeys(_MODEL_FLAGS, self._final), "--model.help": _exact}
+        return [
+            flag.removesuffix(value) + spell[name](value) if name in spell else flag
+            for flag, (name, value) in zip(flags, flag_values(flags), strict=True)
+        ]
+
+    def load_config(self, text: str, path: Any = None) -> Any:
+        """For the parser, which reads configs, their parts and the values of flags with it."""
+        config = load_config(text, path)
+        if isinstance(config, dict):
+            whole = config if path or "data" in config else None  # a flag's own dict may have a key `model` too
+            for section, key in ((whole, "model"), (config, "class_path"), (config.get("model"), "class_path")):
+                if isinstance(section, dict) and section.get(key) in self._names:
+                    section[key] = self._final(section[key])
+        return config
+
+    def _final(self, name: str) -> str:
+        return _exact(self._names[-1]) if name in self._names else name
+
+
+def _classes_in(flags: Sequence[str]) -> Iterator[Any]:
+    for name, value in flag_values(flags):
+        if value and name in _MODEL_FLAGS:
+            yield value if _is_name(value) else peek_config(value).get("class_path")
+        elif value and name in ("--config", "-c"):
+            model = peek_config(value).get("model")
+            yield model.get("class_path") if isinstance(model, dict) else model
+
+
+def _is_name(text: str) -> bool:
+    """As opposed to a file, or to YAML."""
+    return bool(re.fullmatch(r"[\w.]+(:[\w.]+)?", text)) and not text.endswith((".yaml", ".yml", ".json"))
+
+
+def _exact(name: str) -> str:
+    """A bundled algorithm in its own letter case, and any other with no colon."""
+    return next((known for known in algorithms.__all__ if known.lower() == name.lower()), name.replace(":", "."))
