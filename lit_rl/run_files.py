@@ -12,6 +12,8 @@ from lit_rl_datamodules.files import locate
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
+UNDONE = "metrics_undone.jsonl"
+"""The rows that were past the checkpoint from which a run continued."""
 STATUS = "status.json"
 BEST, LAST, SNAPSHOTS = "checkpoints/best.ckpt", "checkpoints/last.ckpt", "snapshots"
 OLD_CONFIG = "config_until_{:09d}.yaml"

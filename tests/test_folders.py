@@ -16,6 +16,7 @@ import lit_rl
 from helpers import same, small, task
 from lit_rl import InputError, RunDir, learning_curves
 from lit_rl.callbacks import record
+from lit_rl.callbacks.files import Last
 from lit_rl.callbacks.lock import claim
 from lit_rl.cli import main
 
@@ -235,3 +236,43 @@ def test_a_change_of_task_that_is_meant_is_not_allowed_for_good(cli):
     assert RunDir("run").status()["best"]["score"] == -1
     assert "task_changed" not in config()["data"]
     assert lit_rl.load("run/checkpoints/best_until_000000032.ckpt").env_steps == 32
+
+
+def test_rows_past_a_checkpoint_that_was_put_back_are_kept():
+    train(max_epochs=1)
+    shutil.copy(RunDir("run").last, "older.ckpt")
+    train(ckpt_path=RunDir("run").last)
+    _, later = files()["metrics.jsonl"].splitlines(keepends=True)
+    shutil.copy("older.ckpt", RunDir("run").last)
+    train(ckpt_path=RunDir("run").last, model=small(gamma=0.5))
+    assert files()["metrics_undone.jsonl"] == later
+    assert learning_curves("run")[0].x.tolist() == [32, 64]
+
+
+def test_a_command_whose_config_is_in_the_folder_can_be_repeated_after_an_early_end(cli, monkeypatch):
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text("seed_everything: 3\n")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(record.Record, "on_train_start", lambda *args: 1 / 0)
+        cli(f"{FIT} --config run/config.yaml --run_dir run")
+    cli(f"{FIT} --config run/config.yaml --run_dir run")
+    assert (RunDir("run").status()["state"], config()["seed_everything"]) == ("completed", 3)
+
+
+def test_a_default_size_that_was_saved_as_a_number_is_no_change():
+    train(model=small(batch_size=256))
+    before = files()
+    train(ckpt_path=RunDir("run").last, model=small(batch_size=None))
+    assert files() == before
+
+
+@pytest.mark.parametrize("total", [64, 96])
+def test_a_start_from_another_folders_checkpoint_can_be_repeated_before_it_has_saved(cli, monkeypatch, total):
+    cli(f"{FIT} --run_dir first")
+    line = f"fit --ckpt_path first/checkpoints/last.ckpt --run_dir run --model.total_timesteps {total}"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Last, "on_train_start", lambda *args: 1 / 0)
+        cli(line)
+    assert RunDir("run").status()["last"] is None
+    cli(line), cli(line)
+    assert RunDir("run").status()["env_steps"] == total

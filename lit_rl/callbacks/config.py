@@ -124,7 +124,10 @@ def _settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _changed(saved: Mapping[str, Any], model: Any) -> set[str]:
-    names = changed_arguments(saved[MODEL_KEY], model.arguments) | changed_arguments(
-        saved[DATA_KEY], model.task.arguments
+    """The arguments by which the run would now train otherwise. A default size equals the None that stands for it."""
+    sizes = {name: setting.default_size for name, setting in model.settings.items()}
+    old, new = (
+        {name: sizes.get(name) if value is None else value for name, value in arguments.items()}
+        for arguments in (saved[MODEL_KEY], model.arguments)
     )
-    return names - set(_SPEED)
+    return (changed_arguments(old, new) | changed_arguments(saved[DATA_KEY], model.task.arguments)) - set(_SPEED)

@@ -41,7 +41,7 @@ class Earlier:
         return not self.status.get("last") or steps >= self.status["env_steps"]
 
     def check_room(self, ckpt_path: str | None = None) -> None:
-        """Refuse another run, unless the folder's own has neither saved nor finished."""
+        """Refuse another run, unless the folder's own never saved."""
         if LAST in self._work:
             if ckpt_path and same_file(ckpt_path, self.last):
                 raise InputError(f"{self.last} is not of the run whose logs lie beside it. Use another folder.")
@@ -50,7 +50,8 @@ class Earlier:
                 f"{self.folder} already holds a run, and {intruder}. Use another folder, or continue that run with "
                 f"`ckpt_path=run.last`, which is {self.last}, or with --run_dir."
             )
-        if self._work and (self.status.get("last") or self.status.get("state") == "completed"):
+        has_result = self.status.get("state") == "completed" and BEST in self._work
+        if self._work and (self.status.get("last") or has_result):
             raise InputError(
                 f"{self.folder} already holds a run, which cannot continue without {LAST}, and a new one would "
                 "overwrite its files. Use another folder, or delete this one."
@@ -68,7 +69,8 @@ class Earlier:
                 moved = target + file.removeprefix(inside)
                 filesystem.makedirs(moved.rpartition("/")[0], exist_ok=True)
                 filesystem.cp_file(file, moved)
-                filesystem.rm_file(file)
+                if name != CONFIG:  # it stays until the run replaces it, since the command may need it again
+                    filesystem.rm_file(file)
         self.status_file, self.status, self._work = b"", {}, []
 
 

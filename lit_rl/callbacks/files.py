@@ -91,6 +91,11 @@ class Last(ModelCheckpoint):
     def __init__(self, folder: str | None = None) -> None:
         super().__init__(folder, filename="last", save_on_train_epoch_end=True, enable_version_counter=False)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The saved path is that at which the checkpoint was written, which may be in another run's folder."""
+        path = self.format_checkpoint_name({})
+        self.best_model_path = path if exists(path) else ""
+
 
 class Snapshots(Callback):
     """Keeps the weights in `snapshots/` after each cycle that reaches a multiple of `every` environment steps."""

@@ -19,7 +19,7 @@ from lit_rl.callbacks.files import Best, Last
 from lit_rl.callbacks.lock import claim
 from lit_rl.callbacks.rows import RowLogger
 from lit_rl.callbacks.safe_io import write_whole
-from lit_rl.run_files import METRICS, SECONDS, STATUS, STEPS, read_status, strict_json
+from lit_rl.run_files import SECONDS, STATUS, STEPS, read_status, strict_json
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.files import local_path
 
@@ -93,7 +93,7 @@ class Record(Callback):
         _RUN_OF[pl_module] = self._run
         if self._earlier.status.get("state") == "completed" and pl_module.budget.spent >= pl_module.budget.total:
             return
-        self._rows = RowLogger(f"{self.folder}/{METRICS}", trainer, self._saved)
+        self._rows = RowLogger(str(self.folder), trainer, self._saved)
         self._held.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [*trainer.loggers, self._rows]
         if not self._earlier.is_free:

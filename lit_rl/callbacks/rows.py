@@ -9,7 +9,7 @@ from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_rl.callbacks.safe_io import write_whole
-from lit_rl.run_files import AXES, SECONDS, STEPS, Row, parse_row, read_bytes, strict_json
+from lit_rl.run_files import AXES, METRICS, SECONDS, STEPS, UNDONE, Row, parse_row, read_bytes, strict_json
 from lit_rl_datamodules.files import local_path
 
 
@@ -20,14 +20,14 @@ class RowLogger(DummyLogger):
     carries the open row, and all earlier ones are in the file. Its `experiment` ignores every call.
 
     Args:
-        path: The file. Its rows past the model's step are dropped, since the run is about to repeat them.
+        folder: The run's. Rows past the model's step move to another file, since the run is about to repeat them.
         trainer: The Trainer, once it has restored the model.
         saved: The `state` in the checkpoint from which the run continues, if any.
     """
 
-    def __init__(self, path: str, trainer: Trainer, saved: Mapping[str, Any]) -> None:
+    def __init__(self, folder: str, trainer: Trainer, saved: Mapping[str, Any]) -> None:
         super().__init__()
-        self._path, self._local = path, local_path(path)
+        self._path, self._undone = f"{folder}/{METRICS}", f"{folder}/{UNDONE}"
         self._model = cast(Any, trainer.lightning_module)
         # So that `trainer.log_dir` and a progress bar's "v_num" stay as they are.
         self._save_dir, self._version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
@@ -69,11 +69,7 @@ class RowLogger(DummyLogger):
         if ending or self._open.get(STEPS) != self._model.env_steps:
             self._close_row()
         lines, self._closed = b"".join(map(strict_json, self._closed)), []
-        if lines and self._local:
-            with self._local.open("ab") as file:
-                file.write(lines)
-        elif lines:  # object stores cannot append
-            write_whole(self._path, read_bytes(self._path) + lines)
+        _append(self._path, lines)
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs beside the file."""
@@ -87,15 +83,28 @@ class RowLogger(DummyLogger):
 
     def _rewind(self, steps: int) -> float:
         """Keep the whole rows before `steps`, open the one at `steps` again, and return the time of the last."""
-        kept = []
-        for line in read_bytes(self._path).splitlines() if steps else ():
-            if (row := parse_row(line)) and row[STEPS] <= steps:
-                self.latest |= row
-                if row[STEPS] == steps:
-                    self._open |= row
-                else:
-                    kept.append(line + b"\n")
+        kept, undone = [], []
+        for line in read_bytes(self._path).splitlines():
+            if not (row := parse_row(line)):
+                continue
+            if row[STEPS] > steps:
+                undone.append(line + b"\n")
+                continue
+            self.latest |= row
+            if row[STEPS] == steps:
+                self._open |= row
+            else:
+                kept.append(line + b"\n")
+        _append(self._undone, b"".join(undone))
         write_whole(self._path, b"".join(kept))
         self.latest |= self._open
         self.latest.pop(STEPS, None)
         return self.latest.pop(SECONDS, None) or 0.0
+
+
+def _append(path: str, lines: bytes) -> None:
+    if lines and (local := local_path(path)):
+        with local.open("ab") as file:
+            file.write(lines)
+    elif lines:  # object stores cannot append
+        write_whole(path, read_bytes(path) + lines)
