@@ -102,9 +102,13 @@ class TaskPlayer:
             yield Turn._make([seen, mask, *outcome, live])
             seen, mask, live = view[0], _flags(view[1]), goes_on
             if not live.any():
-                return
-        if not self.task.max_steps:
-            raise _endless(type(self.task).__name__)
+                break
+        else:
+            if not self.task.max_steps:
+                raise _endless(type(self.task).__name__)
+        if constant:  # one episode of each instance will tell
+            first = tree_map(lambda part: part[:: grouping.size], (repeated, state))
+            _check_constant(type(self.task).__name__, constant, self.actor.split(self.task.observe(*first))[0])
 
     @cached_property
     def _advance(self) -> Callable[..., Any]:
@@ -181,11 +185,15 @@ def _play_once(
     turns: list[Turn] = []
     live = torch.ones(envs.num_envs, dtype=torch.bool, device=collector.device)
     chosen: list[Any] = []
+    constant = tree_map(torch.clone, actor.split(collector.inputs[0])[0])
 
     @torch.no_grad()
     def act() -> Sequence[Tensor]:
         observation, mask = collector.inputs
-        seen, mask = tree_map(torch.clone, (actor.split(observation)[1], mask))
+        now, changing = actor.split(observation)
+        if constant:
+            _check_constant(envs.name, *tree_map(lambda part: part[live], (constant, now)))
+        seen, mask = tree_map(torch.clone, (changing, mask))
         if start is not None:
             mask = start if not turns else torch.ones_like(start) if mask is None else mask
         chosen[:] = seen, mask, *actor.decide(memory, seen, mask, actor.noise(envs.num_envs, generator))
@@ -201,6 +209,15 @@ def _play_once(
     if live.any():
         raise _endless(envs.name)
     return turns, totals
+
+
+def _check_constant(name: str, first: Tree, now: Tree) -> None:
+    for key in first:
+        if not torch.allclose(first[key], now[key], rtol=1e-4, atol=1e-5):  # sums may round otherwise in another layout
+            raise InputError(
+                f"{name} changes observation[{key!r}] during an episode, but the attention policy encodes it only at "
+                "the start. Put what changes in `node_state` or `context`, or choose an MLP with `net_arch`."
+            )
 
 
 def _flags(mask: Tensor | None) -> Tensor | None:
