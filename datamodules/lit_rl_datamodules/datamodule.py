@@ -136,6 +136,8 @@ class EnvDataModule(AssignableDataModule):
         """The latest value that `set_attr` gave each name, packed."""
         self._called: set[str] = set()
         self._task_notes: dict[str, Any] = {}
+        self._recalled: dict[str, Any] = {}
+        """The task's notes in the checkpoint that this was loaded from."""
         self.take_arguments(arguments)
 
     def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +162,9 @@ class EnvDataModule(AssignableDataModule):
         else:
             env = given["eval_env"]
         made["eval_factory"] = EnvFactory(env, eval_kwargs, wrappers, evaluates=True)
+        made["factory"].recalled = made["eval_factory"].recalled = self._recalled.copy
+        if given["eval_env_kwargs"]:
+            made["eval_factory"].recalled = made["factory"].task_notes
         return made | {"fingerprints": fingerprints(given)}
 
     @property
@@ -236,8 +241,8 @@ class EnvDataModule(AssignableDataModule):
         if agent.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
             seed_globals(self._seed)
         self._collector.reset(self._seed)
-        if isinstance(self.train_envs, TensorEnvs):
-            self._task_notes = self.train_envs.task.notes()
+        envs = self.train_envs
+        self._task_notes = envs.task.notes() if isinstance(envs, TensorEnvs) else self.factory.task_notes()
         return agent.dataset(self._collector)
 
     def state_dict(self) -> dict[str, Any]:
@@ -339,7 +344,8 @@ class EnvDataModule(AssignableDataModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """The task that a checkpoint was trained on. Keywords replace the saved ones."""
-        saved = read_checkpoint(checkpoint_path)[DATA_KEY]
+        checkpoint = read_checkpoint(checkpoint_path)
+        saved = checkpoint[DATA_KEY]
         restored = {name: value for name, value in saved.items() if name not in kwargs}
         missing = {name for name, value in restored.items() if value == UNSAVED}
         for name in ("env", "eval_env"):
@@ -350,7 +356,12 @@ class EnvDataModule(AssignableDataModule):
             missing.add("wrappers")
         if missing:
             raise supply_again(sorted(missing), saved, "data")
-        return cls(**restored, **kwargs)
+        task = cls(**restored, **kwargs)
+        task._recalled.update(checkpoint.get(cls.__qualname__, {}).get("task_notes", {}))
+        if not task._recalled and isinstance(keywords := saved["env_kwargs"], dict | None):
+            with suppress(InputError):  # without notes, the task as it was saved may still find its files
+                task._recalled.update(EnvFactory(task._given["env"], keywords, []).task_notes())
+        return task
 
 
 def _training_seed(entropy: int) -> int:

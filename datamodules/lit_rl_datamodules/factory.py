@@ -28,6 +28,7 @@ from lit_rl_datamodules.extras import advice
 from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.names import find_imported, import_named, load_plugins, name_of
 from lit_rl_datamodules.task_env import TaskEnv
+from lit_rl_datamodules.task_notes import notes_of, recall
 from lit_rl_datamodules.tasks import TensorTask
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ class EnvFactory:
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
         self._evaluates = evaluates
+        self.recalled: Callable[[], Mapping[str, Any]] = dict
+        """Gives the notes that each new tensor task recalls."""
         self.ready = isinstance(env, gym.Env | VectorEnv)
         if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
             self._source = partial(copy.deepcopy, env)
@@ -156,10 +159,17 @@ class EnvFactory:
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
         return cast(LocalEnvs, self.adapt(first, len(rows), seed + rows.start, total))
 
+    def task_notes(self) -> dict[str, Any]:
+        """The `notes` of a tensor task."""
+        bare = EnvFactory(self._source, self._kwargs, [])
+        bare.recalled = self.recalled
+        with isolate_rng(include_cuda=False):
+            return notes_of(self._source, partial(bare.make, 1, 0))
+
     def make(self, num_envs: int, seed: int, /, **overrides: Any) -> Any:
         """One wrapped environment, or a vector of `num_envs` if the source makes only vectors.
 
-        `seed` decides what the constructors draw. The global generators are left as they are after that.
+        `seed` decides what the constructors draw. It seeds the global generators, so isolate them.
         """
         with seeded_construction(seed):
             return self._construct(num_envs, self._kwargs | overrides)
@@ -177,6 +187,8 @@ class EnvFactory:
                 # The collector checks every step and always resets first, so two wrappers can go.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **keywords)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
+            if not self.ready:
+                recall(env, self.recalled)
             _play_held_out(env, self._evaluates)
             for wrapper, kwargs in self._wrappers:
                 env = wrapper(env, **kwargs)

@@ -84,11 +84,11 @@ class TensorTask(ABC):
         return self
 
     def notes(self) -> dict[str, Any]:
-        """Plain data for a checkpoint to keep: what solving must know of the training files without reading them."""
+        """Plain data for a checkpoint to keep: what must be known of the training files to read others alike."""
         return {}
 
     def recall(self, notes: dict[str, Any]) -> None:  # noqa: B027
-        """Take a checkpoint's `notes`, before any file is solved."""
+        """Take the `notes` of training, before solving, evaluating on other data or training on from a checkpoint."""
 
     def augment(self, instance: Batch) -> Sequence[Batch]:
         """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
