@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
 from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DQN, POMO, PPO, SAC, RunDir
+from lit_rl import DQN, PPO, SAC, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.packing import pack, unpack
 from toys import Counter, Honest, TensorCounter, vector

@@ -1,6 +1,7 @@
 """An error, a signal or a damaged file loses no work and hides nothing."""
 
 import io
+import json
 import math
 import os
 import signal
@@ -22,7 +23,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import lit_rl
 from helpers import Memory, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule, InputError
+from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule, InputError, RunDir
 from lit_rl.callbacks import rescue, safe_io, signals
 from lit_rl.engine import Update
 from toys import Honest
@@ -257,6 +258,32 @@ def test_a_signal_ends_a_slow_validation_and_the_same_trainer_makes_up_for_it(im
     assert same(model, whole_run(rich(DQN), data))
 
 
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_run_folder_is_the_same_after_stops_in_the_first_cycle_and_the_last_validation(from_file, impatient):
+    def run(folder, model):
+        data = task(partial(Trap, 7), eval_episodes=1, eval_every=64)
+        place = RunDir(folder)
+        stock = place.trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        stock.fit(model, data, ckpt_path=place.last if from_file else None)
+
+    def scores(folder):
+        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        return [(row["env_steps"], row["val/return"]) for row in rows if "val/return" in row]
+
+    model = rich(PPO)
+    for at, spent in ((5, 0), (128 + 7 + 3, 128)):
+        trap(at, partial(hang, signal.SIGINT))
+        with pytest.raises(SystemExit):
+            run("stopped", model := rich(PPO) if from_file else model)
+        assert lit_rl.load("stopped/checkpoints/last.ckpt").env_steps == spent
+    run("stopped", rich(PPO) if from_file else model)
+    seed_everything(0)
+    run("whole", rich(PPO))
+    assert scores("stopped") == scores("whole") != []
+    for name in ("best", "last"):
+        assert same(*(lit_rl.load(f"{folder}/checkpoints/{name}.ckpt") for folder in ("stopped", "whole")))
+
+
 def test_an_environment_that_swallows_the_stop_is_saved_from_another_thread(impatient, monkeypatch):
     def deaf():
         signal.raise_signal(signal.SIGINT)
@@ -273,6 +300,20 @@ def test_an_environment_that_swallows_the_stop_is_saved_from_another_thread(impa
     with pytest.raises(SystemExit):
         fit(rich(DQN), trapped(), **keeping())
     assert same(fit(rich(DQN), trapped(), LAST, **keeping()), whole_run(rich(DQN), trapped()))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_signal_to_a_child_of_the_run_is_the_childs_alone(impatient):
+    def fork_and_terminate():
+        if not (pid := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        time.sleep(0.1)
+
+    codes = []
+    assert fit(callbacks=[In("on_train_batch_start", 0, fork_and_terminate)]).env_steps == 64
+    assert codes == [-signal.SIGTERM]
 
 
 def test_a_save_that_fails_is_told_and_hides_no_error():

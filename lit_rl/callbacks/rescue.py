@@ -146,7 +146,7 @@ class Rescue:
         model, own = self._model, (self._points, is_error, FAILED in state)
         if self._write is None:
             return None
-        met = self._channel.meet(own) if self._channel else [own]
+        met: list[Any] = self._channel.meet(own) if self._channel else [own]
         if None in met or len({points for points, _, _ in met}) > 1:
             raise RuntimeError("the ranks have not stopped after the same cycle.")
         if any(error for _, error, _ in met) and not self._point.spent:

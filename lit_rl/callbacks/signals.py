@@ -78,7 +78,7 @@ class Signals:
         self.channel: SideChannel | None = None
         """To the other ranks, while they train."""
         self._users = {number: signal.getsignal(number) for number in self.numbers}
-        self._save, self._quit = save, quit
+        self._save, self._quit, self._pid = save, quit, os.getpid()
         self._in_main = threading.current_thread() is threading.main_thread()
         self._taken_over = self._overdue = self._saved = False
         self._reason: BaseException | None = None
@@ -137,6 +137,10 @@ class Signals:
         heed_interrupts(self._users[signal.SIGINT])
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a child that was forked during the run, and has no part in it
+            signal.signal(number, self._users[number] or signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
         if self._arrived.is_set():
             return
         if self._overdue or (number == signal.SIGINT and number in self.received):  # a second Ctrl-C does not wait
