@@ -164,10 +164,6 @@ def _saved_task(checkpoint: dict[str, Any], data: dict[str, Any]) -> TensorTask:
             raise InputError(
                 f"`{name}` in `env_kwargs` only shapes generated instances. When solving, the files decide."
             )
-    notes = checkpoint.get(EnvDataModule.__name__, {}).get("task_notes", {})
-    # With neither, the task is as it was in training, and may look at its training files itself.
-    if notes or given:
-        envs.task.recall(notes)
     return envs.task
 
 

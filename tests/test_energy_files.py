@@ -150,3 +150,58 @@ def test_imbalance_and_prices_count_at_the_files_resolution():
     details = grid.details(problem, schedule)
     assert (grid.check(problem, schedule), details["unbalanced_kwh"]) == (pytest.approx(cost), 84)
     assert cost > details["optimum_cost"] == pytest.approx(baselines.optimum(grid.grid, problem.source)[2], 1e-3)
+
+
+PER_MWH, PER_KWH = {"price (EUR/MWh)": 100}, {"price (EUR/kWh)": 0.1}
+
+
+def trained(columns, scale, notes=True, **data):
+    """A checkpoint. Those of earlier releases have no notes."""
+    settings = {"series": str(day(columns, "train.csv")), "price_scale": scale, "days": "all"}
+    _, path = saved(small(), task("lit_rl/EnergyDispatch-v0", env_kwargs=settings, eval_episodes=1, **data))
+    checkpoint = torch.load(path)
+    if not notes:
+        del checkpoint["EnvDataModule"]
+        torch.save(checkpoint, path)
+    return path, settings
+
+
+def price_in(factory):
+    return seeded(factory.make(1, 0).unwrapped.task, [0])["price"][0, 0].item()
+
+
+def test_validation_files_are_converted_to_the_unit_of_training():
+    settings = {"series": day(PER_MWH, "train.csv"), "price_scale": 0.1, "days": "all"}
+    data = task("lit_rl/EnergyDispatch-v0", env_kwargs=settings, eval_env_kwargs={"series": day(PER_KWH)})
+    assert (price_in(data.factory), price_in(data.eval_factory)) == pytest.approx((10, 10))
+
+
+@pytest.mark.parametrize(("notes", "wrappers"), [(True, None), (True, ["ClipAction"]), (False, None)])
+def test_new_training_files_are_converted_to_the_unit_of_the_saved_scale(notes, wrappers):
+    path, settings = trained(PER_MWH, 0.1, notes, wrappers=wrappers)
+    if notes:
+        Path("train.csv").unlink()
+    data = lit_rl.EnvDataModule.load_from_checkpoint(path, env_kwargs=settings | {"series": str(day(PER_KWH))})
+    assert (price_in(data.factory), price_in(data.eval_factory)) == pytest.approx((10, 10))
+    _, path = saved(small(), data)
+    assert lit_rl.Solver.load(path, wrappers=None).read("day.csv")[0].source.price[0] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("changed", [{}, {"initial_charge": 0.3}])
+@pytest.mark.parametrize(
+    ("columns", "scale", "price", "without_files"),
+    [(PER_MWH, 0.001, 0.1, 0.1), (PER_MWH, 0.1, 10, None), ({"price (ct/kWh)": 10}, 0.1, 1, None)],
+)
+def test_a_checkpoint_without_notes_finds_its_unit_or_asks(columns, scale, price, without_files, changed):
+    def solved(**more):
+        return lit_rl.Solver.load(path, env_kwargs=changed | more).read(day(PER_KWH))[0].source.price[0]
+
+    path, _ = trained(columns, scale, notes=False)
+    assert solved() == pytest.approx(price)
+    Path("train.csv").unlink()
+    assert solved(units={"price": next(iter(columns))}) == pytest.approx(price)
+    if without_files:
+        assert solved() == pytest.approx(without_files)
+    else:
+        with pytest.raises(InputError, match="which unit the `price_scale`"):
+            solved()
