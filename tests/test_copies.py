@@ -159,13 +159,14 @@ class Wide(CartPole):
 class Heavy(Counter):
     def __init__(self):
         super().__init__()
-        self.ballast = np.ones(10**7, np.uint8)
+        self.ballast = np.ones(10**8, np.uint8)
 
 
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"env": Heavy, "num_envs": 1e6}, "1,000,000 copies of Heavy would need.*`num_envs`"),
+        ({"env": Heavy, "num_envs": 6e4}, "60,000 copies of Heavy would need.*`num_envs`"),
+        ({"num_envs": 1e6, "num_workers": 1}, "`num_envs` is 1,000,000, but .* allows 65,536"),
         ({"env": Wide, "num_envs": 1e6}, "would need.*`num_envs`"),
         ({"eval_episodes": 1e8}, "`eval_episodes` must be between"),
         ({"wrappers": {"TimeLimit": {"max_episode_steps": 3}}}, "`wrappers` must be a list"),

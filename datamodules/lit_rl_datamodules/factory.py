@@ -37,6 +37,8 @@ else:  # --help would list every subclass
     EnvLike = str | Callable[..., Any]
 WrapperLike = str | dict[Any, Any] | Callable[..., Any]
 
+MAX_COPIES = 65_536
+"""Of an environment that is stepped on its own. More would take minutes to make, and seconds for each step."""
 _MEASURABLE_BYTES = 50e6
 """Once copies have taken this much memory, they show what the rest will take."""
 
@@ -57,7 +59,7 @@ class EnvFactory:
         self._source = _find(env) if isinstance(env, str) else env
         self._kwargs = dict(kwargs or {})
         self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
-        self._evaluates = evaluates
+        self._evaluates, self._count_argument = evaluates, "eval_num_envs" if evaluates else "num_envs"
         self.recalled: Callable[[], Mapping[str, Any]] = dict
         """Gives the notes that each new tensor task recalls."""
         self.ready = isinstance(env, gym.Env | VectorEnv)
@@ -127,6 +129,11 @@ class EnvFactory:
 
     def _copies(self, num_envs: int, seed: int, total: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
         """Those after the first."""
+        if total > MAX_COPIES:
+            raise InputError(
+                f"`{self._count_argument}` is {total:,}, but {self.name} is stepped one copy at a time, which allows "
+                f"{MAX_COPIES:,}. More need a tensor task or a vector environment."
+            )
         memory = psutil.Process().memory_info
         before = memory().rss
         for row in range(1, num_envs):
@@ -136,8 +143,7 @@ class EnvFactory:
                 self._check_fits(total, taken / row)
 
     def _check_fits(self, num_envs: int, each: float) -> None:
-        name = "eval_num_envs" if self._evaluates else "num_envs"
-        check_fits(num_envs * each, f"{num_envs:,} copies of {self.name}", f"Lower `{name}`")
+        check_fits(num_envs * each, f"{num_envs:,} copies of {self.name}", f"Lower `{self._count_argument}`")
 
     def _check_normalizers(self, names: Iterable[str | None]) -> None:
         if name := next(filter(None, names), None):
