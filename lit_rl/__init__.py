@@ -7,6 +7,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from lit_rl.notices import drop_idle_lines
+
+drop_idle_lines()  # at once, since a script may make its Trainer before it uses any of our names
+
 if TYPE_CHECKING:
     from lit_rl.public import *  # noqa: F403
 else:

@@ -10,7 +10,6 @@ from importlib import import_module
 from pathlib import Path
 
 from lit_rl.commands import COMMANDS
-from lit_rl.notices import drop_idle_lines
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -23,7 +22,6 @@ def main(args: Sequence[str] | None = None) -> None:
         module = import_module(f"lit_rl.commands.{command.module}")
         from lit_rl.commands.configs import check_flags_and_configs
         from lit_rl.commands.errors import as_message
-    drop_idle_lines()
     with as_message():
         check_flags_and_configs(given[1:])
         if command.module == "trainer":

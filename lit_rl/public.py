@@ -7,7 +7,6 @@ from lit_rl.callbacks.video import ValidationVideo
 from lit_rl.curves.figure import plot_curves
 from lit_rl.curves.summary import learning_curves
 from lit_rl.exporting.files import export
-from lit_rl.notices import drop_idle_lines
 from lit_rl.playback.episodes import play
 from lit_rl.run_dir import RunDir
 from lit_rl.solving import Solver, solve
@@ -59,5 +58,3 @@ __all__ = [
     "solve",
     "tune",
 ]
-
-drop_idle_lines()

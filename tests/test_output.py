@@ -72,9 +72,10 @@ def test_the_quick_start_in_python_is_as_quiet_without_rich():
         import lightning.pytorch.trainer.connectors.callback_connector as connector
         connector._RICH_AVAILABLE = False
         from lightning import Trainer
-        from lit_rl import PPO, EnvDataModule
+        import lit_rl
 
         trainer = Trainer()
+        from lit_rl import PPO, EnvDataModule
         trainer.fit(PPO(total_timesteps=2048), EnvDataModule("CartPole-v1"))
         trainer.save_checkpoint("cartpole.ckpt")
         PPO.load_from_checkpoint("cartpole.ckpt").predict([0.0, 0.1, 0.0, -0.1])
