@@ -60,7 +60,7 @@ class SaveConfig(Callback):
         if self._due and not self._saved and exists(self._path(LAST)):  # it goes on from memory
             self._saved = _settings_in(read_checkpoint(self._path(LAST)))
         elif not self._due:
-            beginning = {"seed_everything": _seed()}
+            beginning: dict[str, Any] = {"seed_everything": _seed()}
             if self._saved:
                 beginning = {"seed_everything": self._saved[KEY]["seed"]}
                 beginning["ckpt_path"] = None if self._record.continues else str(trainer.ckpt_path)
@@ -80,7 +80,7 @@ class SaveConfig(Callback):
         self._write(pl_module, beginning_of(str(self._record.folder)))
 
     def _write(self, model: Any, beginning: Mapping[str, Any]) -> None:
-        config = {"seed_everything": None} | copy.deepcopy(dict(self._given)) | dict(beginning)
+        config: dict[str, Any] = {"seed_everything": None} | copy.deepcopy(dict(self._given)) | dict(beginning)
         if "model" in config:
             for section, owner in ((config["model"]["init_args"], model), (config["data"], model.task)):
                 section.update({name: v for name, v in owner.arguments.items() if name in section and v != UNSAVED})

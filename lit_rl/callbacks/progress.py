@@ -65,7 +65,7 @@ class StepBar(ProgressBar):
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         """Not in `on_train_start`, after which a continued run still has things to say."""
         if self._enabled and self._bar is None:
             self._bar = tqdm(

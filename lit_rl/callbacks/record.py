@@ -48,6 +48,7 @@ class Record(Callback):
         self.continues = False
         """Whether the run is the one that the folder already held."""
         self._made = time.time()
+        self._run: str
         self._held: ExitStack | None = None
         self._rows: RowLogger | None = None
         self._saved: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class Record(Callback):
         refusal = None
         try:
             if self.active:
-                self._enter(trainer.ckpt_path and os.fspath(trainer.ckpt_path), pl_module)
+                self._enter(os.fspath(trainer.ckpt_path) if trainer.ckpt_path else None, pl_module)
         except InputError as error:
             refusal = str(error)
         if refusal := trainer.strategy.broadcast(refusal):

@@ -80,7 +80,8 @@ def _trade(model: _Programme, grid: Grid, net: Floats, price: Floats, hours: flo
     # The grid takes all it can before any imbalance counts. That needs flags only at prices where it does not pay.
     odd, limit = (price < 0) | (price > grid.penalty), grid.grid_limit
     most = np.abs(net) + grid.battery_power + sum(unit.high for unit in grid.generators)
-    terms, flags = {}, []
+    terms: dict[int, Any] = {}
+    flags = []
     for sign, share in ((1, 1.0), (-1, grid.export_share)):
         traded, excess = model.add(limit, sign * share * price * hours), model.add(most, grid.penalty * hours)
         active, full = model.add(1, whole=odd), model.add(1, whole=odd)

@@ -180,7 +180,7 @@ class EnergyDispatch(TensorTask):
         load, pv, price = (readings[name].mean(2) for name in NAMES)
         errors = 1 + self.forecast_error * rng.standard_normal((2, *load.shape))
         ahead = {"net": load - pv, "forecast": load * errors[0] - pv * errors[1], "price": price}
-        arrays = {key: np.pad(part, ((0, 0), (0, 1 + self.horizon))) for key, part in ahead.items()}
+        arrays: dict[str, Floats] = {key: np.pad(part, ((0, 0), (0, 1 + self.horizon))) for key, part in ahead.items()}
         arrays |= {"charge": charge, "demand": np.abs(load).sum(1)}
         if readings["load"].shape[2] > 1:
             arrays |= {"net_readings": readings["load"] - readings["pv"], "price_readings": readings["price"]}
