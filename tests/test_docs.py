@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.util
 import inspect
 import re
 import shutil
@@ -27,6 +28,8 @@ NOT_RUN = {
 }
 """How the commands begin that cannot run here, and why. Any other must be `lit-rl`."""
 RUN_ELSEWHERE = {"docs/guides/plugin.md": "test_guides.py runs its commands once the plugin is installed"}
+NEEDS = {"onnxruntime": r"onnxruntime|\.onnx\b", "ale_py": r"ale_py|atari\.yaml"}
+"""The libraries that have no build for Python 3.15, and how to tell the examples that use them."""
 
 SHORT = {"total_timesteps": 1010, "total_instances": 64}
 """What a total of `100_000` becomes. It is just past the off-policy warm-up. Other totals run as written."""
@@ -45,7 +48,13 @@ def files():
     return {(path, path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
+def lacking(text):
+    return {name for name, sign in NEEDS.items() if re.search(sign, text) and not importlib.util.find_spec(name)}
+
+
 def run_python(block, names):
+    if lacking(block.text):
+        return
     code = re.sub(rf"({'|'.join(SHORT)})=100_000\b", lambda match: f"{match[1]}={SHORT[match[1]]}", block.text)
     tree, before = ast.parse("\n" * block.line + code), files()  # so that a traceback has the page's own lines
     exec(compile(tree, block.page, "exec"), names)
@@ -54,7 +63,7 @@ def run_python(block, names):
 
 
 def run_command(words):
-    if any(f"{' '.join(words)} ".startswith(f"{start} ") for start in NOT_RUN):
+    if any(f"{' '.join(words)} ".startswith(f"{start} ") for start in NOT_RUN) or lacking(" ".join(words)):
         return
     assert words[0] == "lit-rl", f"List `{words[0]}` in NOT_RUN, with the reason."
     supply(words)
@@ -89,6 +98,8 @@ def test_a_pages_code_and_commands_run(page, tmp_path, traced):
             except Exception as error:
                 error.add_note(f"In the block at {name_of(page)}:{block.line}")
                 raise
+    if missing := lacking("".join(block.text for block in blocks(page))):
+        pytest.skip(f"ran without the examples that need {' or '.join(sorted(missing))}, which needs Python 3.14")
 
 
 # Links

@@ -167,7 +167,7 @@ def test_a_curriculum_by_call_that_cannot_be_restored_is_named():
 def test_the_listed_environments_are_replayed(env):
     for module, part in (("Box2D", "box2d"), ("mujoco", "mujoco")):
         if part in gym.spec(env).entry_point:
-            pytest.importorskip(module)
+            pytest.importorskip(module, reason=f"needs the extra `{part}`")
     assert resumes_exactly(partial(rich, PPO), partial(task, env, env_kwargs={"max_episode_steps": 21}), every=2)
 
 
