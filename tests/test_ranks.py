@@ -45,6 +45,21 @@ class StopsOnOneRank(PPO):
         return torch.tensor(self.global_rank == 1 and self.global_step >= 6)
 
 
+class Terminates(Callback):
+    def on_train_batch_start(self, trainer, module, *args):
+        if trainer.global_rank == 1 and module.env_steps == 64:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_spawned_ranks_save_on_a_signal():
+    callbacks = [Terminates(), ModelCheckpoint(".", filename="last")]
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
+        fit(
+            small(total_timesteps=6400), strategy="ddp_spawn", devices=2, callbacks=callbacks, enable_checkpointing=True
+        )
+    assert 64 <= lit_rl.load("last.ckpt").env_steps <= 128
+
+
 def test_ranks_collect_apart_and_learn_together():
     model, data = small(StopsOnOneRank, total_timesteps=128, target_kl=1.0), task(eval_episodes=5)
     (parent := trainer(strategy="ddp_spawn", devices=2, callbacks=[Record()])).fit(model, data)

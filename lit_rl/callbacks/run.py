@@ -7,6 +7,7 @@ import threading
 import warnings
 import zipfile
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -138,6 +139,8 @@ class Run(Callback):
         ]
         if not torch.backends.cudnn.benchmark:  # its fastest convolutions add up in any order
             self._replace(torch.backends.cudnn, "deterministic", True)
+        vars(trainer.fit_loop)["run"] = partial(self._saving.guard, trainer.fit_loop.run)
+        self._undo.callback(vars(trainer.fit_loop).pop, "run")
         pl_module.progress.prepare(pl_module)
         if pl_module.progress.continues:
             self._continue_from_memory(trainer, pl_module)

@@ -107,11 +107,16 @@ class Saving:
         self._leaving = self._leaving or next(compress(STOPS, flags), None)
         self._leave_if_asked()
 
-    def on_exception(self, exception: BaseException) -> None:
-        self.signals.hold()
-        self.signals.save(exception)
-        if isinstance(exception, Stop):
-            self._close_environments(exception)
+    def guard(self, run: Callable[[], None]) -> None:
+        """Call the fit loop's `run`, and save if it raises. In spawned ranks, Lightning calls no `on_exception`."""
+        try:
+            run()
+        except BaseException as exception:
+            self.signals.hold()
+            self.signals.save(exception)
+            if isinstance(exception, Stop):
+                self._close_environments(exception)
+            raise
 
     def close(self) -> None:
         self.signals.close()
@@ -186,10 +191,7 @@ class First(Callback):
         self._saving.start_validation()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        try:
-            self._saving.on_exception(exception)
-        finally:
-            self._tidy_up(trainer, pl_module, exception)
+        self._tidy_up(trainer, pl_module, exception)
 
 
 class AfterEpoch(Checkpoint):
