@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rl.trainer_state import TrainerState
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.fingerprints import TRAINING, changes
+from lit_rl_datamodules.fingerprints import TRAINING
 from lit_rl_datamodules.packing import global_generators, set_global_generators
 from lit_rl_datamodules.ranks import gather, send_to_first
 
@@ -43,14 +43,15 @@ class Left(NamedTuple):
     """Whether it was cut short, so that the next one is the same run."""
     arguments: dict[str, Any]
     assigned: dict[str, Any]
-    task: dict[str, Any]
     setting: dict[str, Any]
 
 
 def _setting(model: Algorithm) -> dict[str, Any]:
     """What must stay the same for optimisers and replay to be of use, by the name that a message gives it."""
-    optimizers = model.trainer.optimizers
+    optimizers, task = model.trainer.optimizers, model.task
     return {
+        # Nobody has asked for the old replay, so a task that cannot be compared with the last one counts as another.
+        "task": [task.factory.name, task.factory.identity, *map(task.fingerprints.get, TRAINING)],
         "step count": model.budget.spent,
         "number of ranks": model.trainer.world_size,
         "optimiser": [type(optimizer) for optimizer in optimizers],
@@ -83,7 +84,6 @@ class Progress:
         left, self.continues = self.left, False
         if left is not None and not model.trainer.ckpt_path and not model.is_dev_run:
             changed = [name for name, value in _setting(model).items() if value != left.setting[name]]
-            changed += ["task"] if changes(left.task, model.task.fingerprints, TRAINING) else []
             if changed:
                 rank_zero_info(f"The {changed[0]} has changed since the last `fit`, so only the weights carry over.")
             self.continues = not changed
@@ -140,7 +140,7 @@ class Progress:
         if model.is_dev_run:  # its counters skip the warm-up
             return
         arguments = dict(model.arguments), dict(model.assigned_in_run)
-        self.left = Left(TrainerState.of(model.trainer), stopped, *arguments, model.task.fingerprints, _setting(model))
+        self.left = Left(TrainerState.of(model.trainer), stopped, *arguments, _setting(model))
 
     def states(self, model: Algorithm) -> list[dict[str, Any]]:
         """On rank 0, the states of all ranks. There are none before the model's first run in this process."""

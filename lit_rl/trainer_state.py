@@ -29,7 +29,8 @@ class TrainerState:
         """The optimisers' tensors are shared with the Trainer's."""
         callbacks = {}
         for callback in trainer.callbacks:
-            with suppress(TypeError):  # a save leaves such a state out too, and says so
+            # A state may not be plain data, as a save will say, or may not exist before the first validation.
+            with suppress(Exception):
                 if state := callback.state_dict():
                     callbacks[callback.state_key] = pack(state)
         return cls(

@@ -101,6 +101,14 @@ def test_a_second_fit_on_another_task_refills_the_buffer_before_it_updates(messa
     assert "The task has changed" in messages.text
 
 
+@pytest.mark.parametrize("form", [partial, lambda cls: cls(), lambda cls: lambda: cls()])
+def test_a_second_fit_takes_no_replay_from_another_class_of_environment(form):
+    model = fit(small(DQN), task(Counter, num_envs=1))
+    for cls, stored in ((Honest, 32), (Honest, 64)):
+        model.total_timesteps += 32
+        assert len(fit(model, task(form(cls), num_envs=1)).replay) == stored
+
+
 def test_a_fitted_model_can_be_copied(algorithm):
     model = fit(rich(algorithm), task_for(algorithm))
     assert same(model, copy.deepcopy(model))

@@ -192,6 +192,18 @@ def test_a_run_that_diverges_or_never_began_is_not_saved():
     assert lit_rl.load(LAST).env_steps == 64
 
 
+def test_a_callback_need_have_no_state_before_the_first_save():
+    class Late(Callback):
+        def on_validation_end(self, trainer, model):
+            self.steps = model.env_steps
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+    fit(small(), task(eval_episodes=1), **keeping(Late()))
+    assert torch.load(LAST)["callbacks"][Late().state_key] == {"steps": 64}
+
+
 # Signals
 
 

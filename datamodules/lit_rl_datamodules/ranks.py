@@ -86,12 +86,17 @@ def send_to_first(plain: Any) -> list[Any]:
     """On rank 0 the plain data of all ranks, on the CPU, and elsewhere none."""
     if not connected():
         return [map_tensors(Tensor.cpu, plain)]
-    on_host = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
+    on_host = None if distributed.get_backend() == "gloo" else _host_group()
     items = _send_to_first(plain, on_host)
     if on_host:
         distributed.barrier(on_host)
         distributed.destroy_process_group(on_host)
     return items
+
+
+def _host_group() -> Any:
+    """A new connection between all ranks, for tensors on the CPU."""
+    return distributed.new_group(backend="gloo")
 
 
 def _send_to_first(plain: Any, on_host: Any) -> list[Any]:
@@ -129,7 +134,7 @@ class SideChannel:
     """
 
     def __init__(self) -> None:
-        self._group: Any = distributed.new_group(backend="gloo")
+        self._group = _host_group()
         self._store = self._group.get_group_store()
         self._key = gather([uuid.uuid4().hex])[0]
 
