@@ -6,7 +6,7 @@ After an update has emptied the processor's caches, these take as long as a smal
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class Shortcut:
 
     def __init__(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         # PyTorch's caches hold the wrapper, which must not lead them to the model.
-        self._checked = compile(partial(Shortcut._watch, weakref.proxy(self)))
+        self._checked = compile(partial(Shortcut._watch, cast("Shortcut", weakref.proxy(self))))
         self._known: dict[tuple[Any, ...], Callable[[list[Tensor]], Any]] | None = None
         self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 import lit_rl
 from helpers import ROOT, Batches, fit, same, saved, small, task, weights
 from lit_rl import DQN, POMO, PPO, SAC, TD3, InputError
-from lit_rl.networks.normalizers import RewardNormalizer
+from lit_rl.networks.encoders import CNN, SCALE_ROWS
+from lit_rl.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from lit_rl.networks.reward_unit import reward_unit
 from lit_rl_datamodules.precision import check_precision, exact_dtype
 from lit_rl_datamodules.spaces import leaves
@@ -51,6 +52,7 @@ CUES = {
     "plain": (spaces.Box(-1, 1, (1,)), lambda cue: np.float32([2 * cue - 1])),
     "float64": (spaces.Box(-np.inf, np.inf, (1,), np.float64), timestamp),
     "int64": (spaces.Box(0, 2**62, (1,), np.int64), lambda cue: np.array([17 * 10**17 + cue])),
+    "int32": (spaces.Box(0, 2**31 - 1, (1,), np.int32), lambda cue: np.int32([17 * 10**8 + cue])),
     "dict": (
         spaces.Dict(time=spaces.Box(0, 1e10, (1,), np.float64), other=spaces.Discrete(2)),
         lambda cue: {"time": timestamp(cue), "other": 0},
@@ -72,7 +74,7 @@ def echoing(cls, kind, pay=1.0, **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("cls", "kind"), [(PPO, "float64"), (PPO, "int64"), (DQN, "int64"), (DQN, "dict"), (SAC, "float64"), (POMO, "dict")]
+    ("cls", "kind"), [(PPO, "float64"), (PPO, "int32"), (DQN, "int64"), (DQN, "dict"), (SAC, "float64"), (POMO, "dict")]
 )
 def test_a_cue_in_the_last_digits_is_learned(cls, kind):
     model, learned = echoing(cls, kind, **{"normalize_observations": True} if kind == "int64" else {})
@@ -107,6 +109,18 @@ def test_float64_without_an_offset_is_kept_as_float32():
     assert rollout.observation.dtype == rollout.final_observation.dtype == torch.float32
 
 
+def test_statistics_with_and_without_an_offset_load_into_each_other():
+    rows = {offset: offset + torch.arange(4.0, dtype=torch.float64)[:, None] for offset in (0, 1.7e9)}
+    trained = {offset: ObservationNormalizer(CUES["float64"][0]) for offset in rows}
+    loaded = ObservationNormalizer(CUES["float64"][0])
+    for offset, normalizer in trained.items():
+        normalizer.update(rows[offset])
+    for offset in (0, 1.7e9, 0):
+        loaded.load_state_dict(trained[offset].state_dict())
+        assert (loaded.moments.origin is None) == (offset == 0)
+        assert_close(loaded(rows[offset]), trained[0](rows[0].float()))
+
+
 def test_a_device_without_float64_refuses_only_what_it_would_lose():
     (leaf,), mps = leaves(CUES["float64"][0]), torch.device("mps")
     assert exact_dtype(leaf.space, torch.float32, mps) == torch.float32
@@ -133,6 +147,14 @@ def test_a_cnn_scales_codes_up_and_real_pixels_by_their_bound(cls, kind):
     model, learned = echoing(cls, kind, learning_rate=1e-3, net_arch=None)
     assert learned
     assert (model.policy.encoder.scale == 1 / 255) == (kind == "brightness")
+
+
+@pytest.mark.parametrize(("dark_rows", "scale"), [(1, 1 / 255), (SCALE_ROWS, 0.4)])
+def test_a_bright_pixel_corrects_a_dark_start_but_leaves_a_trained_cnn_alone(dark_rows, scale):
+    cnn = CNN(CUES["codes"][0], 8, orthogonal=False)
+    for rows, pixel in (dark_rows, 10), (1, 255):
+        cnn.update(torch.full((rows, 4, 4, 1), pixel, dtype=torch.uint8))
+    assert cnn.scale == scale
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ class Networks[H: Head](nn.Module):
         return any(isinstance(layer, Moments) for layer in self.modules()) or bool(self._adapting_encoders())
 
     def _adapting_encoders(self) -> list[Grid | CNN]:
-        return [part for part in self.modules() if isinstance(part, Grid) or (isinstance(part, CNN) and part.is_dim)]
+        return [part for part in self.modules() if isinstance(part, Grid) or (isinstance(part, CNN) and part.adapts)]
 
     def visible(self, observation: Tree) -> Tree:
         """What the policy sees of a normalised observation."""

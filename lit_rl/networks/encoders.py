@@ -23,6 +23,8 @@ DIM = 0.25
 """Images whose pixels all stay within this share of the space's upper bound hold codes, or are in another unit."""
 CODE_RANGE = 4.0
 """What the largest of such pixels becomes, so that neighbouring codes differ enough to be told apart."""
+SCALE_ROWS = 10_000
+"""After this many images a CNN's scale stays, since a change would undo what it has learned."""
 
 
 def default_encoder(space: Space, orthogonal: bool, grids: bool, path: tuple[Any, ...] = ()) -> nn.Module:
@@ -134,16 +136,18 @@ class CNN(nn.Module):
     """Reads [H, W], [C, H, W] or [H, W, C] images, or a stack of them along one more leading axis.
 
     The channels are on the shorter of the two outer axes. Pixels are divided by the space's upper bound, unless
-    all that `update` has seen are far below it.
+    the first that `update` sees are all far below it.
     """
 
     scale: Tensor
     brightest: Tensor
+    count: Tensor
 
     def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool, path: tuple[Any, ...] = ()) -> None:
         super().__init__()
         self.leaf, self.bound = Leaf(path, space, space.shape), _bound(space)
         self.register_buffer("brightest", torch.zeros(()))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_load_state_dict_pre_hook(_add_brightest)  # type: ignore[no-untyped-call]
         shape = space.shape
         self.channels_last, self.sides = _has_channels_last(shape), _sides(shape)
@@ -169,23 +173,25 @@ class CNN(nn.Module):
         return features
 
     @property
-    def is_dim(self) -> bool:
+    def adapts(self) -> bool:
         """Whether `update` may still change the scale."""
-        return float(self.brightest) <= DIM * self.bound
+        return float(self.brightest) <= DIM * self.bound and int(self.count) < SCALE_ROWS
 
     def update(self, observation: Tree) -> None:
         """Fit the scale to the largest pixel that any rank has seen, with this batch of whole raw observations."""
-        if self.is_dim:
+        if self.adapts:
             images = self.leaf.of(observation)
             brightest = max(gather([float(self.brightest), float(images.max()) if len(images) else 0.0]))
             self.brightest.fill_(brightest)
-            self.scale.fill_(CODE_RANGE / brightest if brightest and self.is_dim else 1 / self.bound)
+            self.count += sum(gather([len(images)]))
+            self.scale.fill_(CODE_RANGE / brightest if 0 < brightest <= DIM * self.bound else 1 / self.bound)
 
 
 def _add_brightest(cnn: CNN, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Migrate weights that were trained with a fixed scale, which they keep."""
     if f"{prefix}scale" in state:
         state.setdefault(f"{prefix}brightest", torch.tensor(cnn.bound))
+        state.setdefault(f"{prefix}count", torch.tensor(SCALE_ROWS))
 
 
 class Concatenate(nn.Module):

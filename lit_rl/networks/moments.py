@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl_datamodules.precision import MIN_OFFSET
@@ -55,8 +57,11 @@ class Moments(nn.Module):
 class OffsetMoments(Moments):
     """Takes a large offset away from float64 and integer values before they are rounded to the model's precision."""
 
-    origin: Tensor
-    """Whole numbers near the first row, or 0 where it is small. As integers they are exact on any device."""
+    origin: Tensor | None
+    """Whole numbers near the first row, or 0 where it is small. As integers they are exact on any device.
+
+    Floats that turn out to have no offset drop it, and then act as fast as float32 does, with the same results.
+    """
     remainder: Tensor
     """The mean less the origin."""
 
@@ -64,30 +69,43 @@ class OffsetMoments(Moments):
         super().__init__(shape)
         self.register_buffer("origin", torch.zeros(shape, dtype=torch.int64))
         self.register_buffer("remainder", torch.zeros(shape))
-        self.register_load_state_dict_pre_hook(_add_origin)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_origin_as_saved)  # type: ignore[no-untyped-call]
 
     def forward(self, values: Tensor) -> Tensor:
         if values.dtype is torch.float32:
-            return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
-        scale = self.scale
-        return (((values - self.origin).to(scale.dtype) - self.remainder) * scale).clamp(-CLIP, CLIP)
+            return super().forward(values)
+        origin, scale = self.origin, self.scale
+        values = values if origin is None else values - origin
+        return ((values.to(scale.dtype) - self.remainder) * scale).clamp(-CLIP, CLIP)
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
-        if not self.count and (firsts := gather([_offsets(row.cpu()) for row in rows[:1]])):
+        if self.origin is not None and not self.count and (firsts := gather([*map(_offsets, rows[:1].cpu())])):
             self.origin.copy_(torch.tensor(firsts[0]))
-        self._merge(rows - self.origin, self.remainder)
-        torch.add(self.remainder, self.origin, out=self.mean)
+            if rows.is_floating_point() and not self.origin.any():
+                self.origin = None
+        origin = 0 if self.origin is None else self.origin
+        self._merge(rows - origin, self.remainder)
+        torch.add(self.remainder, origin, out=self.mean)
+
+
+def moments_for(space: spaces.Box) -> Moments:
+    """Statistics for a Box, with an offset if its type has digits that float32 lacks."""
+    return Moments(space.shape) if np.can_cast(space.dtype, np.float32) else OffsetMoments(space.shape)
 
 
 def _offsets(row: Tensor) -> Any:
     size = row.double().abs()
-    has_offset = (size >= MIN_OFFSET) & (size < MAX_ORIGIN) & (row.dtype in (torch.float64, torch.int64))
+    has_offset = (size >= MIN_OFFSET) & (size < MAX_ORIGIN) & (row.dtype is not torch.float32)
     return torch.where(has_offset, row, 0).long().tolist()
 
 
-def _add_origin(moments: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Migrate statistics that were saved without an origin."""
-    if (mean := state.get(f"{prefix}mean")) is not None:
-        state.setdefault(f"{prefix}origin", torch.zeros_like(mean, dtype=torch.int64))
-        state.setdefault(f"{prefix}remainder", mean.clone())
+def _origin_as_saved(moments: OffsetMoments, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Have an origin only if the saved statistics do. Those of format 1 lack the remainder too."""
+    if (mean := state.get(f"{prefix}mean")) is None:
+        return
+    state.setdefault(f"{prefix}remainder", mean.clone())
+    if f"{prefix}origin" not in state:
+        moments.origin = None
+    elif moments.origin is None:
+        moments.origin = torch.zeros_like(moments.mean, dtype=torch.int64)

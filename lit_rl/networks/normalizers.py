@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import is_image
-from lit_rl.networks.moments import CLIP, Moments, OffsetMoments
+from lit_rl.networks.moments import CLIP, Moments, OffsetMoments, moments_for
 from lit_rl.returns import discounted_sum
 from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import Space, Tree
@@ -26,18 +26,19 @@ class ObservationNormalizer(nn.Module):
         self.keys = list(space.keys()) if isinstance(space, spaces.Dict) else None
         parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())
         self.parts = nn.ModuleList(ObservationNormalizer(part, enabled) for part in parts)
-        self.shape = space.shape if isinstance(space, spaces.Box) and not is_image(space) else None
+        self.box = space if isinstance(space, spaces.Box) and not is_image(space) else None
         """None for what is never standardised."""
-        self.moments = OffsetMoments(self.shape) if enabled and self.shape is not None else None
+        self.moments = moments_for(self.box) if enabled and self.box is not None else None
         self.register_load_state_dict_pre_hook(_enable_if_saved)  # type: ignore[no-untyped-call]
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the model's dtype
         self.nested = space.shape is None
 
     def forward(self, observation: Tree) -> Tree:
         if not self.nested:
-            if (moments := self.moments) is not None:
-                return moments.forward(observation)
-            return observation.to(self.anchor.dtype) if observation.dtype is torch.float64 else observation
+            moments = self.moments
+            if observation.dtype is torch.float64 and not isinstance(moments, OffsetMoments):
+                observation = observation.to(self.anchor.dtype)
+            return observation if moments is None else moments.forward(observation)
         if self.keys is None:
             return tuple(part(value) for part, value in zip(self.parts, observation, strict=True))
         return {key: part(observation[key]) for key, part in zip(self.keys, self.parts, strict=True)}
@@ -51,7 +52,7 @@ class ObservationNormalizer(nn.Module):
 
     def enable_if_huge(self, observation: Tree) -> bool:
         """Standardise from now on each Box in which any rank's batch holds a huge value. Return whether one does."""
-        could = self.moments is None and self.shape is not None
+        could = self.moments is None and self.box is not None
         if could and any(gather([bool((observation.abs() >= MAX_RAW).any())])):
             self.enable()
             return True
@@ -59,8 +60,8 @@ class ObservationNormalizer(nn.Module):
         return any(enabled)
 
     def enable(self) -> None:
-        if self.moments is None and self.shape is not None:
-            self.moments = OffsetMoments(self.shape).to(self.anchor).eval()
+        if self.moments is None and self.box is not None:
+            self.moments = moments_for(self.box).to(self.anchor).eval()
 
     def _parts_with(self, observation: Tree) -> list[tuple[Any, Tree]]:
         keys = self.keys or range(len(self.parts))

@@ -56,6 +56,8 @@ class Policy[H: Head](nn.Module):
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
         self.needs_mask = False
         """Whether training used masks, so that illegal actions have meaningless logits."""
+        self._without_gradients: Callable[[], Any] = torch.inference_mode if is_built_in(self) else torch.no_grad
+        """Inference mode is faster, but a tensor that a user's layer caches in it could not be trained with."""
         self.use_spaces(observation_space, action_space)
 
     def use_spaces(self, observation_space: Space, action_space: Space) -> None:
@@ -129,9 +131,8 @@ class Policy[H: Head](nn.Module):
 
     def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
         """An `Actor` that takes the most likely action, unless it is called with noise."""
-        # Inference mode is faster, but a tensor that a user's layer caches in it could not be trained with.
-        mode = torch.inference_mode() if is_built_in(self) else torch.no_grad()
-        return mode(partial(self.act, observation, flags))
+        act: Callable[..., tuple[Tensor, Tensor]] = self._without_gradients()(partial(self.act, observation, flags))
+        return act
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """See `Algorithm.predict`."""
@@ -152,15 +153,15 @@ class Policy[H: Head](nn.Module):
         if in_numpy and (shortcut := self._shortcut(rows, flags)):
             actions = shortcut(arrays if batch else [array[None] for array in arrays], flags)
             return actions if batch else actions[0]
-        flags = None if flags is None else torch.as_tensor(flags, device=self.anchor.device)
         anchor = self.anchor
-        tensors = []
+        device, tensors = anchor.device, []
+        flags = None if flags is None else torch.as_tensor(flags, device=device)
         for leaf, array in zip(self._leaves, arrays, strict=True):
-            part = _as_tensor(array if batch else array[None]).to(exact_dtype(leaf.space, anchor.dtype, anchor.device))
-            check_precision(leaf, part, anchor.device)
-            tensors.append(part.to(anchor.device))
+            part = _as_tensor(array if batch else array[None]).to(device, exact_dtype(leaf.space, anchor.dtype, device))
+            check_precision(leaf, part, device)
+            tensors.append(part)
         noise = None if deterministic else self.head.noise(batch or (1,)).to(anchor)
-        with torch.no_grad():
+        with self._without_gradients():
             action: Any = self.act(nest(self.observation_space, tensors), flags, noise)[1]
         action = action.to(given[0].device, copy=True) if wants_tensors else on_host(action, self.action_space.dtype)
         return action if batch else action[0]
