@@ -14,7 +14,7 @@ from helpers import ROOT, Batches, fit, same, saved, small, task, weights
 from lit_rl import DQN, POMO, PPO, SAC, TD3, InputError
 from lit_rl.networks.encoders import CNN, SCALE_ROWS
 from lit_rl.networks.normalizers import ObservationNormalizer, RewardNormalizer
-from lit_rl.networks.reward_unit import reward_unit
+from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl_datamodules.precision import check_precision, exact_dtype
 from lit_rl_datamodules.spaces import leaves
 from toys import Bytes, Doubles
@@ -169,8 +169,9 @@ def test_the_size_of_rewards_changes_nothing_that_is_learned(cls, options):
 
 
 def test_only_rewards_that_are_usually_huge_get_a_unit():
-    units = [reward_unit(torch.tensor(batch)) for batch in ([0.0, 0.0], [1.0, -500, -1e9], [0.0, 0.0, -2e12])]
+    units = [reward_unit(torch.tensor(batch)) for batch in ([0.0, 0.0], [1.0, -5000, -1e9], [0.0, 0.0, -2e12])]
     assert units == [None, 1, 1e12]
+    assert [raised_unit(1, 1e5), raised_unit(1, 2e12), raised_unit(1e12, 9e12)] == [1, 1e12, 1e12]
 
 
 def test_a_reward_that_the_statistics_have_not_seen_stays_moderate():

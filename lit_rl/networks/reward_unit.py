@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lit_rl_datamodules.ranks import gather, sum_over_ranks
 
-MAX_REWARD = 1000.0
+MAX_REWARD = 1e4
 """Adam moves a weight by about its rate at each step, whatever the error. Values of larger rewards take too long."""
+MAX_PRIZE = 1e6
+"""Beside a reward of this many units the usual ones decide nothing. Beside such a penalty they do, once it is avoided."""
 
 
 def reward_unit(reward: Tensor) -> float | None:
@@ -20,8 +22,15 @@ def reward_unit(reward: Tensor) -> float | None:
     if not sum_over_ranks(reward.count_nonzero()):
         return None
     typical = statistics.median_low(gather([abs(value) for value in reward.tolist() if value]))
-    if typical <= MAX_REWARD:
-        return 1.0
-    unit = 10.0 ** round(math.log10(typical))
-    rank_zero_info(f"Rewards are near {typical:.2g}, so values are learned in units of {unit:.0e}.")
+    return 1.0 if typical <= MAX_REWARD else _unit_near(typical)
+
+
+def raised_unit(unit: float, largest: float) -> float:
+    """`unit`, unless the `largest` reward so far dwarfs it."""
+    return unit if largest <= MAX_PRIZE * unit else _unit_near(largest)
+
+
+def _unit_near(size: float) -> float:
+    unit = 10.0 ** round(math.log10(size))
+    rank_zero_info(f"Rewards reach {size:.2g}, so values are learned in units of {unit:.0e}.")
     return unit
