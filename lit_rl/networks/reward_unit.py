@@ -11,7 +11,7 @@ from lit_rl_datamodules.ranks import gather, sum_over_ranks
 MAX_REWARD = 1e4
 """Adam moves a weight by about its rate at each step, whatever the error. Values of larger rewards take too long."""
 MAX_PRIZE = 1e6
-"""Beside a reward of this many units the usual ones decide nothing. Beside such a penalty they do, once it is avoided."""
+"""Beside a reward of this many units the usual ones decide nothing. They do beside a penalty, once it is avoided."""
 
 
 def reward_unit(reward: Tensor) -> float | None:
