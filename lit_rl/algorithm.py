@@ -239,6 +239,10 @@ class Algorithm(Configurable, ABC):
     def is_fitting(self) -> bool:
         return "_run" in vars(self) and self._run.fitting
 
+    @property
+    def is_starting(self) -> bool:
+        return self.is_fitting and not self.progress.running
+
     # Set-up
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Self
 
+from lightning import LightningModule
 from torch import nn, optim
 
 from lit_rl_datamodules import InputError
@@ -33,15 +34,17 @@ _ASSIGNING = ("is_own_code", "__setattr__", "__setitem__", "_assign_hyperparamet
 
 
 def settle_annotations(cls: type) -> None:
-    """Turn its constructors' annotations into text where they name what only a type checker imports.
+    """Turn its methods' annotations into text where they name what only a type checker imports.
 
-    The command line's parser can resolve such text, but loses all of a constructor's flags to a `NameError`.
+    Lightning reads the signatures of hooks, and the command line's parser those of constructors. Both can take text.
     """
-    for constructor in filter(inspect.isfunction, (vars(owner).get("__init__") for owner in cls.__mro__)):
+    owners = [owner for owner in cls.__mro__ if owner not in LightningModule.__mro__]
+    methods = [value for owner in owners for value in vars(owner).values() if inspect.isfunction(value)]
+    for method in (*methods, *map(inspect.unwrap, methods)):
         try:
-            annotationlib.get_annotations(constructor)
+            annotationlib.get_annotations(method)
         except NameError:
-            constructor.__annotations__ = annotationlib.get_annotations(constructor, format=annotationlib.Format.STRING)
+            method.__annotations__ = annotationlib.get_annotations(method, format=annotationlib.Format.STRING)
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:

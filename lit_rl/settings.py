@@ -41,7 +41,7 @@ class Hyperparameters(AttributeDict):
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
         self.update(other)
         return self
 
@@ -146,18 +146,60 @@ class Configurable(LightningModule):
     def is_fitting(self) -> bool:
         return False
 
+    @property
+    def is_starting(self) -> bool:
+        """Whether `fit` is still making the parts that read the settings."""
+        return False
+
     def __setattr__(self, name: str, value: Any) -> None:
         known = vars(self)
         if "_shown" not in known or not (name in known["arguments"] or name in known["settings"]):
             super().__setattr__(name, value)
+        elif name not in self.settings:
+            if not (self._is_state(name) or is_own_code(self) or running_constructors(self)):
+                raise self._fixed(name)
+            super().__setattr__(name, value)
         elif not is_own_code(self):
             self._assign(name, value)
-        elif name not in self.settings or isinstance(value, Tensor | nn.Module):
-            super().__setattr__(name, value)  # a subclass may use the name for a part or a state of its own
-        elif self.settings[name].is_argument and name in self.own_arguments and not running_constructors(self):
+        elif isinstance(value, Tensor | nn.Module):
+            super().__setattr__(name, value)  # a subclass may use the name for a part of its own
+        elif self.is_starting or running_constructors(self):  # which the subclass will do again after loading
+            self.use_setting(name, self.settings[name].check(value))
+        elif self.settings[name].is_argument and name in self.own_arguments:
             self._assign(name, value)
         else:
-            self.use_setting(name, self.settings[name].check(value))
+            self.use_setting(name, self._checked(name, value))
+
+    def _is_state(self, name: str) -> bool:
+        """Whether a subclass keeps something of its own under an argument's name, which others may change.
+
+        A plain attribute counts only during a run. Before it, the saved argument would be untrue from the start.
+        """
+        if self._is_built_in(name):
+            return False
+        if name in vars(self):
+            return self.is_fitting
+        return hasattr(self, name)  # a property, buffer, parameter or module
+
+    def _is_built_in(self, name: str) -> bool:
+        return any(name in parameters(cls) for cls in type(self).__mro__ if cls.__module__.startswith("lit_rl."))
+
+    def _fixed(self, name: str) -> InputError:
+        cls = type(self).__name__
+        return InputError(
+            f"`{name}` cannot be assigned once the model exists. Pass it to the constructor, as in "
+            f"`{cls}({name}=...)`, or for trained weights to `lit_rl.load` or `{cls}.init_from`."
+            + (
+                ""
+                if self._is_built_in(name)
+                else " A subclass can allow it with `self.setting` or `self.add_schedule`."
+            )
+        )
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if self.is_fitting and not self.settings[name].during_fit:
+            raise InputError(f"`{name}` cannot change during `fit`. Assign it before, or between two runs.")
+        return self.settings[name].check(value)
 
     def use_setting(self, name: str, value: Any) -> None:
         """Put a checked value to use."""
@@ -171,15 +213,8 @@ class Configurable(LightningModule):
         if setting and name not in self.arguments:
             raise InputError(f"`{name}` follows from other arguments of {cls}, and cannot be assigned. Give it those.")
         if not (setting and setting.is_argument):
-            of_subclass = not type(self).__module__.startswith("lit_rl.") and name in vars(self)
-            raise InputError(
-                f"`{name}` cannot be assigned once the model exists. Pass it to the constructor, as in "
-                f"`{cls}({name}=...)`, or for trained weights to `lit_rl.load` or `{cls}.init_from`."
-                + (" A subclass can allow it with `self.setting` or `self.add_schedule`." if of_subclass else "")
-            )
-        checked = setting.check(value)
-        if self.is_fitting and not setting.during_fit:
-            raise InputError(f"`{name}` cannot change during `fit`. Assign it before, or between two runs.")
+            raise self._fixed(name)
+        checked = self._checked(name, value)
         if self.is_fitting and plain == UNSAVED:
             raise InputError(f"During `fit`, `{name}` takes only what a checkpoint can hold, not {value!r}.")
         if name not in self.own_arguments:
@@ -237,7 +272,10 @@ class Configurable(LightningModule):
         values = Call.in_progress(self)
         chosen = {} if args else values
         for entry in args:
-            chosen |= {entry: values[entry]} if isinstance(entry, str) else dict(getattr(entry, "__dict__", 0) or entry)
+            if isinstance(entry, str):
+                chosen[entry] = values[entry]
+            else:
+                chosen |= entry if isinstance(entry, Mapping) else vars(entry)
         dict.update(self._shown, chosen)
         for name in [ignore] if isinstance(ignore, str) else ignore or ():
             self._shown.pop(name, None)
@@ -251,7 +289,7 @@ class Configurable(LightningModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).pop("_call", None)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._shown = Hyperparameters(self._shown, self._assign_hyperparameter)
 
 

@@ -223,6 +223,70 @@ def test_what_a_subclass_sets_for_itself_is_used_or_refused():
         Declares()
 
 
+def test_a_callback_can_change_the_state_of_a_subclass():
+    class Buffered(PPO):
+        def __init__(self, bonus=1.0, **kwargs):
+            super().__init__(**kwargs)
+            self.register_buffer("bonus", torch.tensor(bonus))
+
+    assert fit(small(Own, cools=False), callbacks=[Assigns(heat=7.0)]).heat == 7
+    model = small(Buffered)
+    model.bonus *= 3
+    assert model.state_dict()["bonus"] == 3
+    for name in ("normalize_advantage", "compile"):
+        with pytest.raises(InputError, match="cannot be assigned"):
+            fit(small(Own), callbacks=[Assigns(**{name: False})])
+
+
+def test_a_constructor_can_leave_its_attributes_to_a_function():
+    def configure(model, heat):
+        model.heat = heat
+
+    class Delegates(PPO):
+        def __init__(self, heat=2.0, **kwargs):
+            super().__init__(**kwargs)
+            configure(self, heat)
+
+    assert Delegates().heat == 2
+
+
+def test_a_subclass_can_fit_a_size_to_the_task():
+    class Adapts(PPO):
+        def dataset(self, collector):
+            self.n_steps = 8 // collector.envs.num_envs
+            return super().dataset(collector)
+
+    assert fit(small(Adapts, total_timesteps=8)).env_steps == 8
+
+
+def test_a_subclass_cannot_change_what_its_run_has_taken_up():
+    class Forgets(DQN):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+
+        def learn(self, cycle):
+            self.gamma = 0.1
+
+    with pytest.raises(InputError, match="`gamma` cannot change during"):
+        fit(small(Forgets), task_for(DQN))
+
+
+def test_lazy_annotations_work_on_hooks():
+    class Hooked(PPO):
+        def training_step(self, batch: Decimal, batch_idx: int = 0):
+            super().training_step(batch, batch_idx)
+
+    assert fit(small(Hooked)).env_steps == 64
+
+
+def test_a_compiled_loss_follows_an_assignment(traced):
+    def trained(**kwargs):
+        seed_everything(0, verbose=False)
+        return weights(fit(small(**kwargs), callbacks=[Assigns(vf_coef=0.0)]))
+
+    torch.testing.assert_close(trained(compile=True), trained(compile=False), atol=1e-4, rtol=0)
+
+
 def test_a_compiled_loss_can_read_the_hyperparameters(traced):
     class Reads(PPO):
         def actor_loss(self, ratio, batch):
