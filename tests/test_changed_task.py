@@ -28,6 +28,10 @@ class Pays(gym.Env):
         return 0, self.sign, True, False, {}
 
 
+class Other(Pays):
+    pass
+
+
 def limit(steps, name="TimeLimit"):
     return {"wrappers": [{name: {"max_episode_steps": steps}}]}
 
@@ -48,6 +52,9 @@ def scaled(factor):
         ({"env_kwargs": {"sign": np.ones(2)}}, {"env_kwargs": {"sign": np.ones(2)}}, []),
         ({"env_kwargs": {"sign": (1, 2)}}, {"env_kwargs": {"sign": [1.0, 2.0]}}, []),
         ({"env": partial(Pays, sign=1)}, {"env": partial(Pays, sign=-1)}, ["env"]),
+        ({"env": partial(Pays, sign=1)}, {"env": partial(Other, sign=1)}, ["env"]),
+        ({"env": Pays()}, {"env": Other()}, ["env"]),
+        ({"env": Pays()}, {"env": Pays()}, []),
         ({"env": lambda: Pays(1)}, {"env": lambda: Pays(-1)}, ["env"]),
         ({"env": lambda: Pays(1)}, {"env": lambda: Pays(1)}, []),
         (rewards(lambda reward: reward), rewards(lambda reward: -reward), ["wrappers"]),

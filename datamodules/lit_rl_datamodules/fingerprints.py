@@ -56,7 +56,7 @@ def _environment(env: Any) -> dict[str, Any] | None:
     if env is None:
         return None
     if isinstance(env, partial):
-        return {"partial": [_value(env.args), _keywords(env.keywords)]}
+        return {"partial": [_value(env.args), _keywords(env.keywords)], "partial of": _name(env.func)}
     if isinstance(env, TensorTask):
         return {"task": [type(env).__name__, _value(vars(env))]}
     if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):  # EnvPool has its own kind
@@ -64,6 +64,8 @@ def _environment(env: Any) -> dict[str, Any] | None:
         return {"spec": [env.spec.id, _keywords(env.spec.kwargs), env.spec.max_episode_steps, layers]}
     if isinstance(env, FunctionType):
         return {"function": _code(env)}
+    if isinstance(env, gym.Env):
+        return {"class": _name(type(env.unwrapped))}
     # An id may leave out its version. `different_tasks` compares what it stands for.
     return {"name": re.sub(r"-v\d+$", "", _name(env))} if isinstance(env, str | type) else {"object": True}
 
