@@ -22,7 +22,7 @@ from lit_rl.networks.modes import average_batch_norm
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.q_networks import follower
-from lit_rl.networks.reward_unit import reward_unit
+from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl.optimizers import make_optimizer
 from lit_rl.replay_explorer import ReplayExplorer
 from lit_rl.returns import VALUE_ERRORS
@@ -30,6 +30,7 @@ from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, InputError, Replay, ReplayCycle, ReplayDataset, Transitions, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
+from lit_rl_datamodules.ranks import gather
 
 MAX_N_STEPS = 1000
 MAX_BATCH = 2**24
@@ -133,7 +134,7 @@ class OffPolicy[N: Networks[Any]](Algorithm):
         self.max_grad_norm: float | None = between_runs("max_grad_norm", max_grad_norm, checks.limit)
         self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
         self.reward_unit: float | None = None
-        """What rewards are divided by without a normaliser. The first ones that are not 0 decide it."""
+        """What rewards are divided by without a normaliser. The first that are not 0 set it. A huge one raises it."""
         self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
         self.add_schedule("learning_rate", learning_rate)
         if prioritized_replay:
@@ -206,10 +207,14 @@ class OffPolicy[N: Networks[Any]](Algorithm):
                     break
         self.report.means(history)
         average_batch_norm(self)
+        if self.reward_unit:  # one rank may have raised it
+            self.reward_unit = max(gather([self.reward_unit]))
 
     def _in_reward_unit(self, batch: Transitions) -> Transitions:
-        unit = self.reward_unit = self.reward_unit or reward_unit(batch.reward)
-        return batch if unit in (None, 1) else batch._replace(reward=batch.reward / unit)
+        if not (unit := self.reward_unit or reward_unit(batch.reward)):
+            return batch
+        unit = self.reward_unit = raised_unit(unit, self._explorer.largest_reward)
+        return batch if unit == 1 else batch._replace(reward=batch.reward / unit)
 
     def _normalized(self, loss: Loss, batch: Transitions, *inputs: Any) -> tuple[Tensor, Stats]:
         """Replay holds raw values, so that they meet today's statistics."""

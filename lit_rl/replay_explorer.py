@@ -34,6 +34,8 @@ class ReplayExplorer:
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
         self._unseen = 0
+        self.largest_reward = 0.0
+        """Of this rank's steps, so it is known before replay can draw it."""
         collector.on_new_episodes.append(self._begin)
 
     def _begin(self) -> None:
@@ -62,6 +64,7 @@ class ReplayExplorer:
         ended = [ending.row for ending in step.endings] if step.endings else []
         if ended or step.idle:
             self._noise[ended + step.idle] = 0
+        self.largest_reward = max(self.largest_reward, *step.reward.tolist())
         if self._normalizes:
             row = self._block[self._unseen]
             row[0], row[1:] = step.reward, 0
@@ -79,9 +82,11 @@ class ReplayExplorer:
             model.reward_normalizer.update(reward, ended != 0, idle == 0, model.gamma)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}
+        arrays = {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}
+        return arrays | {"largest_reward": self.largest_reward}
 
     def load_state_dict(self, state: Mapping[str, Any], continues: bool) -> None:
+        self.largest_reward = state.get("largest_reward", 0.0)  # format 1 has none
         if continues:
             self._noise[:] = state["noise"].numpy()
         else:

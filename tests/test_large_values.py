@@ -168,6 +168,23 @@ def test_the_size_of_rewards_changes_nothing_that_is_learned(cls, options):
     assert_close(run(1e12), run(1e6 if options or cls is POMO else 1), atol=1e-4, rtol=1e-3)
 
 
+class Prize(Echo):
+    """Costs 1 a step. Only after the first updates does the right action begin to pay."""
+
+    steps = 0
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        self.steps += 1
+        return seen, reward if reward and self.steps > 20 else -1.0, *rest
+
+
+def test_a_huge_prize_among_ordinary_costs_raises_the_unit():
+    model = fit(small(SAC, total_timesteps=96), task(partial(Prize, *CUES["plain"], continuous=True, pay=1e12)))
+    assert model.reward_unit == 1e12
+    assert model.trainer.callback_metrics["train/critic_loss"] < 100
+
+
 def test_only_rewards_that_are_usually_huge_get_a_unit():
     units = [reward_unit(torch.tensor(batch)) for batch in ([0.0, 0.0], [1.0, -5000, -1e9], [0.0, 0.0, -2e12])]
     assert units == [None, 1, 1e12]
