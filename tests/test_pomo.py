@@ -77,7 +77,7 @@ def test_chunks_pieces_hooks_and_compilation_leave_the_update_the_same(problem, 
         seed_everything(0)
         attention = TINY | {"state_layers": [4], "decoder_hidden": 4}
         model = small(POMO, total_timesteps=16, optimizer="SGD", learning_rate=0.1, attention=attention, **kwargs)
-        return weights(fit(model, task(problem), callbacks=[*callbacks], precision="64-true"))
+        return weights(fit(model, task(problem, num_envs=None), callbacks=[*callbacks], precision="64-true"))
 
     whole, others = run(), [run(chunk_size=3), run(compile=True)]
     monkeypatch.setattr(pomo, "PIECE_ROWS", [7])
@@ -93,9 +93,9 @@ def test_a_batch_is_encoded_once_unless_the_weights_change_after_it_is_collected
 
     calls, forward = [], SetEncoder.forward
     monkeypatch.setattr(SetEncoder, "forward", lambda *args: calls.append(1) or forward(*args))
-    fit(small(POMO, total_timesteps=16), task_for(POMO))
+    fit(small(POMO, total_timesteps=16), task_for(POMO, num_envs=None))
     assert len(calls) == 2
-    fit(small(POMO, total_timesteps=16), task_for(POMO), callbacks=[Shrinks()])
+    fit(small(POMO, total_timesteps=16), task_for(POMO, num_envs=None), callbacks=[Shrinks()])
     assert len(calls) == 2 + 4
 
 
