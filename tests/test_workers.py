@@ -19,24 +19,27 @@ from lit_rl_datamodules.adapters import reaper
 from toys import Counter
 
 SCRIPT = """
+import dataclasses
 import multiprocessing
 import gymnasium as gym
 from lit_rl import EnvDataModule
 
 print("started", flush=True)
 
+@dataclasses.dataclass
 class Level:
-    pass
+    size: OnlyForTypeCheckers = 1
 
 class Mine(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
-    level = None
+    level: OnlyForTypeCheckers = None
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: OnlyForTypeCheckers = None, options=None):
+        super().reset(seed=seed)
         return 1, {}
 
 if __name__ == "__main__":
-    gym.register("Mine-v0", Mine)
+    gym.register("Mine-v0", Mine, disable_env_checker=True)  # it would evaluate the annotations
 
 for method in ("forkserver", "spawn"):
     multiprocessing.set_start_method(method, force=True)

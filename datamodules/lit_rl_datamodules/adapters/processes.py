@@ -1,6 +1,7 @@
 """Processes that each hold one object and run functions on it, and that never outlive the run."""
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -13,8 +14,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize, register_after_fork
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, ForwardRef
 
 import cloudpickle
 import gymnasium as gym
@@ -47,7 +48,7 @@ class Processes:
         self.close = Finalize(self, self._crew.close, exitpriority=0)
         # A fork starts at once and knows all that the script has defined. Other systems have none that is safe.
         forks = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
-        self._dumps = pickle.dumps if forks else cloudpickle.dumps
+        self._dumps = pickle.dumps if forks else _with_code
         try:
             for make in makers:
                 self._crew.start(make if forks else _portable(name, make), forks)
@@ -143,14 +144,36 @@ def _without_script() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Copes with annotations that use a name imported only for type checkers."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, ForwardRef):  # that of a dataclass's field would bring along all the script's variables
+            return ForwardRef, (obj.__forward_arg__,)
+        try:
+            return super().reducer_override(obj)
+        except NameError:  # it evaluates a function's annotations
+            if not isinstance(obj, FunctionType):
+                raise
+        bare = FunctionType(obj.__code__, obj.__globals__, obj.__name__, obj.__defaults__, obj.__closure__)
+        bare.__kwdefaults__, bare.__dict__ = obj.__kwdefaults__, obj.__dict__
+        return super().reducer_override(bare)
+
+
+def _with_code(value: Any) -> bytes:
+    """Pickle `value` together with the classes and functions that a new interpreter could not import."""
+    _CodePickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def _portable(name: str, make: Callable[[], Any]) -> bytes:
     """For a new interpreter: `make`, with the script's own classes and the ids that it has registered."""
     specs = {}
     for env_id, spec in gym.registry.items():
         with contextlib.suppress(TypeError, pickle.PicklingError):  # most likely it is not needed
-            specs[env_id] = cloudpickle.dumps(spec)
+            specs[env_id] = _with_code(spec)
     try:
-        return pickle.dumps((cloudpickle.dumps(make), specs))
+        return pickle.dumps((_with_code(make), specs))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"{name} cannot be sent to a worker: {error}. Define it in a module of its own.") from error
 
@@ -177,7 +200,7 @@ def _serve(pipe: Connection, make: Callable[[], Any] | bytes) -> None:
         signal.signal(signal.Signals[name], lambda *_: None)
     multiprocessing.current_process().daemon = False  # the parent still ends us, and we may have children
     torch.set_num_threads(1)
-    dumps = cloudpickle.dumps if isinstance(make, bytes) else pickle.dumps
+    dumps = _with_code if isinstance(make, bytes) else pickle.dumps
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             held = (_arrived(make) if isinstance(make, bytes) else make)()
