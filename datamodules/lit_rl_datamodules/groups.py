@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,7 +19,7 @@ from lit_rl_datamodules.datamodule import TRAINING_SEEDS
 from lit_rl_datamodules.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.rollout import Episode
 from lit_rl_datamodules.spaces import Tree, tensors_of, tree_map
-from lit_rl_datamodules.tasks import joined, reversed_axes
+from lit_rl_datamodules.tasks import Batch, joined, reversed_axes
 
 SAMPLED_SIZE = 8
 """Episodes in a sampled group, by default."""
@@ -106,7 +107,7 @@ class GroupDataset(IterableDataset[Groups]):
     """Groups of episodes, each batch collected when the Trainer asks for it.
 
     Args:
-        collector: The training environments.
+        collector: The training environments. Their number is how many instances are played at once.
         actor: The policy.
         generator: The source of its noise, and of the seeds of Gymnasium environments.
         instances: Groups in a batch.
@@ -129,9 +130,8 @@ class GroupDataset(IterableDataset[Groups]):
 
     def __post_init__(self) -> None:
         envs = self.collector.envs
-        self._player = (
-            TaskPlayer(envs.task, self.actor, self.wrap, self.encode) if isinstance(envs, TensorEnvs) else None
-        )
+        encode = self.encode if envs.num_envs >= self.instances else None
+        self._player = TaskPlayer(envs.task, self.actor, self.wrap, encode) if isinstance(envs, TensorEnvs) else None
         self._distinct = bool(
             self._player and self._player.task.distinct_starts if self.distinct is None else self.distinct
         )
@@ -150,7 +150,14 @@ class GroupDataset(IterableDataset[Groups]):
         assert isinstance(envs, TensorEnvs)
         instance = envs.draw(self.instances)
         constant, mask = player.first_view(instance)
-        grouping = self._grouping(mask)
+        grouping, width = self._grouping(mask), envs.num_envs
+        if width >= self.instances:
+            return self._play(player, instance, constant, grouping)
+        rows = (itemgetter(slice(first, first + width)) for first in range(0, self.instances, width))
+        waves = [self._play(player, *tree_map(wave, (instance, constant)), grouping) for wave in rows]
+        return _joined(waves, self.instances)
+
+    def _play(self, player: TaskPlayer, instance: Batch, constant: Tree, grouping: Grouping) -> Groups:
         turns: list[Turn] = []
         for turn in player.play(instance, grouping):
             self._check(turn.observation if turns else (constant, turn.observation), "an observation", len(turns))
