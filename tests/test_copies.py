@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import ClipReward, vector
 from lightning import Callback
 
 from helpers import Memory, SaveEach, always, collector, fit, same, saved, small, task, trainer
-from lit_rl import DQN, EnvDataModule, InputError
+from lit_rl import DQN, POMO, EnvDataModule, InputError
 from lit_rl_datamodules import EvaluationDataset
+from lit_rl_datamodules.playing import TaskPlayer
+from lit_rl_datamodules.tasks import rows_of
 from lit_rl_envs.control.cartpole import CartPole
 from toys import Counter, Honest
 
@@ -212,3 +215,34 @@ def test_annotations_need_not_be_importable():
 
     model = fit(data=(data := Mine(1)))
     assert (model.trainer.callback_metrics["val/return"], data.num_envs, data.hparams.config) == (6, 2, None)
+
+
+@pytest.mark.parametrize("form", ["single", "vector"])
+def test_a_ready_environment_gets_its_own_step_back(form):
+    tapped = [inner := Counter()]
+    env = ClipReward(inner, 0, 1)
+    if form == "vector":
+        tapped.append(SyncVectorEnv([partial(ClipReward, inner, 0, 1)]))
+        env = vector.ClipReward(tapped[-1], 0, 1)
+    fit(data=task(env, num_envs=1))
+    assert not any("step" in vars(layer) for layer in tapped)
+
+
+def test_task_changed_is_checked_when_assigned():
+    with pytest.raises(InputError, match="task_changed"):
+        task().task_changed = "no"
+
+
+@pytest.mark.parametrize(("num_envs", "widths"), [(None, [7]), (3, [3, 3, 1])])
+def test_pomo_plays_num_envs_instances_of_a_tensor_task_at_once(num_envs, widths, monkeypatch):
+    played, play = [], TaskPlayer.play
+
+    def watched(self, instance, grouping):
+        played.append(rows_of(instance))
+        return play(self, instance, grouping)
+
+    monkeypatch.setattr(TaskPlayer, "play", watched)
+    model = small(POMO, total_timesteps=7, batch_size=2)
+    model.batch_size = 7
+    fit(model, task("lit_rl/TSP-v0", env_kwargs={"cities": 4}, num_envs=num_envs))
+    assert (played, model.instances) == (widths, 7)

@@ -35,12 +35,14 @@ def as_array(value: Any, field: str) -> NDArray[Any]:
     if hasattr(value, "is_floating_point"):  # a tensor, whose floats may be of a type that NumPy lacks
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
-    with suppress(ValueError, TypeError, OverflowError):
+    try:  # `suppress` would take as long as the conversion
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
             return array
         if array.dtype.kind == "O" and all(isinstance(item, Real | Decimal | np.bool_) for item in array.flat):
             return array.astype(np.float64)
+    except ValueError, TypeError, OverflowError:
+        pass
     raise BadValue(f"{field} is {reprlib.repr(value)}, which is not a real number or an array of them")
 
 

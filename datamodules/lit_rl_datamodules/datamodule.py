@@ -81,7 +81,7 @@ class EnvDataModule(AssignableDataModule):
         env_kwargs: Keywords for the environment's constructor.
         wrappers: Applied to every environment, innermost first. Each is a callable, its name, or
             `{name: keywords}`. Gymnasium's own need no module.
-        num_workers: Processes that share the environments. Worth it from about 0.2 ms a step.
+        num_workers: Processes that share the environments, at most one for each. Worth it from about 0.2 ms a step.
         eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
             ready `env` is validated only if this is given, or with `eval_num_envs=0`.
         eval_env_kwargs: Keywords for the evaluation environment. Without `eval_env` they update `env_kwargs`.
@@ -128,7 +128,7 @@ class EnvDataModule(AssignableDataModule):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.task_changed = checks.flag("task_changed", arguments.pop("task_changed"))
+        self.task_changed = arguments.pop("task_changed")
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self._collector: Collector | None = None
@@ -166,6 +166,14 @@ class EnvDataModule(AssignableDataModule):
         if given["eval_env_kwargs"]:
             made["eval_factory"].recalled = made["factory"].task_notes
         return made | {"fingerprints": fingerprints(given)}
+
+    @property
+    def task_changed(self) -> bool:
+        return self._task_changed
+
+    @task_changed.setter
+    def task_changed(self, value: bool) -> None:
+        self._task_changed = checks.flag("task_changed", value)
 
     @property
     def validates(self) -> bool:

@@ -7,7 +7,7 @@ import copy
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -58,11 +58,12 @@ def observation_normalizer(env: AnyEnv) -> str | None:
 
 
 class RewardTap:
-    """Stands in for a layer's `step`, and adds up the rewards that it returns."""
+    """Stands in for a layer's `step` until `remove`, and adds up the rewards that it returns."""
 
-    def __init__(self, step: Callable[[Any], Any]) -> None:
-        self._step = step
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._step, self._had_own = layer, layer.step, "step" in vars(layer)
         self._total: Any = 0.0
+        layer.step = self
 
     def __call__(self, action: Any) -> Any:
         result = self._step(action)
@@ -74,22 +75,28 @@ class RewardTap:
         total, self._total = self._total, 0.0
         return total
 
+    def remove(self) -> None:
+        if self._layer.step is self:
+            del self._layer.step
+            if self._had_own:
+                self._layer.step = self._step
+
 
 def reward_tap(env: AnyEnv) -> RewardTap | None:
     """A tap on the rewards as they enter the innermost wrapper that rescales them for the learner, if there is one."""
     for layer in reversed(list(layers(env))):
         each = layer.wrapper if isinstance(layer, vector.VectorizeTransformReward) else layer
         if isinstance(each, _REWARD_SCALERS):
-            if not isinstance(layer.env.step, RewardTap):
-                layer.env.step = RewardTap(layer.env.step)
-            tap: RewardTap = layer.env.step
-            return tap
+            step = layer.env.step
+            return step if isinstance(step, RewardTap) else RewardTap(layer.env)
     return None
 
 
 def copy_spaces(env: AnyEnv) -> None:
     """Give each layer spaces of its own. Those of a class are shared by all its copies, with their generators."""
     for layer, name in _space_owners(env):
+        if type(layer).__module__.startswith("gymnasium.envs."):
+            continue  # these make their own, and the attributes of a copy are slower to read
         with suppress(AttributeError):  # a property may have no setter
             setattr(layer, name, copy.deepcopy(getattr(layer, name)))
 

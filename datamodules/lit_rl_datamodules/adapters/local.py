@@ -34,6 +34,8 @@ class _Slot(NamedTuple):
     leaf: Leaf
     field: str
     store: Array
+    cells: list[Array]
+    """A view of each row, which is faster to write to."""
     shape: tuple[int, ...] | None
     fits: frozenset[Any]
     """The `dtype` of such an array, or the type of such a single number."""
@@ -42,7 +44,8 @@ class _Slot(NamedTuple):
     def of(leaf: Leaf, store: NDArray[Any]) -> _Slot:
         dtypes = [dtype for dtype in _NUMBER_TYPES if store.dtype.kind == "f" or np.can_cast(dtype, store.dtype)]
         scalars = [*(dtype.type for dtype in dtypes), *([int] if store.dtype == np.int64 else [])]
-        return _Slot(leaf, leaf.name, store, leaf.shape, frozenset([*dtypes, *(() if leaf.shape else scalars)]))
+        cells = [store[row, ...] for row in range(len(store))]
+        return _Slot(leaf, leaf.name, store, cells, leaf.shape, frozenset([*dtypes, *(() if leaf.shape else scalars)]))
 
 
 class LocalEnvs(Envs):
@@ -67,7 +70,7 @@ class LocalEnvs(Envs):
         self._taps = {row: tap for row, env in enumerate(envs) if (tap := reward_tap(env))}
         self._arrays: list[Array] = []
         self._slots: list[_Slot] = []
-        self._direct = _Slot(self.leaves[0], "", None, None, frozenset())
+        self._direct = _Slot(self.leaves[0], "", None, [], None, frozenset())
         """The only slot, where an observation is one array and there is no mask. Otherwise nothing fits it."""
         self._running: list[int] = []
         self._restarts = True
@@ -118,7 +121,7 @@ class LocalEnvs(Envs):
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
         rewards, endings, envs, ndarray = np.zeros(self.num_envs), [], self.envs, np.ndarray
-        _, _, store, shape, fits = self._direct
+        _, _, store, cells, shape, fits = self._direct
         if journal := self._journal:
             journal.note_step(batch)
         try:
@@ -135,11 +138,11 @@ class LocalEnvs(Envs):
                         endings.append(self._end(row, observation, terminated, info))
                         continue
                 # The commonest cases are worth a short cut: this runs for every single step.
-                if type(observation) is ndarray:
-                    plain = observation.shape == shape and observation.dtype in fits
-                else:
-                    plain = type(observation) in fits
-                if plain and type(info) is dict and MASK_KEY not in info:
+                if type(info) is not dict or MASK_KEY in info:
+                    self._write(row, observation, info)
+                elif type(observation) is ndarray and observation.shape == shape and observation.dtype in fits:
+                    cells[row][...] = observation
+                elif type(observation) in fits:
                     store[row] = observation
                 else:
                     self._write(row, observation, info)
@@ -183,11 +186,14 @@ class LocalEnvs(Envs):
     def _write(self, row: int, observation: Any, info: Mapping[str, Any], last: bool = False) -> None:
         if type(info) is not dict:
             as_info(info)
-        for leaf, field, store, shape, fits in self._slots:
+        for leaf, field, store, cells, shape, fits in self._slots:
             value = part_of(observation, leaf) if leaf.path else observation
-            if not (value.shape == shape and value.dtype in fits if type(value) is np.ndarray else type(value) in fits):
-                value = storable(value, leaf.shape, store.dtype, field)
-            store[row] = value
+            if type(value) is np.ndarray and value.shape == shape and value.dtype in fits:
+                cells[row][...] = value
+            elif type(value) in fits:
+                store[row] = value
+            else:
+                cells[row][...] = storable(value, leaf.shape, store.dtype, field)
         if self.mask_source == "observation":
             self.masks.write(observation[MASK_KEY], self._arrays[-1][row])
         elif self.mask_source == "method":
@@ -239,6 +245,8 @@ class LocalEnvs(Envs):
         return {row: total for row, (_, _, total) in enumerate(ends)}
 
     def close(self) -> None:
+        for tap in self._taps.values():
+            tap.remove()
         if self._owned:
             for env in self.envs:
                 env.close()

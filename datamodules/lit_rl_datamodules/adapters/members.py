@@ -64,8 +64,8 @@ class Member:
 
     def step(self, action: Any) -> Any:
         try:
-            observation, reward, terminated, truncated, info = self._step(action)
-            observation, info = _checked(self._env.observation_space, observation), as_info(info)
+            observation, reward, terminated, truncated, given = self._step(action)
+            observation, info = _checked(self._env.observation_space, observation), as_info(given)
             reward, flags = as_reward(reward), (as_flag(terminated, "terminated"), as_flag(truncated, "truncated"))
         except BadValue as problem:
             return self._env.observation_space.sample(), 0.0, False, False, {PROBLEM_KEY: (str(problem), False)}
@@ -84,12 +84,14 @@ class Member:
         return time_limit(self._env), observation_normalizer(self._env), self._tap is not None
 
     def unscaled(self) -> float | None:
-        return self._tap and as_reward(self._tap.take())
+        return as_reward(self._tap.take()) if self._tap else None
 
     def leave(self) -> None:
         for name in ("reset", "step", ATTRIBUTE):
             vars(self._env).pop(name, None)
         vars(self._env).update(self._replaced)
+        if self._tap:
+            self._tap.remove()
 
 
 def _checked(space: spaces.Space[Any], value: Any, field: str = "observation") -> Any:

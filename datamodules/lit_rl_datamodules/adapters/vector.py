@@ -215,6 +215,8 @@ class VectorEnvs(Envs):
         return {}
 
     def close(self) -> None:
+        if self._tap:
+            self._tap.remove()
         if not self._owned:
             if self.members:
                 self.members.leave()
