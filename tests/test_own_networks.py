@@ -235,3 +235,13 @@ def test_a_model_that_is_dropped_is_freed(compile):
     del model
     gc.collect()
     assert [part() for part in parts] == [None] * 3
+
+
+def test_a_large_replay_buffer_first_frees_those_of_dropped_models():
+    gc.disable()
+    try:
+        earlier = weakref.ref(fit(small(DQN, total_timesteps=24), task()).replay)
+        fit(small(DQN, total_timesteps=24, buffer_size=5_000_000), task())
+        assert earlier() is None
+    finally:
+        gc.enable()

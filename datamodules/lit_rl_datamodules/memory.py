@@ -1,5 +1,6 @@
 """Whether and where something large fits."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -12,10 +13,14 @@ DEVICE_SHARE = 0.7
 """How much of a GPU's free memory a buffer may take. The rest is for the updates."""
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+LARGE_BUFFER = 10**8
+"""From this many bytes, it is worth a garbage collection first."""
 
 
 def place_buffer(size: int, wanted: torch.device, ranks_here: int = 1) -> torch.device:
     """`wanted` if it has room for `size` bytes, or else the CPU, whose memory `ranks_here` processes share."""
+    if size >= LARGE_BUFFER:
+        gc.collect()  # a dropped model and its Trainer refer to each other, and so would keep their buffer for long
     if wanted.type == "cuda" and size <= DEVICE_SHARE * torch.cuda.mem_get_info(wanted)[0]:
         return wanted
     free = free_memory() / ranks_here
