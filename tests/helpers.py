@@ -66,7 +66,7 @@ def task(env="CartPole-v1", **kwargs):
 def task_for(cls, **kwargs):
     """Its episodes are short, and their length divides no cycle."""
     if issubclass(cls, POMO):
-        return task("lit_rl/CVRP-v0", **{"env_kwargs": {"customers": 4, "capacity": 12}} | kwargs)
+        return task("lit_rl/CVRP-v0", **{"num_envs": None, "env_kwargs": {"customers": 4, "capacity": 12}} | kwargs)
     env = "CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1"
     return task(env, **{"env_kwargs": {"max_episode_steps": 13}} | kwargs)
 
