@@ -154,7 +154,7 @@ class GroupDataset(IterableDataset[Groups]):
         if width >= self.instances:
             return self._play(player, instance, constant, grouping)
         rows = (itemgetter(slice(first, first + width)) for first in range(0, self.instances, width))
-        waves = [self._play(player, *tree_map(wave, (instance, constant)), grouping) for wave in rows]
+        waves = [self._play(player, tree_map(wave, instance), tree_map(wave, constant), grouping) for wave in rows]
         return _joined(waves, self.instances)
 
     def _play(self, player: TaskPlayer, instance: Batch, constant: Tree, grouping: Grouping) -> Groups:
