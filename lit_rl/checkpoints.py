@@ -174,7 +174,8 @@ def prepare_resume(model: Algorithm, checkpoint: dict[str, Any]) -> None:
     if not checkpoint.get("optimizer_states"):
         raise InputError(f"The checkpoint holds only weights, so its run cannot continue. {advice}")
     saved = checkpoint[MODEL_KEY]
-    changed = task_changes(checkpoint, model.task)
+    # The checkpoint describes rank 0's task. Another rank's may differ, as in the port of its simulator.
+    changed = model.trainer.strategy.broadcast(task_changes(checkpoint, model.task))
     if new_task := [name for name in changed if name in TRAINING]:
         if not model.task.task_changed:
             raise _other_task(new_task[0], checkpoint, model.task, advice)

@@ -1,5 +1,6 @@
 """Two ranks under stock DDP."""
 
+import gc
 import math
 import os
 import signal
@@ -163,6 +164,7 @@ def rank_main(rank, port, folder):
     os.chdir(folder)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # as conftest.py does
     Compiler.backend, results = "aot_eager", {}
     for cls in ALGORITHMS:
         results[cls.__name__] = [stop_and_go(cls, False), stop_and_go(cls, True), joined_batch_error(cls)]
@@ -171,7 +173,7 @@ def rank_main(rank, port, folder):
     results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
     make, data = partial(rich, DQN, total_timesteps=400), partial(task, partial(Honest, 7))
     fit(make(), data(), **on_two_ranks(max_steps=14)).trainer.save_checkpoint("half.ckpt")
-    one_restarts = task(partial(Honest, 7) if rank else partial(Counter, 7))
+    one_restarts = task(partial(Counter, 7) if rank else partial(Honest, 7))
     results["one restarts"] = fit(make(), one_restarts, "half.ckpt", **on_two_ranks()).env_steps
     results["signal"], results["error"] = stop_one_rank(rank, True), stop_one_rank(rank, False)
     torch.save(results, f"results{rank}.pt")
