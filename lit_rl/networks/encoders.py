@@ -63,10 +63,6 @@ def is_grid(space: Space) -> bool:
     return max(sides) <= GRID_MAX_SIDE and math.prod(space.shape) > math.prod(sides)
 
 
-def _bound(image_space: Any) -> float:
-    return max(float(image_space.high.max()), 1.0)
-
-
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) > 2 and shape[-1] < shape[-3]
 
@@ -122,7 +118,6 @@ class Grid(Flatten):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.leaf, self.moments = leaf, Moments((math.prod(leaf.shape),))
-        self.moments.scale.div_(_bound(leaf.space))  # until the first update
 
     def forward(self, values: Tensor) -> Tensor:
         return self.moments.forward(super().forward(values))
@@ -145,7 +140,7 @@ class CNN(nn.Module):
 
     def __init__(self, space: spaces.Box, n_features: int, orthogonal: bool, path: tuple[Any, ...] = ()) -> None:
         super().__init__()
-        self.leaf, self.bound = Leaf(path, space, space.shape), _bound(space)
+        self.leaf, self.bound = Leaf(path, space, space.shape), max(float(space.high.max()), 1.0)
         self.register_buffer("brightest", torch.zeros(()))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_load_state_dict_pre_hook(_add_brightest)  # type: ignore[no-untyped-call]
