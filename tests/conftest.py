@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -22,6 +23,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits one that is ignored
     if config.getoption("numprocesses", None):  # workers that each spin on every core are slower than one
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers imports PyTorch once more
+    gc.set_threshold(100_000)  # tracing makes many objects, and the collector would search them again and again
 
 
 @pytest.fixture(autouse=True)

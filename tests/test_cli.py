@@ -14,6 +14,7 @@ from jsonargparse import get_loader
 import lit_rl
 from helpers import saved, small, task, weights
 from lit_rl.cli import main
+from lit_rl_datamodules import extras
 
 SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --data.num_envs 2"
 CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
@@ -198,7 +199,7 @@ def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
 def test_shipped_configs_run(run, config):
     short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
     if library := NEEDED.get(config.stem):
-        pytest.importorskip(library, reason=f"{library} comes with an extra, and ale_py has no build for Python 3.15")
+        pytest.importorskip(library, reason=extras.advice(ImportError(name=library)))
     short += " --model.total_timesteps 1"
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"

@@ -21,7 +21,7 @@ def copying():
 COUNTERS = {
     "local": lambda: collector(Counter),
     "workers": lambda: collector(Counter, num_workers=2),
-    "async": lambda: collector(lambda: AsyncVectorEnv([Counter] * 2)),
+    "async": lambda: collector(lambda: AsyncVectorEnv([Counter] * 2, context="fork")),
     **{
         f"sync-{mode.value}": lambda mode=mode: collector(SyncVectorEnv([Counter] * 2, autoreset_mode=mode))
         for mode in AutoresetMode
