@@ -2,9 +2,11 @@ import gc
 import logging
 import os
 import signal
+from functools import cache
 
 import pytest
 from lightning import seed_everything
+from lightning.fabric.utilities import registry
 
 from helpers import ALGORITHMS
 from lit_rl.compiler import Compiler
@@ -24,6 +26,7 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):  # workers that each spin on every core are slower than one
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers imports PyTorch once more
+    registry.entry_points = cache(registry.entry_points)  # or each Trainer reads every installed package's metadata
     gc.set_threshold(100_000)  # tracing makes many objects, and the collector would search them again and again
 
 
