@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from lit_rl import Solver
+from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.datamodule import TEST_SEED_OFFSET
-from lit_rl_datamodules.playing import Grouping, TaskPlayer
-from lit_rl_datamodules.tasks import follow, moved, seeded
+from lit_rl_datamodules.tasks.base import follow, moved, seeded
 from lit_rl_envs.workflow import graphs
 from lit_rl_envs.workflow.files import DEFAULT_CLUSTER, Graph
 from lit_rl_envs.workflow.task import Workflow

@@ -1,15 +1,15 @@
 """The names that `lit_rl` offers."""
 
-from lit_rl.algorithm import Algorithm, load
 from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
-from lit_rl.callbacks.episodes import SaveEpisodes
-from lit_rl.callbacks.video import ValidationVideo
+from lit_rl.core.algorithm import Algorithm, load
 from lit_rl.curves.figure import plot_curves
 from lit_rl.curves.summary import learning_curves
-from lit_rl.exporting.files import export
+from lit_rl.exporting.writing import export
 from lit_rl.playback.episodes import play
-from lit_rl.run_dir import RunDir
-from lit_rl.solving import Solver, solve
+from lit_rl.playback.video import ValidationVideo
+from lit_rl.runs.callbacks.episodes import SaveEpisodes
+from lit_rl.runs.run_dir import RunDir
+from lit_rl.solving.solver import Solver, solve
 from lit_rl.tuning.env import SearchEnv
 from lit_rl.tuning.search import tune
 from lit_rl_datamodules import (

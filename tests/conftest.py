@@ -9,7 +9,7 @@ from lightning import seed_everything
 from lightning.fabric.utilities import registry
 
 from helpers import ALGORITHMS
-from lit_rl.compiler import Compiler
+from lit_rl.engine.compile.compiler import Compiler
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import Logger
 
 from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule
 from lit_rl_datamodules import Collector
-from lit_rl_datamodules.factory import EnvFactory
+from lit_rl_datamodules.adapters.factory import EnvFactory
 from toys import Encoder
 
 ALGORITHMS = {

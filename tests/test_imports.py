@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from lit_rl_datamodules.names import load_plugins
+from lit_rl_datamodules.support.names import load_plugins
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -93,7 +93,7 @@ def test_networks_reach_no_algorithm_even_through_other_modules():
         reached.add(module := waiting.pop())
         waiting += {name if name in own else name.rpartition(".")[0] for name in own[module][1]} & own.keys() - reached
     assert "lit_rl.networks.policy" in reached
-    assert not [module for module in reached if module.startswith(("lit_rl.algorithm", "lit_rl.engine"))]
+    assert not [module for module in reached if module.startswith(("lit_rl.algorithm", "lit_rl.core", "lit_rl.engine"))]
 
 
 def words_of(text):

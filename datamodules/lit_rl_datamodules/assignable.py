@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from lightning import LightningDataModule
 
-from lit_rl_datamodules.plain import no_constructor, to_plain
+from lit_rl_datamodules.support.plain import no_constructor, to_plain
 
 
 class AssignableDataModule(LightningDataModule):

@@ -12,14 +12,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from lit_rl_datamodules import checks
-from lit_rl_datamodules.adapters.base import Envs, seed_globals
-from lit_rl_datamodules.adapters.restoring import NotRestored
-from lit_rl_datamodules.adapters.tensor import TensorEnvs
-from lit_rl_datamodules.assignable import AssignableDataModule
-from lit_rl_datamodules.checks import Count, InputError
-from lit_rl_datamodules.collector import Actor, Collector
-from lit_rl_datamodules.datasets import EvaluationDataset
-from lit_rl_datamodules.factory import (
+from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
+from lit_rl_datamodules.adapters.factory import (
     EnvFactory,
     EnvLike,
     WrapperLike,
@@ -27,21 +21,24 @@ from lit_rl_datamodules.factory import (
     known_env,
     known_wrappers,
 )
-from lit_rl_datamodules.files import DATA_KEY, read_checkpoint
-from lit_rl_datamodules.fingerprints import fingerprints
-from lit_rl_datamodules.packing import pack, unpack
-from lit_rl_datamodules.plain import UNSAVED, supply_again
+from lit_rl_datamodules.adapters.fingerprints import fingerprints
+from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.adapters.tensor import TensorEnvs
+from lit_rl_datamodules.assignable import AssignableDataModule
+from lit_rl_datamodules.checks import Count, InputError
+from lit_rl_datamodules.collection.collector import Actor, Collector
+from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.spaces import Tree
+from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
+from lit_rl_datamodules.support.packing import pack, unpack
+from lit_rl_datamodules.support.plain import UNSAVED, supply_again
 
-MAX_ENVS = 1_000_000
 MAX_WORKERS = 1024
 MAX_EPISODES = 1_000_000
 EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 """Evaluation plays up to this many episodes at once, in environments that are known to be harmless."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
-TRAINING_SEEDS = range(2**30, 2**31 - MAX_ENVS)
-"""Above every evaluation seed."""
 
 _COUNTS = {"num_workers": (0, MAX_WORKERS), "eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
 _OPTIONAL_COUNTS = {

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch, column_major
+from lit_rl_datamodules.tasks.base import Batch, column_major
 
 MAX_NODES = 2000
 """The policy's time grows with the square of this number."""

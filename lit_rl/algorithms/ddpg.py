@@ -3,13 +3,13 @@
 from typing import Any, Literal
 
 from lit_rl.algorithms.td3 import TD3
-from lit_rl.arguments import Code, inherits_docs, taken_by
-from lit_rl.compiler import CompileChoice
-from lit_rl.exploration import NoiseLike
+from lit_rl.core.arguments import Code, inherits_docs, taken_by
+from lit_rl.core.schedules import ScheduleLike
+from lit_rl.engine.compile.compiler import CompileChoice
 from lit_rl.networks.architecture import NetArch
-from lit_rl.schedules import ScheduleLike
+from lit_rl.off_policy.exploration import NoiseLike
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.pace import TrainFreq
+from lit_rl_datamodules.replay.pace import TrainFreq
 
 
 @inherits_docs

@@ -8,19 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl import unused
-from lit_rl.arguments import Code, factory, inherits_docs, optional_factory, taken_by
-from lit_rl.compiler import CompileChoice
+from lit_rl.core.arguments import Code, factory, inherits_docs, optional_factory, taken_by
+from lit_rl.core.schedules import Schedule, ScheduleLike
 from lit_rl.engine import Stats
+from lit_rl.engine.compile.compiler import CompileChoice
+from lit_rl.networks import unused
 from lit_rl.networks.architecture import Architecture, NetArch
 from lit_rl.networks.heads import full_precision
 from lit_rl.networks.q_networks import QNetworks
 from lit_rl.networks.replay_heads import EpsilonGreedy
 from lit_rl.off_policy import Objective, OffPolicy
-from lit_rl.schedules import Schedule, ScheduleLike
 from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.pace import TrainFreq
+from lit_rl_datamodules.replay.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space
 
 

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_rl import unused
-from lit_rl.algorithm import Algorithm, Budget
-from lit_rl.arguments import Code, factory, optional_factory
-from lit_rl.compiler import CompileChoice, Compiler
+from lit_rl.core.algorithm import Algorithm, Budget
+from lit_rl.core.arguments import Code, factory, optional_factory
+from lit_rl.core.hooks import inside_fit
+from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Clip, Stats, Update, shared
-from lit_rl.hooks import inside_fit
+from lit_rl.engine.compile.compiler import CompileChoice, Compiler
+from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.internals import versions
+from lit_rl.networks import unused
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
-from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.modes import update_batch_norm
-from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets import set_networks
-from lit_rl.optimizers import make_optimizer
-from lit_rl.schedules import ScheduleLike
+from lit_rl.networks.sets.attention import Sizes
+from lit_rl.networks.sets.choice import set_networks
+from lit_rl.networks.sets.pointer_policy import AnySizePolicy
 from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.groups import SAMPLED_SIZE
-from lit_rl_datamodules.memory import check_fits
+from lit_rl_datamodules.collection.groups import SAMPLED_SIZE
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.support.memory import check_fits
 
 MAX_GROUP, MAX_BATCH = 10_000, 1_000_000
 EPISODE_BYTES, CHOICE_BYTES = 200, 64

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_rl import unused
-from lit_rl.algorithm import Algorithm
-from lit_rl.arguments import Code, factory, optional_factory
-from lit_rl.compiler import CompileChoice, Compiler
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import Code, factory, optional_factory
+from lit_rl.core.hooks import inside_fit
+from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Clip, Stats, Update
-from lit_rl.hooks import inside_fit
+from lit_rl.engine.compile.compiler import CompileChoice, Compiler
+from lit_rl.engine.optimizers import make_optimizer
+from lit_rl.networks import unused
 from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.architecture import Architecture, NetArch, Networks
-from lit_rl.networks.attention import Sizes
 from lit_rl.networks.heads import Density, make_head
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets import set_networks
-from lit_rl.optimizers import make_optimizer
+from lit_rl.networks.sets.attention import Sizes
+from lit_rl.networks.sets.choice import set_networks
 from lit_rl.returns import VALUE_ERRORS, advantages
-from lit_rl.schedules import ScheduleLike
 from lit_rl_datamodules import Collector, Rollout, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map

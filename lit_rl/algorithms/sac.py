@@ -9,20 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl.arguments import Code, inherits_docs, taken_by
-from lit_rl.checkpoints import too_late
-from lit_rl.compiler import CompileChoice
-from lit_rl.continuous import Continuous
+from lit_rl.checkpoints.models import too_late
+from lit_rl.core.arguments import Code, inherits_docs, taken_by
+from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Stats
+from lit_rl.engine.compile.compiler import CompileChoice
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.replay_heads import TanhGaussian
 from lit_rl.off_policy import Objective
-from lit_rl.schedules import ScheduleLike
+from lit_rl.off_policy.continuous import Continuous
 from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import MODEL_KEY, Source
-from lit_rl_datamodules.pace import TrainFreq
+from lit_rl_datamodules.replay.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.support.checkpoint_file import MODEL_KEY, Source
 
 
 @inherits_docs

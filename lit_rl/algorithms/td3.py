@@ -6,18 +6,18 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl.arguments import Code, inherits_docs, taken_by
-from lit_rl.compiler import CompileChoice
-from lit_rl.continuous import Continuous
+from lit_rl.core.arguments import Code, inherits_docs, taken_by
+from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Stats
-from lit_rl.exploration import ActionNoise, NoiseLike, check_noise
+from lit_rl.engine.compile.compiler import CompileChoice
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.q_networks import target_of
 from lit_rl.networks.replay_heads import Deterministic
-from lit_rl.schedules import ScheduleLike
+from lit_rl.off_policy.continuous import Continuous
+from lit_rl.off_policy.exploration import ActionNoise, NoiseLike, check_noise
 from lit_rl_datamodules import Transitions, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.pace import TrainFreq
+from lit_rl_datamodules.replay.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space
 
 MAX_DELAY = 1_000_000

@@ -9,8 +9,8 @@ import yaml
 from jsonargparse import get_loader, set_loader
 
 from lit_rl.commands.errors import as_message
-from lit_rl.run_files import read_bytes
-from lit_rl.yaml_text import check_yaml
+from lit_rl.runs.layout import read_bytes
+from lit_rl.runs.yaml_text import check_yaml
 from lit_rl_datamodules import InputError
 
 _TAKE_A_FILE = ("--config", "-c", "--model", "--data", "--trainer")

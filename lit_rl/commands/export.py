@@ -7,7 +7,7 @@ from jsonargparse import ArgumentParser
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import add_model_flags, load_model
-from lit_rl.exporting.files import export
+from lit_rl.exporting.writing import export
 
 
 def main(args: Sequence[str]) -> None:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from lit_rl import algorithms, checkpoints
-from lit_rl.algorithm import Algorithm
-from lit_rl.arguments import CODE
-from lit_rl.callbacks.earlier import changed_arguments
+from lit_rl import algorithms
+from lit_rl.checkpoints import models as checkpoints
 from lit_rl.commands.configs import peek_config
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import CODE
+from lit_rl.runs.earlier import changed_arguments
 from lit_rl_datamodules import InputError, checks
-from lit_rl_datamodules.files import KEY
-from lit_rl_datamodules.plain import UNSAVED
+from lit_rl_datamodules.support.checkpoint_file import KEY
+from lit_rl_datamodules.support.plain import UNSAVED
 
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 PLACES = ("ckpt_path", "init_from", "run_dir")

@@ -5,11 +5,11 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 
 from lit_rl import algorithms
-from lit_rl.algorithm import Algorithm
-from lit_rl.arguments import CODE
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import CODE
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.files import Source
-from lit_rl_datamodules.names import import_named
+from lit_rl_datamodules.support.checkpoint_file import Source
+from lit_rl_datamodules.support.names import import_named
 
 
 def add_model_flags(parser: ArgumentParser) -> None:

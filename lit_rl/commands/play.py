@@ -11,9 +11,9 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.loading import add_model_flags, given, load_model
 from lit_rl.playback.episodes import play, saved_task
 from lit_rl_datamodules import Episode
+from lit_rl_datamodules.adapters.rendering import drawing
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import read_checkpoint
-from lit_rl_datamodules.rendering import drawing
+from lit_rl_datamodules.support.checkpoint_file import read_checkpoint
 
 
 def main(args: Sequence[str]) -> None:

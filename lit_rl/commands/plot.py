@@ -8,7 +8,7 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.curves.figure import draw
 from lit_rl.curves.summary import Axis, Curve, learning_curves
-from lit_rl.run_files import strict_json
+from lit_rl.runs.layout import strict_json
 
 
 def main(args: Sequence[str]) -> None:

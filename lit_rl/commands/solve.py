@@ -10,10 +10,10 @@ from jsonargparse import ArgumentParser
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import add_model_flags, given, load_model
-from lit_rl.outputs import PICTURES, output_format
-from lit_rl.solving import Decoding, Solver
+from lit_rl.runs.outputs import PICTURES, output_format
+from lit_rl.solving.solver import Decoding, Solver
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.files import read_checkpoint
+from lit_rl_datamodules.support.checkpoint_file import read_checkpoint
 
 
 def main(args: Sequence[str]) -> None:

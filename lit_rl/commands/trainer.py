@@ -19,26 +19,27 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from lit_rl import algorithms
-from lit_rl.algorithm import Algorithm
-from lit_rl.arguments import keywords
-from lit_rl.callbacks.config import SaveConfig, beginning_of
-from lit_rl.callbacks.earlier import Earlier, same_file
-from lit_rl.callbacks.episodes import SaveEpisodes
-from lit_rl.callbacks.files import Best, Last, Snapshots
-from lit_rl.callbacks.lock import claim
-from lit_rl.callbacks.record import Record, run_folder
-from lit_rl.callbacks.versions import reserve_version, reserve_versions
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import as_message
 from lit_rl.commands.flags import PLACES, changed_in_vain, peek, refuse_training_flags, saved_flags
 from lit_rl.commands.model_name import ModelName
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import keywords
 from lit_rl.internals import PlainCLI
-from lit_rl.run_dir import RunDir
-from lit_rl.run_files import BEST, LAST, read_status
+from lit_rl.runs.callbacks.config import SaveConfig, beginning_of
+from lit_rl.runs.callbacks.episodes import SaveEpisodes
+from lit_rl.runs.callbacks.keepers import Best, Last, Snapshots
+from lit_rl.runs.callbacks.record import Record, run_folder
+from lit_rl.runs.earlier import Earlier, same_file
+from lit_rl.runs.layout import BEST, LAST, read_status
+from lit_rl.runs.lock import claim
+from lit_rl.runs.run_dir import RunDir
+from lit_rl.runs.versions import reserve_version, reserve_versions
 from lit_rl_datamodules import EnvDataModule, InputError, checks
-from lit_rl_datamodules.factory import different_tasks
-from lit_rl_datamodules.files import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, local_path, read_checkpoint
-from lit_rl_datamodules.plain import UNSAVED
+from lit_rl_datamodules.adapters.factory import different_tasks
+from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, MODEL_KEY, RUN_KEY, read_checkpoint
+from lit_rl_datamodules.support.paths import local_path
+from lit_rl_datamodules.support.plain import UNSAVED
 
 _UNUSED = {
     "num_sanity_val_steps": "there is no sanity check. Run `lit-rl validate`, or `--trainer.fast_dev_run true`",

@@ -17,7 +17,7 @@ from lit_rl.tuning.search import tune
 from lit_rl.tuning.trials import Objective, Trial
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.names import import_named
+from lit_rl_datamodules.support.names import import_named
 
 
 def main(args: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from lit_rl.curves.groups import Folder
 from lit_rl.curves.runs import Array
 from lit_rl.curves.summary import Axis, Curve, learning_curves
-from lit_rl.outputs import PICTURES, output_format
+from lit_rl.runs.outputs import PICTURES, output_format
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports what it needs
     from matplotlib.axes import Axes

@@ -11,8 +11,8 @@ import numpy as np
 from lightning import Trainer
 from numpy.typing import NDArray
 
-from lit_rl.run_files import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row, read_status
-from lit_rl.yaml_text import read_yaml
+from lit_rl.runs.layout import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row, read_status
+from lit_rl.runs.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
 
 Array = NDArray[np.float64]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from lit_rl.curves.groups import Folder, folders_of, read_groups
 from lit_rl.curves.runs import Array
-from lit_rl.run_files import SECONDS, STEPS
+from lit_rl.runs.layout import SECONDS, STEPS
 from lit_rl_datamodules import InputError, checks
 
 Axis = Literal["steps", "time"]

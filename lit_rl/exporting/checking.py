@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lit_rl.exporting.interface import Standalone, sizes_to_try
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Space, categories, is_float
+from lit_rl_datamodules.spaces.masks import MASK_KEY
 
 type Runner = Callable[[Sequence[NDArray[Any]]], NDArray[Any]]
 """A loaded file: from one array for each input to the actions."""

@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from lit_rl.exporting.checking import Runner
 from lit_rl.exporting.interface import BATCH, Standalone, unused
-from lit_rl_datamodules.extras import import_extra
+from lit_rl_datamodules.support.extras import import_extra
 
 TRACED_ROWS = 3
 """PyTorch would take a size of 1 for a fixed one."""

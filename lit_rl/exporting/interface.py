@@ -9,11 +9,11 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl.networks.pointer_policy import AnySizePolicy
 from lit_rl.networks.policy import Policy
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.precision import exact_dtype
+from lit_rl.networks.sets.pointer_policy import AnySizePolicy
 from lit_rl_datamodules.spaces import Space, Tree, leaves, nest
+from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces.precision import exact_dtype
 
 BATCH = "batch"
 

@@ -20,8 +20,8 @@ from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
-from lit_rl_datamodules.memory import check_fits
 from lit_rl_datamodules.spaces import Space, Tree, leaves
+from lit_rl_datamodules.support.memory import check_fits
 
 NetArch = list[int] | dict[str, list[int]]
 type NetworkFactory = Callable[..., nn.Module]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lit_rl.networks.layers import HIDDEN_GAIN, initialise
 from lit_rl.networks.moments import Moments
-from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import Leaf, Space, Tree, categories, is_float, leaves, nest, storage_dtype
+from lit_rl_datamodules.support.ranks import gather
 
 NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 """Channels, kernel, stride and padding of each layer (Mnih et al. 2015)."""

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, distributed, nn
 
-from lit_rl_datamodules.ranks import connected, sum_over_ranks
 from lit_rl_datamodules.spaces import Tree
+from lit_rl_datamodules.support.ranks import connected, sum_over_ranks
 
 _MODELESS = (
     nn.Linear,

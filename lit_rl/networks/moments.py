@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl_datamodules.precision import MIN_OFFSET
-from lit_rl_datamodules.ranks import gather, sum_over_ranks
+from lit_rl_datamodules.spaces.precision import MIN_OFFSET
+from lit_rl_datamodules.support.ranks import gather, sum_over_ranks
 
 CLIP = 10.0
 EPSILON = 1e-8

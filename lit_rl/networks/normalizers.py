@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lit_rl.networks.encoders import is_image
 from lit_rl.networks.moments import CLIP, Moments, OffsetMoments, moments_for
 from lit_rl.returns import discounted_sum
-from lit_rl_datamodules.ranks import gather
 from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.support.ranks import gather
 
 MAX_RAW = 1e6
 """No built-in network learns from features of this size, nor from any others beside them."""

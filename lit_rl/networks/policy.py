@@ -16,11 +16,11 @@ from lit_rl.networks.lowering import Function, Lowered, lower
 from lit_rl.networks.modes import evaluating
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.adapters.base import Array, like, on_host
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.precision import check_precision, exact_dtype
 from lit_rl_datamodules.spaces import Space, Tree, is_float, leaves, nest, tensors_of, tree_map
-from lit_rl_datamodules.values import has_fractions, value_checks
+from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces.precision import check_precision, exact_dtype
+from lit_rl_datamodules.spaces.values import has_fractions, value_checks
+from lit_rl_datamodules.support.arrays import Array, like, on_host
 
 _MAX_LOWERED_ROWS = 64
 """`predict` keeps a lowered network for each size of batch up to this."""

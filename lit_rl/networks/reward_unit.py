@@ -6,7 +6,7 @@ import statistics
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lit_rl_datamodules.ranks import gather, sum_over_ranks
+from lit_rl_datamodules.support.ranks import gather, sum_over_ranks
 
 MAX_REWARD = 1e4
 """Adam moves a weight by about its rate at each step, whatever the error. Values of larger rewards take too long."""

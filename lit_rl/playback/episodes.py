@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lit_rl.algorithm import Algorithm, load
+from lit_rl.core.algorithm import Algorithm, load
 from lit_rl.networks.policy import Policy
 from lit_rl.playback.screens import Screen, WindowClosed, no_window, video_file, window
 from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.adapters.base import seed_globals
+from lit_rl_datamodules.adapters.factory import EnvFactory, different_tasks
+from lit_rl_datamodules.adapters.rendering import Camera, drawing, has_display
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.factory import EnvFactory, different_tasks
-from lit_rl_datamodules.files import DATA_KEY, KEY, Source, read_checkpoint
-from lit_rl_datamodules.rendering import Camera, drawing, has_display
+from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, Source, read_checkpoint
 
 
 def play(

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_rl.callbacks.safe_io import write_whole
-from lit_rl.outputs import output_format
+from lit_rl.checkpoints.writing import write_whole
+from lit_rl.runs.outputs import output_format
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.extras import import_extra
+from lit_rl_datamodules.support.extras import import_extra
 
 type Screen = Callable[[NDArray[np.uint8]], None]
 

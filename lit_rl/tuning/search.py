@@ -12,9 +12,9 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lit_rl.algorithm import Algorithm
 from lit_rl.algorithms.ppo import PPO
-from lit_rl.arguments import keywords
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import keywords
 from lit_rl.off_policy import OffPolicy
 from lit_rl.tuning.env import BudgetSpent, SearchEnv
 from lit_rl.tuning.trials import Objective, Trial, name_of, run

@@ -9,7 +9,7 @@ from lightning import Callback, seed_everything
 from helpers import SaveEach, fit, rich, same, small, task, task_for, weights
 from lit_rl import DQN, POMO, PPO
 from lit_rl.engine import Update
-from lit_rl_datamodules import memory
+from lit_rl_datamodules.support import memory
 from toys import Masked
 
 pytestmark = pytest.mark.skipif("config.getoption('device') != 'cuda'", reason="needs --device cuda")

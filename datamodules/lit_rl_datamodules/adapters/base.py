@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.adapters.layers import seed_host
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue
-from lit_rl_datamodules.masks import MASK_KEY, MaskFormat
-from lit_rl_datamodules.precision import exact_dtype
 from lit_rl_datamodules.spaces import LEAF_SPACES, Leaf, Space, leaves
+from lit_rl_datamodules.spaces.conversion import BadValue
+from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces.precision import exact_dtype
+from lit_rl_datamodules.support.arrays import Array
 
-type Array = Any
-"""A NumPy array or a tensor."""
-
+MAX_ENVS = 1_000_000
+TRAINING_SEEDS = range(2**30, 2**31 - MAX_ENVS)
+"""Above every evaluation seed."""
 MASK_METHOD = "action_masks"
 MAX_STEPS = 10_000
 """How long an episode without a time limit is waited for."""
@@ -171,33 +172,6 @@ def part_of(observation: Any, leaf: Leaf) -> Any:
         return leaf.of(observation)
     except InputError as error:
         raise BadValue(str(error).removesuffix(".")) from None
-
-
-def writable(tensor: Tensor) -> Array:
-    """The fastest handle on a tensor's memory: small NumPy writes cost a tenth of PyTorch's."""
-    return tensor.numpy() if tensor.is_cpu else tensor
-
-
-def as_tensor(array: Array) -> Tensor:
-    """The inverse of `writable`."""
-    tensor: Tensor = torch.from_numpy(array) if type(array) is np.ndarray else array
-    return tensor
-
-
-def like(array: Array, other: Array) -> Array:
-    """`array` as the same kind of array as `other`, on its device. It is copied only if it must be."""
-    if type(other) is np.ndarray:
-        return array if type(array) is np.ndarray else array.numpy(force=True)
-    tensor = as_tensor(array)
-    if tensor.dtype is torch.float64 and other.is_floating_point():
-        tensor = tensor.to(other.dtype)  # before the move, since Apple's GPUs have no float64
-    # CUDA stages the memory at once. Other devices may read it after it has been freed.
-    return tensor.to(other.device, non_blocking=other.is_cuda)
-
-
-def on_host(array: Array, dtype: DTypeLike | None) -> NDArray[Any]:
-    """A copy as a NumPy array."""
-    return np.array(array.numpy(force=True) if isinstance(array, Tensor) else array, dtype)
 
 
 def seed_globals(seed: int) -> None:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lit_rl_datamodules.adapters.layers import seed_generators
 from lit_rl_datamodules.adapters.restoring import NotRestored
-from lit_rl_datamodules.conversion import as_reward
-from lit_rl_datamodules.packing import pack, unpack
+from lit_rl_datamodules.spaces.conversion import as_reward
+from lit_rl_datamodules.support.packing import pack, unpack
 
 MAX_STEPS = 100_000
 """A longer episode is not replayed."""

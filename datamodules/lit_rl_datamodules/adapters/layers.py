@@ -18,7 +18,7 @@ from gymnasium.utils import seeding
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
 
-from lit_rl_datamodules.conversion import as_array
+from lit_rl_datamodules.spaces.conversion import as_array
 
 type AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, on_host, part_of
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs, part_of
 from lit_rl_datamodules.adapters.journal import MAX_STEPS, Journal
 from lit_rl_datamodules.adapters.layers import copy_spaces, reward_tap, seed_generators, time_limit
 from lit_rl_datamodules.adapters.restoring import (
@@ -21,9 +21,10 @@ from lit_rl_datamodules.adapters.restoring import (
     own_state,
 )
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
-from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Leaf
+from lit_rl_datamodules.spaces.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
+from lit_rl_datamodules.spaces.masks import MASK_KEY
+from lit_rl_datamodules.support.arrays import Array, on_host
 
 _NUMBER_TYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
 

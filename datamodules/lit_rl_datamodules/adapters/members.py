@@ -25,7 +25,7 @@ from lit_rl_datamodules.adapters.layers import (
     seed_host,
     time_limit,
 )
-from lit_rl_datamodules.conversion import BadValue, as_flag, as_info, as_reward, storable
+from lit_rl_datamodules.spaces.conversion import BadValue, as_flag, as_info, as_reward, storable
 
 ATTRIBUTE = "lit_rl_member"
 PROBLEM_KEY = "lit_rl_problem"

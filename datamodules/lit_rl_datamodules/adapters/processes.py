@@ -25,8 +25,8 @@ from torch import multiprocessing
 from lit_rl_datamodules.adapters import reaper
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue
-from lit_rl_datamodules.masks import BadMask
+from lit_rl_datamodules.spaces.conversion import BadValue
+from lit_rl_datamodules.spaces.masks import BadMask
 
 _OURS = (InputError, NotRestored, BadValue, BadMask)
 _POLL_SECONDS = 0.2

@@ -6,7 +6,7 @@ import gymnasium as gym
 from gymnasium import wrappers
 
 from lit_rl_datamodules.adapters.layers import REWARD_NORMALIZERS, AnyEnv, layers, space_generators
-from lit_rl_datamodules.packing import pack, unpack
+from lit_rl_datamodules.support.packing import pack, unpack
 
 OPT_IN = "replayable"
 """The key in `metadata` by which a class says that stepping it again has no side effects."""
@@ -14,7 +14,7 @@ OPT_IN = "replayable"
 _REPLAYABLE_MODULES = tuple(
     f"gymnasium.envs.{name}" for name in ("classic_control.", "toy_text.", "mujoco.", "box2d.lunar_lander")
 )
-_HARMLESS_MODULES = ("gymnasium.envs.", "gymnasium.wrappers.", "ale_py.", "lit_rl_datamodules.task_env")
+_HARMLESS_MODULES = ("gymnasium.envs.", "gymnasium.wrappers.", "ale_py.", "lit_rl_datamodules.tasks.gymnasium_env")
 _STATELESS = (
     *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),

@@ -9,15 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import Array, Ending, Envs, as_tensor, on_host, writable
+from lit_rl_datamodules.adapters.base import Ending, Envs
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue, as_array
-from lit_rl_datamodules.masks import MASK_KEY
-from lit_rl_datamodules.packing import pack, unpack
 from lit_rl_datamodules.spaces import Tree, own_copy, tree_map
-from lit_rl_datamodules.tasks import Batch, TensorTask, check_outcome, choose, follow, moved, rows_of, seeded
-from lit_rl_datamodules.values import changed_fields, check_unchanged
+from lit_rl_datamodules.spaces.conversion import BadValue, as_array
+from lit_rl_datamodules.spaces.masks import MASK_KEY
+from lit_rl_datamodules.spaces.values import changed_fields, check_unchanged
+from lit_rl_datamodules.support.arrays import Array, as_tensor, on_host, writable
+from lit_rl_datamodules.support.packing import pack, unpack
+from lit_rl_datamodules.tasks.base import Batch, TensorTask, check_outcome, choose, follow, moved, rows_of, seeded
 
 
 class Stepped(NamedTuple):

@@ -9,15 +9,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Array, Ending, Envs, on_host, part_of
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs, part_of
 from lit_rl_datamodules.adapters.layers import reward_tap, time_limit
 from lit_rl_datamodules.adapters.members import Members
 from lit_rl_datamodules.adapters.reaper import HUNG_SECONDS
 from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_saved, own_state
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue, as_array, as_info, numeric, storable
-from lit_rl_datamodules.masks import MASK_KEY
 from lit_rl_datamodules.spaces import Leaf
+from lit_rl_datamodules.spaces.conversion import BadValue, as_array, as_info, numeric, storable
+from lit_rl_datamodules.spaces.masks import MASK_KEY
+from lit_rl_datamodules.support.arrays import Array, on_host
 
 
 class VectorEnvs(Envs):

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lit_rl_datamodules.adapters.base import Array, Ending, Envs, on_host, seed_globals
+from lit_rl_datamodules.adapters.base import Ending, Envs, seed_globals
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.adapters.processes import Processes
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.conversion import BadValue
-from lit_rl_datamodules.packing import global_generators, set_global_generators
+from lit_rl_datamodules.spaces.conversion import BadValue
+from lit_rl_datamodules.support.arrays import Array, on_host
+from lit_rl_datamodules.support.packing import global_generators, set_global_generators
 
 
 class WorkerEnvs(Envs):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.plane import into_square
 from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, number, point, records, text_of, whole
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.plane import pick
 
 FREE, HOME = 0.0, 1e6

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule, follow
+from lit_rl_datamodules.tasks.base import Batch, Rule, follow
 from lit_rl_envs.coalition import files, schedules, view
 from lit_rl_envs.coalition.rules import FREE, HOME, legal
 from lit_rl_envs.plane import distance, features, marks, pick, symmetries

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lit_rl_datamodules.tasks import Batch, columns
+from lit_rl_datamodules.tasks.base import Batch, columns
 from lit_rl_envs.coalition.rules import FREE, HOME
 from lit_rl_envs.plane import distance, marks, pick
 

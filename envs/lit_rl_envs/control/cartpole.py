@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch, TensorTask
+from lit_rl_datamodules.tasks.base import Batch, TensorTask
 from lit_rl_envs.control.pictures import DARK, ORANGE, Line, draw
 
 GRAVITY, FORCE, SECONDS = 9.8, 10.0, 0.02

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_datamodules.tasks.base import Batch, Rule
 from lit_rl_envs.energy import baselines, schedules
 from lit_rl_envs.energy.columns import NAMES
 from lit_rl_envs.energy.days import Calendar

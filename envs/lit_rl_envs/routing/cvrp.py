@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule, columns
+from lit_rl_datamodules.tasks.base import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
 from lit_rl_envs.reading import MAX_NUMBER
 from lit_rl_envs.routing import baselines, files, solutions

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_rl_datamodules import InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks import Batch, Rule
+from lit_rl_datamodules.tasks.base import Batch, Rule
 from lit_rl_envs.plane import features
 from lit_rl_envs.reading import Floats
 from lit_rl_envs.workflow import files, graphs, schedules, timeline, view

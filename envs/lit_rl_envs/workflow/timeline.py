@@ -16,7 +16,7 @@ import math
 import torch
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks.base import Batch
 
 
 def rows(values: Tensor, index: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_rl_datamodules.tasks import Batch
+from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.workflow.timeline import cost, rows
 
 PAIR_FEATURES, CONTEXT_FEATURES = 22, 8

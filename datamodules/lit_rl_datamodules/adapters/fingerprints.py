@@ -1,0 +1,140 @@
+"""Whether two datamodules describe the same task, also where their arguments are not plain data."""
+
+import hashlib
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from lit_rl_datamodules.support.plain import UNSAVED
+from lit_rl_datamodules.tasks.base import TensorTask
+
+TRAINING = ("env", "env_kwargs", "wrappers")
+"""The datamodule's arguments that say what is learned."""
+EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps")
+"""The others on which the meaning of a score depends."""
+
+PYTHON = "python"
+"""The entry with the version of Python, on which the fingerprint of a lambda depends."""
+
+_MAX_DEPTH = 8
+
+
+def fingerprints(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain data for each of a datamodule's arguments that make up the task. Equal spellings give equal data."""
+    found = {name: arguments.get(name) for name in (*TRAINING, *EVALUATION)}
+    # An argument that a checkpoint could not save stays unknown.
+    known = {name: value for name, value in found.items() if not (isinstance(value, str) and value == UNSAVED)}
+    forms: dict[str, Any] = {"env": _environment, "eval_env": _environment, "wrappers": _wrappers}
+    forms |= {"env_kwargs": _keywords, "eval_env_kwargs": _keywords}
+    return {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    """Those of `names` that are known to differ between two results of `fingerprints`."""
+
+    def differs(name: str) -> bool:
+        if name.endswith("env") and old[name] and new[name]:  # an id cannot be compared with a function
+            return any(old[name][form] != new[name][form] for form in old[name].keys() & new[name].keys())
+        return bool(old[name] != new[name])
+
+    return [name for name in names if name in old and name in new and differs(name)]
+
+
+def _environment(env: Any) -> dict[str, Any] | None:
+    if env is None:
+        return None
+    if isinstance(env, partial):
+        return {"partial": [_value(env.args), _keywords(env.keywords)], "partial of": _name(env.func)}
+    if isinstance(env, TensorTask):
+        return {"task": [type(env).__name__, _value(vars(env))]}
+    if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):  # EnvPool has its own kind
+        layers = [[wrapper.name, _value(wrapper.kwargs)] for wrapper in env.spec.additional_wrappers]
+        return {"spec": [env.spec.id, _keywords(env.spec.kwargs), env.spec.max_episode_steps, layers]}
+    if isinstance(env, FunctionType):
+        return {"function": _code(env)}
+    if isinstance(env, gym.Env):
+        return {"class": _name(type(env.unwrapped))}
+    # An id may leave out its version. `different_tasks` compares what it stands for.
+    return {"name": re.sub(r"-v\d+$", "", _name(env))} if isinstance(env, str | type) else {"object": True}
+
+
+def _wrappers(wrappers: Any) -> list[Any]:
+    tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers or ()]
+    return [_wrapper(wrapper, kwargs or {}) for table in tables for wrapper, kwargs in table.items()]
+
+
+def _wrapper(wrapper: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+    if isinstance(wrapper, partial) and not wrapper.args:
+        return _wrapper(wrapper.func, {**wrapper.keywords, **kwargs})
+    return [_code(wrapper), _value(kwargs)]
+
+
+def _keywords(kwargs: Mapping[str, Any] | None) -> Any:
+    return _value({key: value for key, value in (kwargs or {}).items() if key != "render_mode"})
+
+
+def _name(code: Any) -> str:
+    """Without its module, which a script's class changes once it is imported."""
+    name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
+    return re.split(r"[:.]", name)[-1].lower()
+
+
+def _code(code: Any) -> str:
+    """Its name, the numbers and text that a function closes over, and for a lambda also what it does."""
+    if not isinstance(code, FunctionType):
+        return _name(code)
+    parts: list[Any] = []
+    for cell in code.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            parts += [cell.cell_contents] if type(cell.cell_contents) in (bool, int, float, str) else []
+    if code.__name__ == "<lambda>":
+        body = code.__code__
+        constants = [constant for constant in body.co_consts if not isinstance(constant, CodeType)]
+        parts += [body.co_code, body.co_names, _value([constants, code.__defaults__], _MAX_DEPTH - 2)]
+    return f"{_name(code)} {_digest(repr(parts).encode())}" if parts else _name(code)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _value(value: Any, depth: int = 0) -> Any:
+    """Numbers and text as they are, arrays as a digest, code as `_code` has it, and other objects by their class."""
+    inner = partial(_value, depth=depth + 1)
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, PurePath | str):
+        return str(value)
+    if value is None or type(value) in (bool, int, float):
+        return value if value == value else "nan"
+    if depth > _MAX_DEPTH:
+        return _name(type(value))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().double().numpy()
+    if hasattr(value, "__array__") and not isinstance(value, type) and not (array := np.asarray(value)).dtype.hasobject:
+        return f"{array.shape} {_digest(array.tobytes())}"
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(inner(key)): inner(item) for key, item in value.items()}
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=repr)
+    return [*map(inner, value)] if isinstance(value, list | tuple) else _code(value)

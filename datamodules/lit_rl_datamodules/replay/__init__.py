@@ -1,0 +1,1 @@
+"""Stored transitions, and the minibatches that are drawn from them."""

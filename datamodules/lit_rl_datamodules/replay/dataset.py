@@ -1,0 +1,128 @@
+"""The dataset of the off-policy algorithms."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from lit_rl_datamodules.collection.collector import Collector
+from lit_rl_datamodules.collection.rollout import Cycle, Step
+from lit_rl_datamodules.replay.buffer import Replay, Transitions
+from lit_rl_datamodules.replay.pace import Counters, Pace
+from lit_rl_datamodules.support.arrays import Array
+from lit_rl_datamodules.support.ranks import sum_over_ranks
+
+MIN_CYCLES = 20
+"""Even a short run has this many, for the sake of logs and callbacks."""
+MAX_OVERTIME = 10_000
+"""For how many steps past its total a run waits for the episodes that complete its last round."""
+
+
+class Explorer(Protocol):
+    """What acts for a `ReplayDataset`."""
+
+    def act(self) -> Sequence[Array]:
+        """See `Actor`."""
+
+    def observe(self, step: Step) -> None:
+        """Called after each step has been stored and counted."""
+
+
+class ReplayCycle(Cycle):
+    """A lazy batch. Each `next` steps the environments until an update is due, and returns its minibatch.
+
+    The fields of `Cycle` are empty until the iteration ends, as it has by `on_train_batch_end`.
+    """
+
+    def __init__(self, dataset: ReplayDataset) -> None:
+        super().__init__(**vars(Cycle.of([], dataset.collector.envs)))
+        self._dataset = dataset
+
+    def __iter__(self) -> Generator[Transitions]:
+        steps: list[Step] = []
+        try:
+            yield from self._dataset.minibatches(steps)
+        finally:
+            vars(self).update(vars(Cycle.of(steps, self._dataset.collector.envs)))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # the Trainer copies a batch to change its precision, and must not copy the run
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        return self  # the minibatches are made on the device
+
+
+@dataclass(eq=False)
+class ReplayDataset(IterableDataset[ReplayCycle]):
+    """Steps and updates in turn. Where one cycle ends and the next begins changes nothing in either.
+
+    Args:
+        collector: The training environments.
+        explorer: What acts in them.
+        replay: Where their steps go.
+        pace: When updates are due.
+        done: The run's counters, which this advances.
+        generator: For sampling.
+        batch_size: Transitions in a minibatch.
+        total_steps: Where the run ends, over all ranks.
+        epoch_ticks: Steps of each environment in an epoch.
+        world_size: The number of ranks.
+    """
+
+    collector: Collector
+    explorer: Explorer
+    replay: Replay
+    pace: Pace
+    done: Counters
+    generator: np.random.Generator
+    batch_size: int
+    total_steps: int
+    epoch_ticks: int
+    world_size: int = 1
+
+    def __len__(self) -> int:
+        num_envs = self.collector.envs.num_envs
+        share_of_run = math.ceil(self.total_steps / (MIN_CYCLES * num_envs * self.world_size))
+        return math.ceil(self.epoch_ticks / min(self.pace.cycle_ticks(num_envs), share_of_run))
+
+    def __iter__(self) -> Iterator[ReplayCycle]:
+        for _ in range(len(self)):
+            yield ReplayCycle(self)
+
+    def minibatches(self, steps: list[Step]) -> Iterator[Transitions]:
+        """Those of the next cycle, whose steps are appended to `steps`."""
+        done, cycles = self.done, len(self)
+        end = math.ceil((done.ticks + 1) * cycles / self.epoch_ticks) * self.epoch_ticks // cycles
+
+        def goes_on() -> bool:
+            if done.steps < self.total_steps:
+                return done.ticks < end
+            return done.collected > 0 and not (self.pace.by_episode and done.ticks >= end + MAX_OVERTIME)
+
+        while True:
+            while done.owed:
+                done.owed -= 1
+                done.updates += 1
+                yield self.replay.sample(self.batch_size, self.generator)
+            if not goes_on():
+                return
+            with self.collector.plain_modes():
+                while not done.owed and goes_on():
+                    steps.append(self._step())
+
+    def _step(self) -> Step:
+        collector, world_size = self.collector, self.world_size
+        step = collector.step(self.explorer.act)
+        self.replay.add(step, collector.arrays)
+        steps, episodes = len(step.reward) - len(step.idle), len(step.endings)
+        if world_size > 1 and (self.pace.by_episode or collector.envs.pauses_after_end):
+            steps, episodes = sum_over_ranks(torch.tensor([steps, episodes], device=collector.device)).tolist()
+        else:
+            steps *= world_size
+        self.pace.advance(self.done, steps, episodes, world_size)
+        self.explorer.observe(step)
+        return step

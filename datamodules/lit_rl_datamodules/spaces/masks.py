@@ -1,0 +1,96 @@
+"""Action masks in their several conventions, brought to one: a flag for each choice, true where legal."""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.spaces.conversion import BadValue, as_array
+from lit_rl_datamodules.spaces.structure import Space, categories
+
+MASK_KEY = "action_mask"
+
+
+class BadMask(BadValue, InputError):
+    """A mask from an environment, or from a user who calls `predict`, that cannot be read."""
+
+
+class MaskFormat:
+    """The flags of one action space. Its methods take NumPy arrays or tensors, single or batched."""
+
+    def __init__(self, action_space: Space) -> None:
+        sizes, _ = categories(action_space)
+        self.width = sum(sizes)
+        self._space, self._sizes = action_space, sizes
+        self._components = list(pairwise(accumulate(sizes, initial=0)))
+        self._binary = isinstance(action_space, spaces.MultiBinary)
+        # Gymnasium gives a MultiDiscrete mask as a tuple with one array for each component.
+        self._in_parts = isinstance(action_space, spaces.MultiDiscrete)
+
+    def is_in(self, space: Space) -> bool:
+        """Whether the observations of `space` hold the mask."""
+        return self.width > 0 and isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+    def write(self, mask: Any, out: Any) -> None:
+        """Fill the flags `out`, of shape [..., width], from an environment's or a user's mask."""
+        if type(mask) is np.ndarray is type(out) and mask.shape == out.shape and mask.dtype.kind in "biu":
+            out[...] = mask  # the commonest case, which runs for every single step
+            return
+        batch = tuple(out.shape[:-1])
+        if self._in_parts and isinstance(mask, tuple):
+            rows = [_rows(part, out) for part in _flattened(mask)]
+            if len(rows) > 1 and [row.shape[-1] for row in rows] != self._sizes:
+                raise BadMask(f"The action mask's parts have other sizes than those of {self._space}.")
+            mask = torch.cat(rows, -1) if isinstance(out, torch.Tensor) else np.concatenate(rows, -1)
+        mask = _rows(mask, out)
+        if mask.shape[-1] == self.width:
+            out[...] = mask != 0
+        elif self._binary and 2 * mask.shape[-1] == self.width:  # 0 = off, 1 = on, 2 = free
+            if type(mask) is np.ndarray and ((mask != 0) & (mask != 1) & (mask != 2)).any():
+                raise BadMask(f"An action mask with one entry for each bit takes 0, 1 and 2, not {mask}.")
+            out[..., 0::2] = mask != 1
+            out[..., 1::2] = mask != 0
+        else:
+            raise BadMask(
+                f"The action mask has {mask.shape[-1]} entries for each of {math.prod(batch)} observation(s), "
+                f"but {self._space} needs {self.width}."
+            )
+
+    def stuck(self, flags: Any) -> Any:
+        """For each row of `flags`, whether some component of the action has no legal choice."""
+        result = False
+        for start, end in self._components:
+            result = result | ~flags[..., start:end].any(-1)
+        return result
+
+
+def _flattened(parts: Any) -> list[Any]:
+    return [leaf for part in parts for leaf in _flattened(part)] if isinstance(parts, tuple) else [parts]
+
+
+def _rows(mask: Any, out: Any) -> Any:
+    """`mask` as the same kind of array as `out`, with one flat row for each of its rows."""
+    if not (isinstance(mask, torch.Tensor) and isinstance(out, torch.Tensor)):
+        mask = _on_host(mask)
+    if isinstance(out, torch.Tensor):
+        mask = torch.as_tensor(mask, device=out.device)
+    if out.ndim > 1 and len(out) > 1 and tuple(mask.shape[:1]) != (len(out),):
+        raise BadMask(f"An action mask of shape {tuple(mask.shape)} does not fit {len(out)} observations.")
+    return mask.reshape(*out.shape[:-1], -1)
+
+
+def _on_host(mask: Any) -> Any:
+    try:
+        array = as_array(mask, "The action mask")
+    except BadValue as error:
+        raise BadMask(f"{error}.") from None
+    if array.dtype.kind != "f":
+        return array
+    # A mask that is added to logits has 0 where an action is legal, so it would mean its opposite.
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise BadMask("The action mask holds NaN, infinity or a negative number. Use 1 for legal and 0 for illegal.")
+    return array.astype(np.float32)

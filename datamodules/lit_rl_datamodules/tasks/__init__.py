@@ -1,0 +1,1 @@
+"""Tensor tasks: simulators that run and compile with the policy."""

@@ -1,0 +1,1 @@
+"""`Algorithm`, its arguments, its schedules and its metrics."""

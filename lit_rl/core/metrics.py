@@ -1,0 +1,132 @@
+"""What a run logs, aggregated over ranks."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torchmetrics import CatMetric
+
+from lit_rl_datamodules import Episode
+from lit_rl_datamodules.support.ranks import connected, gather
+
+if TYPE_CHECKING:
+    from lit_rl.core.algorithm import Algorithm
+
+SUCCESS_KEYS = ("is_success", "success")
+
+
+def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] = ()) -> dict[str, float]:
+    """Means over the episodes of all ranks. An `info` value is averaged over the episodes that have it.
+
+    A key of `info` that is one of our names, or is `taken`, becomes `info_<key>`.
+    """
+    episodes = gather(episodes)
+    if not episodes:
+        return {}
+    infos: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        for key, value in episode.info.items():
+            infos[key].append(value)
+    columns: dict[str, Sequence[float]] = {
+        "return": [episode.total_reward for episode in episodes],
+        "length": [episode.length for episode in episodes],
+    }
+    if success := next((key for key in SUCCESS_KEYS if key in infos), None):
+        columns["success_rate"] = [episode.info.get(success, 0.0) for episode in episodes]
+    if any(episode.capped for episode in episodes):
+        columns["capped"] = [episode.capped for episode in episodes]
+    ours = {*columns, *taken, "capped"}
+    for key, values in infos.items():
+        name = key
+        while name in ours or (name != key and name in infos):
+            name = f"info_{name}"
+        columns[name] = values
+    return {f"{prefix}/{key}": sum(values) / len(values) for key, values in columns.items()}
+
+
+def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict[str, float]:
+    """Zero for each share of episodes that was logged before, in case none of the latest ones has it."""
+    prefixes = [name.removesuffix("return") for name in metrics if name.endswith("/return")]
+    return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
+
+
+def publish(model: Algorithm, metrics: dict[str, float]) -> None:
+    """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
+    trainer = model.trainer
+    metrics = absent_shares(metrics, trainer.callback_metrics) | metrics
+    for logger in model.loggers:
+        logger.log_metrics(metrics, step=model.env_steps)
+    trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
+    trainer.progress_bar_metrics.update({name: metrics[name] for name in metrics if name.endswith("/return")})
+
+
+class Report:
+    """Training metrics. Recording keeps only references, so a cycle that is not logged costs nothing.
+
+    Episodes add up until the next `flush`. All else describes the latest cycle.
+
+    Args:
+        names: Those that will be logged under `train/`, as far as the first cycle may not show them.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names = {*names, "steps_per_second"}
+        self.episodes: list[Episode] = []
+        self._means: dict[str, list[Tensor]] = {}
+        self._spreads: dict[str, Tensor] = {}
+        self._all = CatMetric(nan_strategy="disable")
+
+    def means(self, rows: Sequence[Mapping[str, Tensor]]) -> None:
+        """Log each scalar's mean over the `rows` that have it. Every rank must give the same names."""
+        columns = defaultdict(list)
+        for row in rows:
+            for name, value in row.items():
+                columns[name].append(value)
+        self._means.update(columns)
+
+    def spreads(self, **tensors: Tensor) -> None:
+        """Log each tensor's mean, deviation, minimum and maximum."""
+        self._spreads.update(tensors)
+
+    def mark(self, model: Algorithm) -> None:
+        """Count towards the next entry from now."""
+        self._last = model.global_step, model.env_steps, time.perf_counter()
+
+    def log_cycle(self, model: Algorithm, scheduled: dict[str, float], every: int) -> None:
+        """Publish an entry at the end of an epoch, or if `every` optimiser steps have passed."""
+        trainer, (updates, steps, then) = model.trainer, self._last
+        if not (trainer.is_last_batch or trainer.should_stop) and model.global_step - updates < every:
+            return
+        self.mark(model)
+        rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
+        metrics = self.flush() | {f"train/{name}": value for name, value in (scheduled | rates).items()}
+        publish(model, metrics | {"train/steps_per_second": (model.env_steps - steps) / (self._last[2] - then)})
+
+    def flush(self) -> dict[str, float]:
+        """Everything recorded, by name. Every rank must call this together."""
+        self._names.update(self._means)
+        logged = summarise(self.episodes, "train", self._names)
+        if self._means:
+            own = torch.stack([torch.stack(rows).float().mean() for rows in self._means.values()])
+            means = self._over_ranks(own).view(-1, len(own)).mean(0)
+            logged |= zip((f"train/{name}" for name in self._means), means.tolist(), strict=True)
+        for name, tensor in self._spreads.items():
+            values = self._over_ranks(tensor.flatten())
+            if values.numel():
+                summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
+                logged |= zip((f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True)
+        self.episodes, self._means, self._spreads = [], {}, {}
+        return logged
+
+    def _over_ranks(self, values: Tensor) -> Tensor:
+        """The 1-D `values` of all ranks, joined."""
+        if not connected():
+            return values.float()
+        if self._all.device != values.device:
+            self._all.to(values.device)
+        self._all.reset()
+        self._all.update(values.float())
+        return torch.as_tensor(self._all.compute())

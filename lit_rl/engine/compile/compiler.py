@@ -1,0 +1,155 @@
+"""Whether and how updates are compiled."""
+
+import copy
+import hashlib
+import inspect
+import os
+import shutil
+import sys
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rl import internals
+from lit_rl.engine.compile import kernels
+from lit_rl.engine.compile.shortcut import Shortcut
+from lit_rl_datamodules import InputError
+from lit_rl_datamodules.spaces import tree_map
+from lit_rl_datamodules.tasks.base import stored
+
+CompileChoice = bool | Literal["auto"]
+
+BREAK_EVEN_UPDATES = 20_000
+"""A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
+STEP_SIZE = 0.2
+"""What it saves on a step of a tensor task's batch, in such updates."""
+
+CPU_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+    "cpp.min_chunk_size": 8192,  # a shorter loop gains nothing from a second thread
+    "pattern_matcher": False,  # which would undo `lit_rl.engine.compile.kernels`
+    "size_asserts": False,  # the guards have checked the sizes
+}
+_SOURCES = inspect.getsource(internals), inspect.getsource(kernels), inspect.getsource(stored)
+_VERSION = hashlib.sha256("".join(_SOURCES).encode()).hexdigest()
+"""Of the code that decides what a traced graph compiles to, which the caches' keys leave out."""
+
+
+def update_size(network: torch.nn.Module, rows: int) -> float:
+    """What it saves on an update with this many rows: also 3 ns for each output of each unit."""
+    units = sum(p.numel() for name, p in network.named_parameters() if p.requires_grad and name.endswith("bias"))
+    return 1 + 3e-6 * rows * units
+
+
+class Compiler:
+    """Compiles functions, or runs them as they are.
+
+    `"auto"` goes by the planned work and never by a clock, so that one seed gives one result.
+
+    Args:
+        choice: The algorithm's `compile`.
+        planned_updates: The whole run, counted in the smallest updates.
+        device: Where the updates run.
+    """
+
+    backend = "inductor"
+
+    def __init__(self, choice: CompileChoice, planned_updates: float, device: torch.device) -> None:
+        self._insists, self._device = choice is True, device
+        self.active = self._insists or (choice == "auto" and planned_updates >= BREAK_EVEN_UPDATES)
+        self._shortcuts: list[Shortcut] = []
+        self._trusted, self._subject = False, "updates"
+        needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+        if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
+            self._fail(f"the C++ compiler {needed} was not found")
+
+    def for_steps(self) -> Compiler:
+        """One for a task's steps, which leaves the updates compiled if these do not trace."""
+        steps = copy.copy(self)
+        steps._insists, steps._shortcuts, steps._subject = False, [], "task's steps"  # noqa: SLF001
+        steps.recheck(trusted=False)  # a task is a user's code
+        return steps
+
+    def give_up(self, reason: str) -> None:
+        """Run eagerly from now on."""
+        if self.active:
+            rank_zero_info(f"The {self._subject} run without compilation, because {reason}.")
+        self.active = False
+
+    def recheck(self, trusted: bool | None = None) -> None:
+        """Check the next call of each function in full. If `trusted`, nothing it reads changes until the next time."""
+        self._trusted = self._trusted if trusted is None else trusted
+        for shortcut in self._shortcuts:
+            shortcut.forget(self._trusted)
+
+    def cycle(self) -> AbstractContextManager[Any]:
+        """The context in which wrapped functions must be called. It is too slow to enter for each call."""
+        return internals.tracing_gradients() if self.active else nullcontext()
+
+    def wrap[T](self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
+        """A function that runs the bound `method`, compiled on its first call while this is `active`.
+
+        The results of a `differentiable` one keep their history. It is no CUDA graph, which would overwrite that.
+        """
+        attempt = self.attempt(method, differentiable)
+        return lambda *inputs: method(*inputs) if (result := attempt(*inputs)) is None else result
+
+    def attempt(self, method: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
+        """The same, except that it returns None in place of running eagerly."""
+        compiled: Callable[..., Any] | None = None
+
+        def run(*inputs: Any) -> Any:
+            nonlocal compiled
+            if not self.active:
+                return None
+            if compiled is None:
+                if not self._shortcuts:
+                    rank_zero_info(f"Compiling the {self._subject}. This may take a minute, and later runs reuse them.")
+                compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
+            try:
+                return compiled(*inputs)
+            except internals.recompile_limit_error() as error:
+                self._fail("a Python value that they read keeps changing (make it a schedule or a tensor)", error)
+            except internals.compile_error() as error:
+                lines = [line.strip() for line in str(error).splitlines() if line.strip() and "TORCH_LOGS" not in line]
+                cause = next((line for line in lines if not line.endswith(":")), type(error).__name__)
+                self._fail(f"they do not compile ({cause[:200]})", error)
+            return None
+
+        return run
+
+    def _compile(self, method: Any, cuda_graph: bool) -> Callable[..., Any]:
+        # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
+        # `isolate_recompiles` would still count all models' variants against one limit of 256.
+        function = types.FunctionType(method.__code__.replace(), method.__globals__)
+        options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
+        forms = kernels.DECOMPOSITIONS if self._device.type == "cpu" else {}
+        name = self.backend  # PyTorch keeps `backend` for good, so that must not hold this object
+
+        def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
+            def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
+                return watch(internals.compile_graph(name, graph, examples, options, forms, _VERSION))
+
+            compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+            return types.MethodType(compiled, method.__self__)
+
+        self._shortcuts.append(shortcut := Shortcut(compile))
+        shortcut.forget(self._trusted)
+        return partial(_replay_graph, shortcut) if cuda_graph else shortcut
+
+    def _fail(self, reason: str, cause: Exception | None = None) -> None:
+        if self._insists:
+            raise InputError(f"`compile` is True, but {reason}. Use 'auto' or False.") from cause
+        self.give_up(reason)
+
+
+def _replay_graph(compiled: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a CUDA graph. Its next run overwrites its outputs, so they are copied."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return tree_map(torch.clone, compiled(*inputs))

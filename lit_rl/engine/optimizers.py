@@ -1,0 +1,36 @@
+"""Optimisers whose rates follow schedules."""
+
+import inspect
+from annotationlib import Format
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn, optim
+
+from lit_rl.engine.gradients import is_gapless
+from lit_rl_datamodules import InputError
+
+
+def make_optimizer(
+    factory: partial[Any], groups: Sequence[tuple[str, Sequence[nn.Parameter]]], rate: float, adam_eps: float = 1e-8
+) -> optim.Optimizer:
+    """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`."""
+    if "lr" in factory.keywords:
+        raise InputError("Set the rate with `learning_rate`, not in `optimizer_kwargs`.")
+    defaults: dict[str, Any] = {"lr": rate}
+    if factory.func is optim.Adam:
+        defaults["eps"] = adam_eps
+    # A fused step walks each parameter's memory from end to end.
+    can_fuse = all(p.is_floating_point() and is_gapless(p) for _, parameters in groups for p in parameters)
+    if factory.func in (optim.Adam, optim.AdamW) and can_fuse and not factory.keywords.get("foreach"):
+        defaults["fused"] = True
+    tables = [{"params": list(parameters), "schedule": name} for name, parameters in groups]
+    try:
+        optimizer: optim.Optimizer = factory(tables, **(defaults | factory.keywords))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`optimizer` cannot be made with these `optimizer_kwargs`: {error}") from error
+    closure = inspect.signature(optimizer.step, annotation_format=Format.FORWARDREF).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise InputError(f"`optimizer` {type(optimizer).__name__} evaluates the loss several times a step. Use Adam.")
+    return optimizer

@@ -1,0 +1,1 @@
+"""Policies for sets of any size."""

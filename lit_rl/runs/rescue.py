@@ -1,0 +1,225 @@
+"""Saving a run that an error or a signal ends, as it was after its last whole cycle."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rl.runs.signals import Stop
+from lit_rl.checkpoints.restore_point import RestorePoint
+from lit_rl.checkpoints.resume import FAILED, Diverged, own_state
+from lit_rl_datamodules.support.ranks import SideChannel, sum_over_ranks
+
+POINT_SHARE = 0.005
+"""The share of a run's time that restore points may take. Cycles that are too short for one each share one."""
+MAX_POINT_SECONDS = 30.0
+LONG_CYCLE_SECONDS = 1.0
+"""A cycle that goes on for this long after a point was due gets one inside, if its algorithm allows that."""
+_FIRST_POINTS = 4
+"""So many come in any case, since the first ones take longer than the rest."""
+
+
+class Rescue:
+    """Keeps a restore point, and saves it in the end. All ranks take each point together.
+
+    Args:
+        model: The algorithm, once its run has started.
+        write: Saves the run as it is now and returns the path, or is None if the Trainer keeps no checkpoints.
+        channel: To the other ranks, if there are any.
+        loops: The state from which the Trainer's fit loop was restored, if it was.
+    """
+
+    def __init__(
+        self, model: Any, write: Callable[[], str] | None, channel: SideChannel | None, loops: dict[str, Any] | None
+    ) -> None:
+        self._model, self._write, self._channel = model, write, channel
+        self._began, self._first, self._points = time.time(), model.budget.spent, 0
+        self.between_cycles = False
+        """Whether the latest cycle has ended and the next has not begun."""
+        self.take_point()
+        self._point.trainer.loops = loops or self._point.trainer.loops  # the Trainer has already moved on from them
+        if channel is None:  # ranks would have to agree at every step
+            model.progress.before_step = self._before_step
+
+    @property
+    def point_is_due(self) -> bool:
+        return self._points < _FIRST_POINTS or time.monotonic() >= self._next_point
+
+    def take_point(self, before_validation: bool = False) -> None:
+        with self._timed():
+            task = self._model.task.snapshot(True)
+            # All ranks must keep the same point, though one may fail in the line above or in its next step.
+            self._wait_for_ranks()
+            self._point = RestorePoint(self._model, task)
+            self._points, self._validating = self._points + 1, before_validation
+            if before_validation:
+                self._point.trainer.before_validation(self._model.trainer)
+            self._wait_for_ranks()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        now = time.monotonic()
+        self._next_point = now + min((now - start) / POINT_SHARE, MAX_POINT_SECONDS)
+
+    def _wait_for_ranks(self) -> None:
+        if self._channel:
+            sum_over_ranks(torch.ones((), device=self._model.device)).item()
+
+    def _before_step(self, steps: int) -> None:
+        model = self._model
+        if time.monotonic() < self._next_point + LONG_CYCLE_SECONDS or steps >= model.budget.total:
+            return
+        counted = model.env_steps
+        try:
+            model.env_steps = steps  # the resumed run finishes this cycle, and adds only the rest of it
+            with self._timed():
+                self._point, self._validating = RestorePoint(model, model.task.snapshot(True)), False
+                self._point.trainer.before_cycle()
+        finally:
+            model.env_steps = counted
+
+    def save(self, exception: BaseException) -> None:
+        """Go back to the last whole cycle, save it, and say how to go on."""
+        model, is_error = self._model, not isinstance(exception, Stop | KeyboardInterrupt)
+        if not model.progress.running:
+            return
+        if self._channel and not isinstance(exception, Stop):
+            with suppress(RuntimeError):
+                if not self._channel.news():
+                    self._channel.announce(f"On rank {model.global_rank}: {exception!r}")
+        if isinstance(exception, Diverged) or (is_error and not _is_finite(model)):
+            model.progress.end(own_state(model, model.task.snapshot(False)))
+            if self._channel and self._write:
+                with suppress(RuntimeError):
+                    self._channel.meet(None)  # so that no rank saves
+            return
+        try:
+            self._go_back_and_write(exception, is_error)
+        except Exception as error:  # it must not hide the exception
+            message = f"The run's last cycle could not be saved: {error}"
+            if isinstance(exception, Stop):
+                exception.fail(message)
+            elif is_error:
+                exception.add_note(message)
+            else:  # Lightning does not show a KeyboardInterrupt
+                print(message, file=sys.stderr)
+
+    def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
+        model, in_environments = self._model, is_error and _comes_from_environments(exception)
+        failed = in_environments and not self._validating
+        if is_error and self._channel is None and self._point.spent < model.budget.spent:
+            failed |= not self._catch_up()
+        state = self._point.go_back(model) | ({FAILED: True} if failed else {})
+        model.progress.end(state)
+        try:
+            path = self._write_with_other_ranks(state, is_error)
+        finally:
+            model.progress.leave(model, stopped=True)
+        if is_error and path:
+            exception.add_note(_advice(model, path, failed, in_environments and self._validating))
+        elif path:
+            rank_zero_info(f"\nStopping on a signal. The run can continue from {path}")
+
+    def _catch_up(self) -> bool:
+        """After an error, take a point of the present state. Return whether its episodes can go on."""
+        if self.between_cycles:
+            with suppress(Exception):
+                self.take_point()
+                return True
+        # The weights and the replay are sound, and what environments save of themselves is only moments old.
+        self._point = RestorePoint(self._model, self._point.task)
+        if not self.between_cycles:
+            self._point.trainer.before_cycle()
+        return False
+
+    def _write_with_other_ranks(self, state: dict[str, Any], is_error: bool) -> str | None:
+        model, own = self._model, (self._points, is_error, FAILED in state)
+        if self._write is None:
+            return None
+        met: list[Any] = self._channel.meet(own) if self._channel else [own]
+        if None in met or len({points for points, _, _ in met}) > 1:
+            raise RuntimeError("the ranks have not stopped after the same cycle.")
+        if any(error for _, error, _ in met) and not self._point.spent:
+            return None  # a run that never began would only stand in the way of a mended one
+        resumed = model.trainer.ckpt_path
+        if resumed and self._point.spent == self._first and not any(f for _, _, f in met):
+            return str(resumed)  # which has all there is
+        if self._channel is None:
+            return self._write()
+        with self._channel.at_first(state) as states:
+            if not states:
+                return None
+            with _alone(model, states):
+                return self._write()
+
+    def end_helpers(self) -> None:
+        """Kill the processes that began during the run, such as a compiler that was interrupted."""
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                # The servers of `multiprocessing` end by themselves, and it warns if they are killed.
+                if child.create_time() > self._began and "from multiprocessing." not in " ".join(child.cmdline()):
+                    for process in [*child.children(recursive=True), child]:
+                        with suppress(psutil.NoSuchProcess):
+                            process.kill()
+
+
+def quit_process(trainer: Any, exception: BaseException) -> None:
+    """From another thread, do what can be done of the Trainer's work after an exception, and end the process."""
+    for callback in trainer.callbacks[1:]:  # the first is the one that saves
+        if not isinstance(callback, Checkpoint):
+            with suppress(Exception):
+                callback.on_exception(trainer, trainer.lightning_module, exception)
+    code = exception.code if isinstance(exception, Stop) else None
+    if not isinstance(code, int):
+        traceback.print_exception(exception)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(code if isinstance(code, int) else 1)
+
+
+@contextmanager
+def _alone(model: Any, states: list[dict[str, Any]]) -> Iterator[None]:
+    """Let rank 0 save the `states` of all ranks by itself. The Trainer's own connections may be blocked for good."""
+    strategy = vars(model.trainer.strategy)
+    stand_ins = dict.fromkeys(("barrier", "broadcast", "reduce_boolean_decision"), lambda value=None, *_, **__: value)
+    strategy.update(stand_ins)
+    model.progress.saved = states
+    try:
+        yield
+    finally:
+        model.progress.saved = None
+        for name in stand_ins:
+            del strategy[name]
+
+
+@torch.no_grad()
+def _is_finite(model: Any) -> bool:
+    return all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def _comes_from_environments(error: BaseException) -> bool:
+    """Whether it passed through the package that steps them and checks what they return."""
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return any(name.startswith("lit_rl_datamodules.") for name in modules - {SideChannel.__module__})
+
+
+def _advice(model: Any, path: str, new_episodes: bool, in_validation: bool) -> str:
+    text = (
+        f"The run is saved at {model.budget.spent:,} {model.budget.unit}. To continue it, give it the same --run_dir "
+        f"or --ckpt_path {path}, which is `ckpt_path` in Python."
+    )
+    if new_episodes:
+        return f"{text} It then begins new episodes, and so does not repeat the steps that led here."
+    if in_validation:
+        return f"{text} It validates first: for new episodes there change `eval_seed`, or set `eval_episodes` to 0."
+    return text

@@ -1,0 +1,110 @@
+"""The writer of `metrics.jsonl`."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+from lightning import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from lit_rl.checkpoints.writing import write_whole
+from lit_rl.runs.layout import AXES, METRICS, SECONDS, STEPS, UNDONE, Row, parse_row, read_bytes, strict_json
+from lit_rl_datamodules.support.paths import local_path
+
+
+class RowLogger(DummyLogger):
+    """Gathers all that is logged at one value of `env_steps` into one row, and appends rows on `flush`.
+
+    A row stays open until the model moves on, because validation and callbacks add to it. A checkpoint therefore
+    carries the open row, and all earlier ones are in the file. Its `experiment` ignores every call.
+
+    Args:
+        folder: The run's. Rows past the model's step move to another file, since the run is about to repeat them.
+        trainer: The Trainer, once it has restored the model.
+        saved: The `state` in the checkpoint from which the run continues, if any.
+    """
+
+    def __init__(self, folder: str, trainer: Trainer, saved: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._path, self._undone = f"{folder}/{METRICS}", f"{folder}/{UNDONE}"
+        self._model = cast(Any, trainer.lightning_module)
+        # So that `trainer.log_dir` and a progress bar's "v_num" stay as they are.
+        self._save_dir, self._version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
+        self._closed: list[Row] = []
+        self._open: Row = dict(saved.get("row", {}))
+        self.latest: dict[str, float | None] = {}
+        """The latest value of each name."""
+        seconds = max(saved.get(SECONDS, 0.0), self._rewind(self._model.env_steps))
+        self._origin = time.monotonic() - seconds
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> Any:
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on the run, without pauses and without work that a kill has lost."""
+        return round(time.monotonic() - self._origin, 3)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._open.get(STEPS) != self._model.env_steps:
+            self._close_row()
+            self._open = {STEPS: self._model.env_steps, SECONDS: self.seconds}
+        for name, value in metrics.items():
+            if name not in AXES:
+                with suppress(TypeError, ValueError, RuntimeError):  # another logger may take more than numbers
+                    self._open[name] = self.latest[name] = float(value)
+
+    def flush(self, ending: bool = False) -> None:
+        """Write the rows that are complete. When the run is `ending`, all are."""
+        if ending or self._open.get(STEPS) != self._model.env_steps:
+            self._close_row()
+        lines, self._closed = b"".join(map(strict_json, self._closed)), []
+        _append(self._path, lines)
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the file."""
+        self.flush()
+        return {SECONDS: self.seconds, "row": dict(self._open)}
+
+    def _close_row(self) -> None:
+        if self._open:
+            self._closed.append(self._open)
+            self._open = {}
+
+    def _rewind(self, steps: int) -> float:
+        """Keep the whole rows before `steps`, open the one at `steps` again, and return the time of the last."""
+        kept, undone = [], []
+        for line in read_bytes(self._path).splitlines():
+            if not (row := parse_row(line)):
+                continue
+            if row[STEPS] > steps:
+                undone.append(line + b"\n")
+                continue
+            self.latest |= row
+            if row[STEPS] == steps:
+                self._open |= row
+            else:
+                kept.append(line + b"\n")
+        _append(self._undone, b"".join(undone))
+        write_whole(self._path, b"".join(kept))
+        self.latest |= self._open
+        self.latest.pop(STEPS, None)
+        return self.latest.pop(SECONDS, None) or 0.0
+
+
+def _append(path: str, lines: bytes) -> None:
+    if lines and (local := local_path(path)):
+        with local.open("ab") as file:
+            file.write(lines)
+    elif lines:  # object stores cannot append
+        write_whole(path, read_bytes(path) + lines)

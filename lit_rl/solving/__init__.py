@@ -1,0 +1,1 @@
+"""From instance files to checked solutions."""
