@@ -1,0 +1,1 @@
+"""A run under the Trainer: its folder, its callbacks and how it stops."""
