@@ -1,4 +1,4 @@
-"""The multi-layer perceptron and its initialisation."""
+"""The multi-layer perceptron, its initialisation, and the mark that tells built-in layers from a user's own."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,9 +12,21 @@ type Activation = Callable[[], nn.Module]
 
 HIDDEN_GAIN = math.sqrt(2)
 BYTES_PER_WEIGHT = 16
-"""In training: itself, its gradient and Adam's two moments."""
+"""In training a float32 weight is held four times: itself, its gradient and Adam's two moments."""
+BUILT_IN_TYPES: set[object] = {getattr(nn, name) for name in nn.modules.__all__}
+"""PyTorch's stock layers, and the classes that are marked with `built_in`."""
 
 
+def built_in[M: type[nn.Module]](cls: M) -> M:
+    """Mark a class whose passes do nothing but PyTorch calls, and keep no state in Python objects.
+
+    Such passes can be recorded once and replayed. A subclass may do anything, so it does not inherit the mark.
+    """
+    BUILT_IN_TYPES.add(cls)
+    return cls
+
+
+@built_in
 class PreciseLinear(nn.Linear):
     """Stays out of mixed precision, whose three digits cannot tell the values of two actions apart."""
 
@@ -25,6 +37,7 @@ class PreciseLinear(nn.Linear):
             return super().forward(input.to(self.weight.dtype))
 
 
+@built_in
 class MLP(nn.Sequential):
     """Hidden layers with an activation after each, then a linear output layer if `n_outputs` is given.
 
@@ -65,3 +78,8 @@ def is_built_in(network: nn.Module) -> bool:
         type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl.")) and not internals.has_forward_hooks(layer)
         for layer in network.modules()
     )
+
+
+def count_units(network: nn.Module) -> int:
+    """About how many numbers its trained layers put out for one row. Each unit has one bias."""
+    return sum(p.numel() for name, p in network.named_parameters() if p.requires_grad and name.endswith("bias"))

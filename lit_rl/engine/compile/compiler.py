@@ -47,6 +47,17 @@ def update_size(network: torch.nn.Module, rows: int) -> float:
     return 1 + 3e-6 * rows * units
 
 
+def planned_work(updates: float, layer_outputs: int, task_steps: float) -> float:
+    """What compiling would save in a run, as a multiple of what it saves on the smallest update.
+
+    Args:
+        updates: The optimiser steps of one rank.
+        layer_outputs: The rows of a minibatch times the networks' units. Each saves 3 ns more in an update.
+        task_steps: How often one rank steps its batch of a tensor task. Each saves a fifth of an update.
+    """
+    return updates * (1 + 3e-6 * layer_outputs) + 0.2 * task_steps
+
+
 class Compiler:
     """Compiles functions, or runs them as they are.
 
