@@ -75,7 +75,7 @@ def initialise(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:
 def is_built_in(network: nn.Module) -> bool:
     """Whether a network does nothing but its PyTorch calls. Of a user's own layers, that cannot be known."""
     return all(
-        type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl.")) and not internals.has_forward_hooks(layer)
+        type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl")) and not internals.has_forward_hooks(layer)
         for layer in network.modules()
     )
 

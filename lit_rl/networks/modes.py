@@ -104,7 +104,7 @@ def _layers_with_state(network: nn.Module) -> list[nn.Module]:
 
 
 def _is_modeless(layer: nn.Module) -> bool:
-    return type(layer) in _MODELESS or type(layer).__module__.startswith("lit_rl.")
+    return type(layer) in _MODELESS or type(layer).__module__.startswith("lit_rl")
 
 
 def _tracks(layer: nn.Module) -> bool:
