@@ -2,11 +2,14 @@
 
 from torch import Tensor, nn
 
-from lit_rl.networks.architecture import Architecture, Networks
+from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Density, full_precision
+from lit_rl.networks.layers import built_in
 from lit_rl_datamodules.spaces import Space, Tree
 
 
+@built_in
 class ActorCritic(Networks[Density]):
     """Maps normalised observations to the head's [B, n_inputs] and to [B] values."""
 

@@ -1,26 +1,22 @@
 """From an algorithm's arguments to the parts of its networks."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from gymnasium import spaces
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lit_rl.networks.encoders import CNN, Grid, default_encoder, example, is_grid, is_image
-from lit_rl.networks.heads import Head
-from lit_rl.networks.layers import BYTES_PER_WEIGHT, MLP, Activation, PreciseLinear
-from lit_rl.networks.moments import Moments
+from lit_rl.networks.encoders import default_encoder, example, is_grid, is_image
+from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, Activation, Block, PreciseLinear, layer_norm_block, plain_block
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
-from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
-from lit_rl_datamodules.spaces import Space, Tree, leaves
+from lit_rl_datamodules.spaces import Space, leaves
 from lit_rl_datamodules.support.memory import check_fits
 
 NetArch = list[int] | dict[str, list[int]]
@@ -31,7 +27,11 @@ MAX_WIDTH, MAX_LAYERS = 65_536, 1000
 
 @dataclass
 class Architecture:
-    """How to build networks. The first fields are documented as arguments of the algorithms."""
+    """How to build networks. The fields without a description are documented as arguments of the algorithms.
+
+    A part is a stack of hidden layers, under its key in `net_arch`: "pi" for the actor, "vf" for a state's value, "qf"
+    for actions' values, and "shared" for layers at the end of an encoder that "pi" and "vf" both read.
+    """
 
     net_arch: NetArch | None
     activation: Activation
@@ -43,20 +43,27 @@ class Architecture:
     actor: NetworkFactory | None = None
     critic: NetworkFactory | None = None
     layer_norm: bool = False
+    blocks: Mapping[str, Block] = field(default_factory=dict)
+    """What the hidden layers of a part are made of, where it is not a linear layer and the activation."""
     parts: Sequence[str] = ("shared", "pi", "vf")
     """The keys that `net_arch` may have."""
     default: Sequence[int] = (64, 64)
+    """The widths without a `net_arch`."""
     default_for_images: Sequence[int] = ()
+    """The same after a CNN."""
     grids: bool = True
     """Whether the built-in encoder flattens small grids. Weights that were saved before it did so have a CNN."""
 
     def __post_init__(self) -> None:
+        self.net_arch = copy.deepcopy(self.net_arch)  # the caller may change its list before the networks are built
+        if self.layer_norm:
+            self.blocks = {"qf": layer_norm_block}
         self.make = Maker()
         """Every call of a user's factory goes through this."""
         # The encoder can be shared only by two built-in networks that read the same observation.
         self.share_encoder = self.share_encoder and not (self.critic_keys or self.actor or self.critic)
         for part in self.parts:
-            self.hidden(part, None)
+            self.hidden(part, None)  # refuses a bad `net_arch` now, before there is an environment
         if self.hidden("shared", None) and not self.share_encoder:
             raise InputError(
                 "`net_arch` has shared layers, which need `share_encoder` and no `critic_keys`, `actor` or `critic`."
@@ -65,7 +72,7 @@ class Architecture:
             raise InputError("`encoder` would go unused, because `actor` and `critic` are whole networks.")
 
     def hidden(self, part: str, space: Space | None) -> list[int]:
-        """The widths of one part's hidden layers."""
+        """The widths of one part's hidden layers, whose default depends on the observation space."""
         given = self.net_arch
         if given is None:
             has_cnn = space is not None and is_image(space) and not (self.grids and self.meets_grid(space))
@@ -82,7 +89,7 @@ class Architecture:
         return hidden
 
     def meets_grid(self, space: Space) -> bool:
-        """Whether `grids` decides anything for these observations."""
+        """Whether the built-in encoder would meet a grid in these observations, so that `grids` matters."""
         return not self.encoder and any(is_grid(leaf.space) for leaf in leaves(space))
 
     def make_encoder(self, space: Space) -> tuple[nn.Module, int]:
@@ -94,23 +101,14 @@ class Architecture:
         if len(shape) != 1:
             raise InputError(f"`encoder` must return [batch, features], not [batch, *{shape}].")
         if hidden := self.hidden("shared", space):
-            layers = MLP(shape[0], hidden, partial(self.make, self.activation), None, 1.0 if self.ortho_init else None)
-            return nn.Sequential(encoder, layers), hidden[-1]
+            return nn.Sequential(encoder, self.make_layers("shared", space, shape[0], None)), hidden[-1]
         return encoder, shape[0]
 
-    def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int, gain: float = 1.0) -> MLP:
-        gain_if_orthogonal = gain if self.ortho_init else None
-        values: dict[str, Any] = {"layer_norm": self.layer_norm, "output_layer": PreciseLinear} if part == "qf" else {}
-        activation = partial(self.make, self.activation)
-        return MLP(n_features, self.hidden(part, space), activation, n_outputs, gain_if_orthogonal, **values)
-
-    def make_actor(self, space: Space, n_outputs: int) -> tuple[nn.Module, int, nn.Module]:
-        """An encoder, the number of its features and the layers after it. A user's whole actor has no encoder."""
-        if self.actor:
-            whole = self.make(self.actor, space, n_outputs)
-            return nn.Identity(), 0, self.checked("actor", whole, space, [(n_outputs,)])
-        encoder, n_features = self.make_encoder(space)
-        return encoder, n_features, self.make_layers("pi", space, n_features, n_outputs, gain=0.01)
+    def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int | None, gain: float = 1.0) -> MLP:
+        """A part's layers from [B, n_features] to [B, n_outputs]. With `ortho_init`, the last has this `gain`."""
+        activation, block = partial(self.make, self.activation), self.blocks.get(part, plain_block)
+        last, last_gain = PreciseLinear if part == "qf" else nn.Linear, gain if self.ortho_init else None
+        return MLP(n_features, self.hidden(part, space), activation, n_outputs, last_gain, block, last)
 
     def checked(
         self, name: str, network: nn.Module, space: Space, shapes: Sequence[tuple[int, ...]], *inputs: Tensor
@@ -121,6 +119,7 @@ class Architecture:
         return network
 
     def _output_shape(self, name: str, network: Any, space: Space, *inputs: Tensor) -> tuple[int, ...]:
+        """Try a network on two observations, which also gives its lazy layers their sizes."""
         if not isinstance(network, nn.Module):
             raise InputError(f"`{name}` must make a torch.nn.Module, not {type(network).__name__}.")
         normalizer = ObservationNormalizer(space, self.normalize_observations)
@@ -133,61 +132,9 @@ class Architecture:
         return tuple(output.shape[1:])
 
 
-class Networks[H: Head](nn.Module):
-    """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
+def __getattr__(name: str) -> Any:
+    if name != "Networks":
+        raise AttributeError(name)
+    from lit_rl.networks.base import Networks
 
-    _has_own_parts = False
-
-    def __init__(self, space: Space, action_space: Space, head: H, design: Architecture) -> None:
-        super().__init__()
-        self.critic_keys = list(design.critic_keys)
-        self._has_own_parts = bool(design.encoder or design.actor or design.critic)
-        own_space, secret_space = _split(space, self.critic_keys)
-        normalizer = ObservationNormalizer(own_space, design.normalize_observations)
-        self.policy = Policy(own_space, action_space, normalizer, *self.make_actor(own_space, head, design), head)
-        self.critic_normalizer = ObservationNormalizer(secret_space, design.normalize_observations)
-
-    def make_actor(self, space: Space, head: H, design: Architecture) -> tuple[nn.Module, nn.Module]:
-        """The policy's encoder and the layers after it."""
-        encoder, self.n_features, actor = design.make_actor(space, head.n_inputs)
-        return encoder, actor
-
-    def normalize(self, observation: Tree) -> Tree:
-        normalized = self.policy.normalizer(observation)
-        return normalized | self.critic_normalizer(observation) if self.critic_keys else normalized
-
-    def standardise_huge(self, first: Tree) -> None:
-        """Turn on the normaliser of each Box whose `first` observations are too large for built-in layers to read."""
-        normalizers = () if self._has_own_parts else (self.policy.normalizer, self.critic_normalizer)
-        if sum(normalizer.enable_if_huge(first) for normalizer in normalizers):
-            rank_zero_info("Observations reach a million or more, so the arrays that hold these are standardised.")
-
-    def update_normalizers(self, observation: Tree) -> None:
-        self.policy.normalizer.update(observation)
-        self.critic_normalizer.update(observation)
-        for encoder in self._adapting_encoders():
-            encoder.update(observation)
-
-    @property
-    def keeps_statistics(self) -> bool:
-        """Whether `update_normalizers` still has anything to update."""
-        return any(isinstance(layer, Moments) for layer in self.modules()) or bool(self._adapting_encoders())
-
-    def _adapting_encoders(self) -> list[Grid | CNN]:
-        return [part for part in self.modules() if isinstance(part, Grid) or (isinstance(part, CNN) and part.adapts)]
-
-    def visible(self, observation: Tree) -> Tree:
-        """What the policy sees of a normalised observation."""
-        if not self.critic_keys:
-            return observation
-        return {key: part for key, part in observation.items() if key not in self.critic_keys}
-
-
-def _split(space: Space, critic_keys: Sequence[str]) -> tuple[Space, spaces.Dict]:
-    """What the actor sees, and what only the critic does."""
-    if not critic_keys:
-        return space, spaces.Dict()
-    if not isinstance(space, spaces.Dict) or not set(critic_keys) < set(space.keys()):
-        raise InputError(f"`critic_keys` must be some, but not all, keys of a Dict: {critic_keys} of {space}.")
-    own = spaces.Dict([(key, part) for key, part in space.items() if key not in critic_keys])
-    return own, spaces.Dict([(key, space[key]) for key in critic_keys])
+    return Networks

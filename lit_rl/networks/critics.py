@@ -1,5 +1,6 @@
 """Several action-value functions that share nothing, and are computed together."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,44 +9,59 @@ from torch.nn import functional as F
 
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.heads import full_precision
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.mlp import PreciseLinear
 from lit_rl_datamodules.spaces import Space, Tree
 
+NORM_EPS = 1e-5
+"""LayerNorm's default, which `StackedLayerNorm` uses."""
 
+
+@built_in
 class Critics(nn.Module):
-    """Maps normalised observations and [B, A] actions from -1 to 1 to [n_critics, B] values."""
+    """Maps normalised observations and [B, A] actions from -1 to 1 to [n_critics, B, *value_shape] values.
 
-    def __init__(self, space: Space, n_actions: int, n_critics: int, design: Architecture) -> None:
+    `value_shape` is () for one value, and for example (25,) for as many quantiles.
+    """
+
+    def __init__(
+        self, space: Space, n_actions: int, n_critics: int, design: Architecture, value_shape: tuple[int, ...] = ()
+    ) -> None:
         super().__init__()
+        self.value_shape, n_outputs = value_shape, math.prod(value_shape)
         self.layers: nn.Module | None = None
+        """What follows the encoders in `members`, for all critics at once. None if `members` are a user's critics."""
         if design.critic:
-            action = torch.zeros(2, n_actions)
+            action, shapes = torch.zeros(2, n_actions), [value_shape, (n_outputs,)]
             made = [design.make(design.critic, space, n_actions) for _ in range(n_critics)]
-            self.members = nn.ModuleList(design.checked("critic", one, space, [(), (1,)], action) for one in made)
+            self.members = nn.ModuleList(design.checked("critic", one, space, shapes, action) for one in made)
         else:
             encoders, widths = zip(*(design.make_encoder(space) for _ in range(n_critics)), strict=True)
             self.members = nn.ModuleList(encoders)
-            mlps = [design.make_layers("qf", space, width + n_actions, 1) for width in widths]
+            mlps = [design.make_layers("qf", space, width + n_actions, n_outputs) for width in widths]
             self.layers = nn.Sequential(*map(_stacked, zip(*mlps, strict=True)))
 
     def forward(self, observation: Tree, action: Tensor, count: int | None = None) -> Tensor:
         """With `count`, only that many of the critics are computed."""
         members = list(self.members)[:count]
         if self.layers is None:
-            return full_precision(torch.stack([member(observation, action).reshape(-1) for member in members]))
-        inputs = torch.stack([torch.cat([encoder(observation), action], 1) for encoder in members])
-        return full_precision(self.layers(inputs).squeeze(-1))
+            values = torch.stack([member(observation, action) for member in members])
+        else:
+            values = self.layers(torch.stack([torch.cat([encoder(observation), action], 1) for encoder in members]))
+        return full_precision(values.reshape(values.shape[:2] + self.value_shape))
 
 
 def _stacked(layers: Sequence[nn.Module]) -> nn.Module:
     """One layer that applies `layers[i]` to row `i` of [n, B, width] inputs, for n up to `len(layers)`."""
-    if isinstance(layers[0], nn.Linear):
-        return StackedLinear(layers)
-    if isinstance(layers[0], nn.LayerNorm):
-        return StackedLayerNorm(layers)
-    return Separate(layers) if layers[0].state_dict() else layers[0]
+    first = layers[0]
+    if type(first) in _STACKED and first.bias is not None and getattr(first, "eps", NORM_EPS) == NORM_EPS:
+        return _STACKED[type(first)](layers)
+    return Separate(layers) if first.state_dict() else first
 
 
 class Stacked(nn.Module):
+    """Holds the weights and biases of equal layers along a new first axis."""
+
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()
         weights, biases = ([layer.get_parameter(name).detach() for layer in layers] for name in ("weight", "bias"))
@@ -53,23 +69,42 @@ class Stacked(nn.Module):
         self.bias = nn.Parameter(torch.stack(biases).unsqueeze(1))
 
     def first(self, count: int) -> tuple[Tensor, Tensor]:
+        """The weights and biases of the first `count` layers."""
         return (self.weight, self.bias) if count == len(self.weight) else (self.weight[:count], self.bias[:count])
 
 
+@built_in
 class StackedLinear(Stacked):
     def forward(self, inputs: Tensor) -> Tensor:
         weight, bias = self.first(len(inputs))
-        if weight.shape[2] == 1:  # not a product, which mixed precision would round to three digits
-            return (inputs * weight.transpose(1, 2)).sum(2, keepdim=True) + bias
         return torch.bmm(inputs, weight) + bias
 
 
+@built_in
+class StackedPreciseLinear(StackedLinear):
+    """Stays out of mixed precision, which would round values to three digits."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight.shape[2] == 1:  # mixed precision leaves a product and a sum alone
+            weight, bias = self.first(len(inputs))
+            return (inputs * weight.transpose(1, 2)).sum(2, keepdim=True) + bias
+        with torch.autocast(inputs.device.type, enabled=False):
+            return super().forward(inputs.to(self.weight.dtype))
+
+
+@built_in
 class StackedLayerNorm(Stacked):
     def forward(self, inputs: Tensor) -> Tensor:
         weight, bias = self.first(len(inputs))
         return torch.addcmul(bias, F.layer_norm(inputs, inputs.shape[-1:]), weight.unsqueeze(1))
 
 
+@built_in
 class Separate(nn.ModuleList):
+    """Calls layers of any other kind one after the other."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.stack([layer(rows) for layer, rows in zip(self, inputs.unbind(), strict=False)])
+
+
+_STACKED = {nn.Linear: StackedLinear, PreciseLinear: StackedPreciseLinear, nn.LayerNorm: StackedLayerNorm}

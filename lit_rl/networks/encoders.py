@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.layers import HIDDEN_GAIN, initialise
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.mlp import HIDDEN_GAIN, initialise
 from lit_rl.networks.moments import Moments
 from lit_rl_datamodules.spaces import Leaf, Space, Tree, categories, is_float, leaves, nest, storage_dtype
 from lit_rl_datamodules.support.ranks import gather
@@ -19,10 +20,11 @@ NATURE_CNN = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 NATURE_MIN_SIDE = 36
 SMALL_CNN = ((16, 3, 1, 1), (32, 3, 2, 1))
 GRID_MAX_SIDE = 16
-DIM = 0.25
-"""Images whose pixels all stay within this share of the space's upper bound hold codes, or are in another unit."""
+DIM_SHARE = 0.25
+"""Images whose pixels all stay within this share of the space's upper bound are dim: they hold codes for
+kinds of cell, or are in another unit than the bound."""
 CODE_RANGE = 4.0
-"""What the largest of such pixels becomes, so that neighbouring codes differ enough to be told apart."""
+"""What the brightest pixel of dim images is scaled to, so that neighbouring codes differ enough to be told apart."""
 SCALE_ROWS = 10_000
 """After this many images a CNN's scale stays, since a change would undo what it has learned."""
 
@@ -30,7 +32,7 @@ SCALE_ROWS = 10_000
 def default_encoder(space: Space, orthogonal: bool, grids: bool, path: tuple[Any, ...] = ()) -> nn.Module:
     """A CNN for each image, one-hot codes for discrete parts, and all else flattened.
 
-    Without `grids`, a grid counts as any other image. `path` leads to `space` from the whole observation.
+    Without `grids`, a small grid gets a CNN like other images. `path` leads to `space` from the whole observation.
     """
     if space.shape is None:
         return Concatenate(space, orthogonal, grids)
@@ -86,7 +88,10 @@ def _rows(values: Tensor) -> Tensor:
     return values.reshape(values.shape[0], math.prod(values.shape[1:]))  # -1 would be ambiguous in an empty batch
 
 
+@built_in
 class Flatten(nn.Module):
+    """From [B, ...] values of any type to [B, features] in the model's precision."""
+
     one: Tensor
 
     def __init__(self) -> None:
@@ -97,7 +102,10 @@ class Flatten(nn.Module):
         return _rows(values).to(self.one.dtype)
 
 
+@built_in
 class OneHot(Flatten):
+    """From the [B, ...] members of a discrete space to the one-hot codes of their components, side by side."""
+
     offsets: Tensor
 
     def __init__(self, space: Space) -> None:
@@ -112,6 +120,7 @@ class OneHot(Flatten):
         return self.one.new_zeros(values.shape[0], self.width).scatter(1, indices, 1.0)
 
 
+@built_in
 class Grid(Flatten):
     """Standardises each number of a grid, be it a code or a pixel, and flattens them."""
 
@@ -127,6 +136,7 @@ class Grid(Flatten):
         self.moments.update(_rows(self.leaf.of(observation)))
 
 
+@built_in
 class CNN(nn.Module):
     """Reads [H, W], [C, H, W] or [H, W, C] images, or a stack of them along one more leading axis.
 
@@ -147,8 +157,8 @@ class CNN(nn.Module):
         shape = space.shape
         self.channels_last, self.sides = _has_channels_last(shape), _sides(shape)
         self.register_buffer("scale", torch.tensor(1 / self.bound))
-        channels, sides = math.prod(shape) // math.prod(self.sides), self.sides
-        self.channels = channels
+        self.channels = math.prod(shape) // math.prod(self.sides)
+        channels, sides = self.channels, self.sides
         gain = HIDDEN_GAIN if orthogonal else None
         self.layers = nn.Sequential()
         for width, kernel, stride, padding in NATURE_CNN if min(sides) >= NATURE_MIN_SIDE else SMALL_CNN:
@@ -170,7 +180,7 @@ class CNN(nn.Module):
     @property
     def adapts(self) -> bool:
         """Whether `update` may still change the scale."""
-        return float(self.brightest) <= DIM * self.bound and int(self.count) < SCALE_ROWS
+        return float(self.brightest) <= DIM_SHARE * self.bound and int(self.count) < SCALE_ROWS
 
     def update(self, observation: Tree) -> None:
         """Fit the scale to the largest pixel that any rank has seen, with this batch of whole raw observations."""
@@ -179,7 +189,7 @@ class CNN(nn.Module):
             brightest = max(gather([float(self.brightest), float(images.max()) if len(images) else 0.0]))
             self.brightest.fill_(brightest)
             self.count += sum(gather([len(images)]))
-            self.scale.fill_(CODE_RANGE / brightest if 0 < brightest <= DIM * self.bound else 1 / self.bound)
+            self.scale.fill_(CODE_RANGE / brightest if 0 < brightest <= DIM_SHARE * self.bound else 1 / self.bound)
 
 
 def _add_brightest(cnn: CNN, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -189,6 +199,7 @@ def _add_brightest(cnn: CNN, state: dict[str, Any], prefix: str, *_: Any) -> Non
         state.setdefault(f"{prefix}count", torch.tensor(SCALE_ROWS))
 
 
+@built_in
 class Concatenate(nn.Module):
     """Encodes each part of a Dict or Tuple on its own and joins the features."""
 

@@ -1,4 +1,4 @@
-"""Action heads: the distribution that an actor's outputs stand for, and the way into the action space.
+"""Action heads: the distributions that an actor's outputs stand for. A head's codec turns its samples into actions.
 
 Noise comes in as an argument, so that a rollout's noise is drawn in one call and compiled code needs no
 generator. `torch.distributions` is left out because its checks cost more than a small network does.
@@ -12,21 +12,26 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lit_rl.networks.layers import BUILT_IN_TYPES, built_in
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.spaces import Space, categories, is_float
+from lit_rl_datamodules.spaces import Space
+from lit_rl_datamodules.spaces.actions import ActionCodec, BoxCodec, ChoiceCodec
 
 ILLEGAL = -1e9
 """The logit of a masked choice. Unlike minus infinity, it keeps entropies and gradients finite."""
-UNBOUNDED = 1e9
-"""Bounds from this size on are stand-ins for infinity."""
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+BUILT_IN_TYPES.update([ChoiceCodec, BoxCodec])
 
 
 class Head(nn.Module, ABC):
     """`outputs` are [B, n_inputs], and a `mask` holds [B, choices] flags that are true where legal."""
 
+    codec: ActionCodec
     n_inputs: int
+    """How many outputs the actor must have."""
     noise_shape: tuple[int, ...]
+    """Of one row's noise."""
 
     @abstractmethod
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
@@ -34,11 +39,11 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Draw from the distribution. Without noise, return its mode."""
+        """Draw flat values, as the codec takes them, from the distribution. Without noise, return its mode."""
 
-    @abstractmethod
     def to_env(self, sample: Tensor) -> Tensor:
         """The members of the action space that samples stand for."""
+        return self.codec.decode(sample)
 
 
 class Density(Head):
@@ -50,6 +55,7 @@ class Density(Head):
 
 
 def make_head(space: Space, squash: bool = False, log_std_init: float = 0.0) -> Density:
+    """The head with which policy gradients act in `space`. The other arguments are for a Box."""
     if isinstance(space, spaces.Box):
         return (SquashedGaussian if squash else Gaussian)(space, log_std_init)
     if squash:
@@ -60,20 +66,25 @@ def make_head(space: Space, squash: bool = False, log_std_init: float = 0.0) -> 
 
 
 def full_precision(tensor: Tensor) -> Tensor:
+    """`tensor` in at least float32, whatever mixed precision made of it."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
+@built_in
 class Categorical(Density):
     """One choice among `n`."""
 
-    start: Tensor
+    codec: ChoiceCodec
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        sizes, starts = categories(space)
-        self.n_inputs, self.noise_shape, self.shape = sum(sizes), (sum(sizes),), space.shape or ()
-        self.shifted = any(starts)
-        self.register_buffer("start", torch.tensor(starts).view(self.shape), persistent=False)
+        self.codec = ChoiceCodec(space)
+        self.n_inputs = sum(self.codec.choices)
+        self.noise_shape = (self.n_inputs,)
+
+    @property
+    def start(self) -> Tensor:
+        return self.codec.start
 
     def logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         """[B, *noise_shape], with the choices of a component along the last axis."""
@@ -93,21 +104,19 @@ class Categorical(Density):
         chosen = log_probs.gather(-1, sample.unsqueeze(-1))
         return chosen.flatten(1).sum(1), -(log_probs.exp() * log_probs).flatten(1).sum(1)
 
-    def to_env(self, sample: Tensor) -> Tensor:
-        if len(self.shape) > 1:
-            sample = sample.unflatten(-1, self.shape)
-        return sample + self.start if self.shifted else sample
 
-
+@built_in
 class MultiCategorical(Categorical):
     """Independent choices, padded to the longest so that one softmax serves all."""
 
     columns: Tensor
+    """[components, longest] Which of the actor's outputs is each choice's logit."""
     real: Tensor
+    """[components, longest] False for the padding."""
 
     def __init__(self, space: Space) -> None:
         super().__init__(space)
-        sizes = torch.tensor(categories(space)[0]).unsqueeze(1)
+        sizes = torch.tensor(self.codec.choices).unsqueeze(1)
         within = torch.arange(int(sizes.max()))
         self.register_buffer("real", within < sizes, persistent=False)
         self.register_buffer("columns", (sizes.cumsum(0) - sizes + within) * self.real, persistent=False)
@@ -117,6 +126,7 @@ class MultiCategorical(Categorical):
         return torch.where(self.real, super().logits(outputs, mask)[:, self.columns], ILLEGAL)
 
 
+@built_in
 class Bernoulli(MultiCategorical):
     """Independent bits. Each output is the logit of 1 against 0."""
 
@@ -129,55 +139,34 @@ class Bernoulli(MultiCategorical):
 
 
 class BoxHead(Head):
-    """Samples for a Box, which are clipped to its bounds.
+    """A head for a Box, with one output and one standard Gaussian number of noise for each component."""
 
-    Where a component has both bounds, -1 and 1 stand for them, so exploration scales with its range.
-    """
-
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
+    codec: BoxCodec
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
-        self.shape, self.n_inputs = space.shape, math.prod(space.shape)
-        self.noise_shape = (self.n_inputs,)
-        self.whole = not is_float(space)
-        low, high = (torch.tensor(bound.ravel(), dtype=torch.float64) for bound in (space.low, space.high))
-        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-        buffers = {
-            "centre": torch.where(bounded, (high + low) / 2, 0.0),
-            "radius": torch.where(bounded, (high - low) / 2, 1.0),
-            "low": _round_towards(low, high),
-            "high": _round_towards(high, low),
-        }
-        for name, values in buffers.items():
-            self.register_buffer(name, values.to(torch.get_default_dtype()), persistent=False)
-        self.rescales = bool(self.centre.any() or (self.radius != 1).any())
+        self.codec = BoxCodec(space)
+        self.n_inputs = self.n_actions = self.codec.size
+        self.noise_shape = (self.n_actions,)
 
-    @staticmethod
-    def is_bounded(space: spaces.Box) -> bool:
-        """Whether every component has both bounds."""
-        return bool((space.low > -UNBOUNDED).all() and (space.high < UNBOUNDED).all())
+    @property
+    def radius(self) -> Tensor:
+        return self.codec.radius
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
         return torch.randn(*batch, *self.noise_shape, generator=generator)
 
-    def to_env(self, sample: Tensor) -> Tensor:
-        action = torch.addcmul(self.centre, self.radius, sample) if self.rescales else sample
-        action = action.clamp(self.low, self.high)
-        if self.whole:
-            action = action.round().long()
-        return action if len(self.shape) == 1 else action.reshape(action.shape[:-1] + self.shape)
 
-
+@built_in
 class Gaussian(BoxHead, Density):
     """A diagonal Gaussian with a learned deviation."""
 
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__(space)
         self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
+
+    def reset_log_std(self, value: float) -> None:
+        self.log_std.data.fill_(value)
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         mean = full_precision(outputs)
@@ -191,12 +180,13 @@ class Gaussian(BoxHead, Density):
         return log_prob, (log_normaliser + 0.5 * self.n_inputs).expand_as(log_prob)
 
 
+@built_in
 class SquashedGaussian(Gaussian):
     """The tanh of a Gaussian. Samples are kept from before the tanh, whose inverse would lose precision."""
 
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__(space, log_std_init)
-        if not self.is_bounded(space):
+        if not self.codec.is_bounded:
             raise InputError(f"`squash_output` needs finite bounds, but the action space is {space}.")
 
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
@@ -212,10 +202,3 @@ class SquashedGaussian(Gaussian):
 def log_slope(values: Tensor) -> Tensor:
     """The sum of log(1 - tanh²), in a form that does not overflow (Haarnoja et al. 2018, equation 21)."""
     return (2 * (math.log(2) - values - F.softplus(-2 * values))).sum(-1)
-
-
-def _round_towards(bound: Tensor, other: Tensor) -> Tensor:
-    """A float64 bound as float32, rounded inwards so that a clipped action is never outside the space."""
-    rounded = bound.float()
-    outside = (rounded - bound) * (other - bound).sign() < 0
-    return torch.where(outside, rounded.nextafter(other.float()), rounded)

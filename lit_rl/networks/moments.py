@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lit_rl.networks.layers import built_in
 from lit_rl_datamodules.spaces.precision import MIN_OFFSET
 from lit_rl_datamodules.support.ranks import gather, sum_over_ranks
 
@@ -15,6 +16,7 @@ EPSILON = 1e-8
 MAX_ORIGIN = 2**62
 
 
+@built_in
 class Moments(nn.Module):
     """The mean and variance of every row seen on any rank. Calling it standardises and clips."""
 
@@ -39,7 +41,7 @@ class Moments(nn.Module):
         self._merge(rows, self.mean)
 
     def _merge(self, rows: Tensor, running_mean: Tensor) -> None:
-        """Chan et al. 1979."""
+        """Update the statistics in place by the pairwise formula of Chan et al. 1979."""
         rows = rows.to(running_mean.dtype)
         added = sum_over_ranks(self.count.new_tensor(len(rows)))
         divisor = added.clamp(min=1)
@@ -54,13 +56,14 @@ class Moments(nn.Module):
         torch.rsqrt(self.variance + EPSILON, out=self.scale)
 
 
+@built_in
 class OffsetMoments(Moments):
     """Takes a large offset away from float64 and integer values before they are rounded to the model's precision."""
 
     origin: Tensor | None
     """Whole numbers near the first row, or 0 where it is small. As integers they are exact on any device.
 
-    Floats that turn out to have no offset drop it, and then act as fast as float32 does, with the same results.
+    It becomes None for floats that turn out to have no offset, which saves a subtraction and changes no result.
     """
     remainder: Tensor
     """The mean less the origin."""
@@ -95,6 +98,7 @@ def moments_for(space: spaces.Box) -> Moments:
 
 
 def _offsets(row: Tensor) -> Any:
+    """The whole part of each value that is far from 0, and 0 for the others, as nested lists."""
     size = row.double().abs()
     has_offset = (size >= MIN_OFFSET) & (size < MAX_ORIGIN) & (row.dtype is not torch.float32)
     return torch.where(has_offset, row, 0).long().tolist()

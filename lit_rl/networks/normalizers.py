@@ -7,6 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import is_image
+from lit_rl.networks.layers import built_in
 from lit_rl.networks.moments import CLIP, Moments, OffsetMoments, moments_for
 from lit_rl.returns import discounted_sum
 from lit_rl_datamodules.spaces import Space, Tree
@@ -16,6 +17,7 @@ MAX_RAW = 1e6
 """No built-in network learns from features of this size, nor from any others beside them."""
 
 
+@built_in
 class ObservationNormalizer(nn.Module):
     """Standardises each Box of an observation that is not an image. Other parts pass, floats in the model's type."""
 
@@ -52,8 +54,7 @@ class ObservationNormalizer(nn.Module):
 
     def enable_if_huge(self, observation: Tree) -> bool:
         """Standardise from now on each Box in which any rank's batch holds a huge value. Return whether one does."""
-        could = self.moments is None and self.box is not None
-        if could and any(gather([bool((observation.abs() >= MAX_RAW).any())])):
+        if self.moments is None and self.box is not None and any(gather([bool((observation.abs() >= MAX_RAW).any())])):
             self.enable()
             return True
         enabled = [part.enable_if_huge(values) for part, values in self._parts_with(observation)]
@@ -69,10 +70,12 @@ class ObservationNormalizer(nn.Module):
 
 
 def _enable_if_saved(normalizer: ObservationNormalizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Saved statistics may come from `enable_if_huge`, which the model's arguments do not tell."""
     if f"{prefix}moments.mean" in state:
         normalizer.enable()
 
 
+@built_in
 class RewardNormalizer(nn.Module):
     """Divides rewards by the running deviation of the discounted return, which keeps their signs."""
 
@@ -83,7 +86,8 @@ class RewardNormalizer(nn.Module):
         """[N] The discounted return so far of each episode in progress."""
 
     def forward(self, reward: Tensor) -> Tensor:
-        # No clipping, which could make good and bad rewards equal. Returns that hardly vary stay near CLIP.
+        # Clipping could make good and bad rewards equal. The scale is limited instead, so that returns which hardly
+        # vary come out near CLIP.
         moments = self.moments
         scaled = reward * torch.minimum(moments.scale, CLIP / moments.mean.abs())
         # No reward that the statistics have seen can reach this bound. Replay may draw one before they have, and the

@@ -11,7 +11,8 @@ from lit_rl_datamodules.support.ranks import gather, sum_over_ranks
 MAX_REWARD = 1e4
 """Adam moves a weight by about its rate at each step, whatever the error. Values of larger rewards take too long."""
 MAX_PRIZE = 1e6
-"""Beside a reward of this many units the usual ones decide nothing. They do beside a penalty, once it is avoided."""
+"""A reward of this many units makes the usual ones irrelevant, so it sets a new unit. A penalty of this size does not,
+because the usual rewards decide again once the policy avoids it."""
 
 
 def reward_unit(reward: Tensor) -> float | None:

@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.spaces import Space, categories
 from lit_rl_datamodules.spaces.conversion import BadValue, as_array
-from lit_rl_datamodules.spaces.structure import Space, categories
 
 MASK_KEY = "action_mask"
 

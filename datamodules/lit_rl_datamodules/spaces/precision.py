@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.spaces.structure import Leaf, Space, storage_dtype
+from lit_rl_datamodules.spaces import Leaf, Space, storage_dtype
 
 MIN_OFFSET = 64
 """Below this, float32 rounds by less than a twentieth of the smallest deviation that a normaliser scales up."""

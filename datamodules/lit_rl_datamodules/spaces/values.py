@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from lit_rl_datamodules.spaces import Leaf, Space, categories, is_float, leaves
 from lit_rl_datamodules.spaces.conversion import BadValue
-from lit_rl_datamodules.spaces.structure import Leaf, Space, categories, is_float, leaves
 
 
 class ValueCheck(NamedTuple):
