@@ -3,21 +3,22 @@
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_rl_datamodules.tasks.base import Batch, column_major
+from lit_rl_envs.reading import Floats
 
 MAX_NODES = 2000
 """The policy's time grows with the square of this number."""
 
 
 def features(*shape: int) -> spaces.Box:
+    """The space of an array of features, which are bounded only nominally."""
     return spaces.Box(-1e6, 1e6, shape, np.float32)
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
-    """Between [..., 2] points, which broadcast."""
+    """The Euclidean distances between two sets of [..., 2] points, which broadcast."""
     across, up = first[..., 0] - second[..., 0], first[..., 1] - second[..., 1]
     return (across * across + up * up).sqrt()
 
@@ -43,7 +44,7 @@ def symmetries(instance: Batch, *keys: str) -> list[Batch]:
     return [instance | {key: image(instance[key], *way) for key in keys} for way in ways]
 
 
-def into_square(points: NDArray[np.float64], least_side: float = 0.0) -> tuple[Tensor, float]:
+def into_square(points: Floats, least_side: float = 0.0) -> tuple[Tensor, float]:
     """[N, 2] points in the middle of the unit square with their shape kept, and the side that became 1."""
     low, high = points.min(0), points.max(0)
     side = max(float((high - low).max()), least_side) or 1.0

@@ -8,7 +8,7 @@ import json
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ NOTES = (
     *("name", "id", "label", "title", "description", "author"),
     *("comment", "comments", "_comment", "$comment", "note", "notes", "remark", "remarks", "$schema"),
 )
-"""Keys that only describe."""
+"""Keys that only describe an instance, and so may be passed over."""
 KNOWN_COSTS = ("optimum", "optimal_value", "best_known", "reference")
 """Keys under which benchmarks publish an instance's results."""
 
@@ -42,6 +42,7 @@ def located(where: object) -> Iterator[None]:
 
 
 def text_of(path: Path) -> str:
+    """The content of a text file. Messages lack its name, so call this inside `located(path)`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MB.")
@@ -56,7 +57,7 @@ def text_of(path: Path) -> str:
 
 
 def records(text: str, stem: str) -> list[tuple[str, dict[str, Any]]]:
-    """The name of each object of a JSON list, or of a single object, and the object itself."""
+    """The objects in a JSON list, or a single object, each with its `name` or else one made from the file's `stem`."""
     try:
         data = json.loads(text, object_pairs_hook=_json_object)
     except InputError:
@@ -72,6 +73,15 @@ def records(text: str, stem: str) -> list[tuple[str, dict[str, Any]]]:
     ]
 
 
+def parse_records[T](text: str, stem: str, parse: Callable[[str, dict[str, Any]], T]) -> list[T]:
+    """`parse(name, record)` for each of the `records`, with the record's name before any error."""
+    parsed = []
+    for name, record in records(text, stem):
+        with located(name):
+            parsed.append(parse(name, record))
+    return parsed
+
+
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         refuse_repeats(key for key, _ in pairs)
@@ -79,7 +89,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys."""
+    """Refuses a key that is given twice, of which PyYAML would silently keep the last."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -116,7 +126,7 @@ def _lowered(value: Any, what: str) -> dict[str, Any]:
 
 
 def advice_on(unknown: str, keys: Collection[str]) -> str:
-    """What to do about a key that is none of `keys`."""
+    """A sentence that tells the user what to do about a key that is none of `keys`."""
     spellings = {key.lower(): key for key in keys}
     if close := difflib.get_close_matches(unknown.lower(), spellings, 1, 0.8):
         return f"Rename it if it means `{spellings[close[0]]}`, or remove it to go without."
@@ -130,12 +140,14 @@ def refuse_repeats(names: Iterable[str], what: str = "the key") -> None:
 
 
 def need(record: Mapping[str, Any], key: str) -> Any:
+    """The value of a key that a result of `fields` must have."""
     if record.get(key.lower()) is None:
         raise InputError(f"`{key}` is missing.")
     return record[key.lower()]
 
 
 def listed(value: Any, what: str, length: int | None = None) -> list[Any]:
+    """`value`, if it is a list of this `length`. Here and below, `what` is how a message refers to the value."""
     if not isinstance(value, list) or length not in (None, len(value)):
         raise InputError(f"{what} must be a list{f' of {length} numbers' if length else ''}, not {_short(value)}.")
     return value

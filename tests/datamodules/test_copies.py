@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.utils import seeding
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import ClipReward, vector
 from lightning import Callback
@@ -144,6 +145,18 @@ def test_one_seed_decides_every_draw_and_no_copy_repeats_another():
     assert (here["made"], here["own"]) == (there["made"], there["own"])
     for name, values in there.items():
         assert len({*values, *other[name]}) == 2 * len(values)
+
+
+def test_the_seed_decides_no_draw_after_the_constructor():
+    usual, kept = seeding.np_random, []
+
+    def make():
+        kept.append(seeding.np_random)  # as a module does that is imported by the constructor
+        return Draws()
+
+    draws(0, env=make, num_envs=1), draws(0, env=make, num_envs=1)
+    assert seeding.np_random is usual
+    assert len({function()[1] for function in kept}) == len(kept) > 1
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

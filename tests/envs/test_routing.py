@@ -11,7 +11,7 @@ import torch
 from helpers import DATA, needs_data
 from lit_rl import InputError
 from lit_rl_datamodules.tasks.base import follow, seeded
-from lit_rl_envs.routing import files
+from lit_rl_envs.routing import instances
 from lit_rl_envs.routing.cvrp import CVRP
 from lit_rl_envs.routing.metrics import METRICS
 from lit_rl_envs.routing.tsp import TSP
@@ -165,4 +165,4 @@ def test_distances_on_the_globe_and_a_file_without_coordinates():
     (problem,) = TSP().read(DATA / "routing" / "burma14.tsp")
     assert TSP().check(problem, [0, 1, 13, 2, 3, 4, 5, 11, 6, 12, 7, 10, 8, 9]) == 3323
     with pytest.raises(InputError, match="gives distances as a matrix"):
-        files.read(DATA / "routing" / "gr17.tsp", "TSP")
+        instances.read(DATA / "routing" / "gr17.tsp", "TSP")

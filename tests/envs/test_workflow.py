@@ -16,7 +16,7 @@ from lit_rl import POMO, PPO, InputError, Solver
 from lit_rl.cli import main
 from lit_rl.networks.sets.pairs import PairHead
 from lit_rl_datamodules.tasks.base import follow
-from lit_rl_envs.workflow import files, graphs
+from lit_rl_envs.workflow import clusters, graphs, workflows
 from lit_rl_envs.workflow.task import Workflow
 
 PRETRAINED = ROOT / "configs" / "pretrained" / "workflow.ckpt"
@@ -42,8 +42,10 @@ def read(workflow=FORK, machines=MACHINES):
 
 def problem_of(run, transfer):
     count = run.shape[1]
-    cluster = files.Cluster([f"p{index + 1}" for index in range(count)], np.ones(count), np.ones(count), 1.0)
-    return Workflow().problem(files.Graph("graph", [str(task + 1) for task in range(len(run))], run, transfer, cluster))
+    cluster = clusters.Cluster([f"p{index + 1}" for index in range(count)], np.ones(count), np.ones(count), 1.0)
+    return Workflow().problem(
+        workflows.Graph("graph", [str(task + 1) for task in range(len(run))], run, transfer, cluster)
+    )
 
 
 def heft(problem, workflow=None):

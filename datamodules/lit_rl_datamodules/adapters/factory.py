@@ -33,12 +33,12 @@ from lit_rl_datamodules.tasks.notes import notes_of, recall
 
 if TYPE_CHECKING:
     EnvLike = str | Callable[..., Any] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | TensorTask
-else:  # --help would list every subclass
+else:  # the command line's --help would list every subclass of those classes
     EnvLike = str | Callable[..., Any]
 WrapperLike = str | dict[Any, Any] | Callable[..., Any]
 
 MAX_COPIES = 65_536
-"""Of an environment that is stepped on its own. More would take minutes to make, and seconds for each step."""
+"""The most copies of an environment that is stepped on its own. More would take minutes to make."""
 _MEASURABLE_BYTES = 50e6
 """Once copies have taken this much memory, they show what the rest will take."""
 
@@ -58,11 +58,12 @@ class EnvFactory:
     ) -> None:
         self._source = _find(env) if isinstance(env, str) else env
         self._kwargs = dict(kwargs or {})
-        self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in _pairs(wrappers)]
+        self._wrappers = [(import_named("wrappers", w, gym.wrappers), kw) for w, kw in wrapper_pairs(wrappers)]
         self._evaluates, self._count_argument = evaluates, "eval_num_envs" if evaluates else "num_envs"
         self.recalled: Callable[[], Mapping[str, Any]] = dict
-        """Gives the notes that each new tensor task recalls."""
+        """Gives the `TensorTask.notes` from training, which each new tensor task is asked to `recall`."""
         self.ready = isinstance(env, gym.Env | VectorEnv)
+        """Whether the user gave an environment that already exists, which is neither copied nor closed."""
         if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
             self._source = partial(copy.deepcopy, env)
         if kwargs and (self.ready or isinstance(env, TensorTask)):
@@ -89,7 +90,7 @@ class EnvFactory:
             return self._batch(self.make(num_envs, seed), num_envs, tensor_rows, seed)
 
     def open_if_harmless(self, num_envs: int, num_workers: int, tensor_rows: int, seed: int) -> Envs:
-        """As `open`, but with a single copy unless the environment is known to be harmless."""
+        """As `open`, but with a single copy unless any number can run side by side, as `is_harmless` decides."""
         if num_workers:
             envs = self.open(1, num_workers, seed=seed)
             if not envs.harmless or num_envs == 1:
@@ -128,7 +129,7 @@ class EnvFactory:
         return envs
 
     def _copies(self, num_envs: int, seed: int, total: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
-        """Those after the first."""
+        """The copies after the first. It stops as soon as they show that `total` of them would not fit in memory."""
         if total > MAX_COPIES:
             raise InputError(
                 f"`{self._count_argument}` is {total:,}, but {self.name} is stepped one copy at a time, which allows "
@@ -154,7 +155,7 @@ class EnvFactory:
 
     def _local(self, envs: Sequence[gym.Env[Any, Any]]) -> LocalEnvs:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise _shared(self.name)
+            raise _given_twice(self.name)
         self._check_normalizers(map(observation_normalizer, envs))
         return LocalEnvs(self.name, envs, owned=not self.ready)
 
@@ -190,7 +191,7 @@ class EnvFactory:
             elif source.entry_point is None:
                 env = gym.make_vec(source, num_envs, **keywords)
             else:
-                # The collector checks every step and always resets first, so two wrappers can go.
+                # The collector checks every step and always resets first, so Gymnasium's checks would only cost time.
                 env = gym.make(replace(source, order_enforce=False, disable_env_checker=True), **keywords)
             env = TaskEnv(env) if isinstance(env, TensorTask) else env
             if not self.ready:
@@ -228,7 +229,7 @@ def check_separate(training: Envs, evaluation: Envs) -> None:
         return {id(getattr(env, "unwrapped", env)) for env in inside}
 
     if objects(training) & objects(evaluation):
-        raise _shared(training.name)
+        raise _given_twice(training.name)
 
 
 def different_tasks(first: str | None, second: str | None) -> bool:
@@ -256,11 +257,12 @@ def known_wrappers(wrappers: Any) -> bool:
     """Whether a checkpoint's `wrappers` name only imported wrapper classes."""
     return isinstance(wrappers, list | tuple) and all(
         find_imported(name, gym.Wrapper, gym.wrappers) or find_imported(name, VectorWrapper)
-        for name, _ in _pairs(wrappers)
+        for name, _ in wrapper_pairs(wrappers)
     )
 
 
-def _pairs(wrappers: Iterable[Any]) -> list[tuple[Any, dict[str, Any]]]:
+def wrapper_pairs(wrappers: Iterable[Any]) -> list[tuple[Any, dict[str, Any]]]:
+    """Each entry of the argument `wrappers` as the wrapper, or its name, and its keywords."""
     if isinstance(wrappers, str | Mapping) or not isinstance(wrappers, Iterable):
         raise InputError(f"`wrappers` must be a list, not {wrappers!r}.")
     tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers]
@@ -276,6 +278,7 @@ def _spec(env_id: str) -> EnvSpec | None:
 
 
 def _find(name: str) -> Any:
+    """The spec, class or function that a user's name for an environment stands for."""
     load_plugins()
     module, _, last = name.rpartition(":")
     # Importing the module registers its ids. Anything else in it is a class or a function.
@@ -314,7 +317,7 @@ def _not_gymnasium(env: Any) -> InputError:
     )
 
 
-def _shared(name: str) -> InputError:
+def _given_twice(name: str) -> InputError:
     return InputError(
         f"The same {name} object was given twice, so its episodes would be mixed up. A factory must make a "
         "new environment on each call, and `eval_env` must be an object of its own. To validate in the training "

@@ -17,13 +17,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from lit_rl_datamodules.adapters.factory import wrapper_pairs
 from lit_rl_datamodules.support.plain import UNSAVED
 from lit_rl_datamodules.tasks.base import TensorTask
 
 TRAINING = ("env", "env_kwargs", "wrappers")
 """The datamodule's arguments that say what is learned."""
 EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps")
-"""The others on which the meaning of a score depends."""
+"""The further arguments on which the meaning of a validation score depends."""
 
 PYTHON = "python"
 """The entry with the version of Python, on which the fingerprint of a lambda depends."""
@@ -59,7 +60,8 @@ def _environment(env: Any) -> dict[str, Any] | None:
         return {"partial": [_value(env.args), _keywords(env.keywords)], "partial of": _name(env.func)}
     if isinstance(env, TensorTask):
         return {"task": [type(env).__name__, _value(vars(env))]}
-    if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):  # EnvPool has its own kind
+    # EnvPool's environments have a `spec` of another type.
+    if isinstance(env, gym.Env) and isinstance(env.spec, gym.envs.registration.EnvSpec):
         layers = [[wrapper.name, _value(wrapper.kwargs)] for wrapper in env.spec.additional_wrappers]
         return {"spec": [env.spec.id, _keywords(env.spec.kwargs), env.spec.max_episode_steps, layers]}
     if isinstance(env, FunctionType):
@@ -71,8 +73,7 @@ def _environment(env: Any) -> dict[str, Any] | None:
 
 
 def _wrappers(wrappers: Any) -> list[Any]:
-    tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers or ()]
-    return [_wrapper(wrapper, kwargs or {}) for table in tables for wrapper, kwargs in table.items()]
+    return [_wrapper(wrapper, kwargs) for wrapper, kwargs in wrapper_pairs(wrappers or ())]
 
 
 def _wrapper(wrapper: Any, kwargs: Mapping[str, Any]) -> list[Any]:
@@ -86,13 +87,13 @@ def _keywords(kwargs: Mapping[str, Any] | None) -> Any:
 
 
 def _name(code: Any) -> str:
-    """Without its module, which a script's class changes once it is imported."""
+    """The name of some code without its module, because a script's class gets another once it is imported."""
     name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
     return re.split(r"[:.]", name)[-1].lower()
 
 
 def _code(code: Any) -> str:
-    """Its name, the numbers and text that a function closes over, and for a lambda also what it does."""
+    """The name of some code, with a digest of the plain values that it closes over and of a lambda's body."""
     if not isinstance(code, FunctionType):
         return _name(code)
     parts: list[Any] = []

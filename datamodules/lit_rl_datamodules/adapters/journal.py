@@ -25,6 +25,7 @@ class Journal:
         space = envs[0].action_space
         self._envs, self._shape, self._dtype = envs, (len(envs), *(space.shape or ())), space.dtype
         self._tick = 0
+        """How many steps the batch of environments has taken."""
         self._actions: list[bytes] = []
         """All environments' actions at each of the latest ticks."""
         self._starts: list[tuple[int, Any]] = [(0, None)] * len(envs)
@@ -33,7 +34,7 @@ class Journal:
         """A tick, an attribute, and its packed value in each environment until then."""
 
     def note_reset(self, row: int, seed: int | None = None) -> None:
-        """Call this before the reset."""
+        """Record how an episode begins. Call this before the reset."""
         origin = self._envs[row].unwrapped.np_random.bit_generator.state if seed is None else seed
         self._starts[row] = self._tick, origin
 
@@ -46,8 +47,9 @@ class Journal:
             self._changes = [change for change in self._changes if change[0] >= oldest]
 
     def note_change(self, name: str) -> None:
-        """Call this before the attribute is set."""
-        with contextlib.suppress(TypeError):  # the replay will then differ, which is noticed
+        """Record an attribute's old values. Call this before it is set."""
+        # A value that cannot be packed is left out. The replay then gives other results, and is refused for that.
+        with contextlib.suppress(TypeError):
             self._changes.append((self._tick, name, [pack(env.get_wrapper_attr(name)) for env in self._envs]))
 
     def episodes(self) -> list[dict[str, Any] | None]:

@@ -71,7 +71,7 @@ class RewardTap:
         return result
 
     def take(self) -> Any:
-        """The sum since the last call."""
+        """The sum of the rewards since the last call."""
         total, self._total = self._total, 0.0
         return total
 
@@ -93,10 +93,10 @@ def reward_tap(env: AnyEnv) -> RewardTap | None:
 
 
 def copy_spaces(env: AnyEnv) -> None:
-    """Give each layer spaces of its own. Those of a class are shared by all its copies, with their generators."""
+    """Give each layer spaces of its own. All instances would share a class's spaces, and so their generators."""
     for layer, name in _space_owners(env):
         if type(layer).__module__.startswith("gymnasium.envs."):
-            continue  # these make their own, and the attributes of a copy are slower to read
+            continue  # each of Gymnasium's environments makes its own, and a copy's attributes are slower to read
         with suppress(AttributeError):  # a property may have no setter
             setattr(layer, name, copy.deepcopy(getattr(layer, name)))
 
@@ -143,8 +143,12 @@ def _space_owners(env: AnyEnv) -> list[tuple[Any, str]]:
 
 @contextmanager
 def seeded_construction(seed: int) -> Iterator[None]:
-    """Let `seed` decide what a constructor draws, also from `np_random` and from spaces, which no reset has seeded."""
-    usual, seeds, process = seeding.np_random, random.Random(f"constructor {seed}"), os.getpid()
+    """Let `seed` decide what a constructor draws, also from `np_random` and from spaces, which no reset has seeded.
+
+    Gymnasium makes each of those generators with `seeding.np_random`, so that is replaced for the length of the block.
+    """
+    usual, seeds = seeding.np_random, random.Random(f"constructor {seed}")
+    process: int | None = os.getpid()
 
     def stand_in(seed: int | None = None) -> tuple[np.random.Generator, int]:
         # Processes that the constructor forks would all repeat the same seeds.
@@ -155,7 +159,8 @@ def seeded_construction(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
-        seeding.np_random = usual
+        # A module that was imported in the block may have kept the stand-in, which from now on only passes calls on.
+        seeding.np_random, process = usual, None
 
 
 def seed_host(seed: int) -> None:

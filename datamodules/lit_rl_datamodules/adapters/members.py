@@ -33,6 +33,8 @@ PROBLEM_KEY = "lit_rl_problem"
 
 
 class Facts(NamedTuple):
+    """What a member's wrappers mean for the run."""
+
     time_limit: int | None
     normalizer: str | None
     rescales_rewards: bool
@@ -73,7 +75,7 @@ class Member:
         info = {
             key: float(value) if type(value) is int and abs(value) < 2**53 else value for key, value in info.items()
         }
-        if any(flags):  # the reset that follows may overwrite these
+        if any(flags):  # the reset that follows may overwrite the arrays in place
             observation = copy.deepcopy(observation)
             info = {key: copy.deepcopy(value) if hasattr(value, "dtype") else value for key, value in info.items()}
         if flags[1] and self._env.has_wrapper_attr("action_masks"):  # after a reset it would be too late to ask
@@ -110,16 +112,16 @@ def _checked(space: spaces.Space[Any], value: Any, field: str = "observation") -
 
 
 class Members:
-    """Those of one vector environment, until `leave`."""
+    """Puts a `Member` in front of each environment inside a vector environment, until `leave`."""
 
     def __init__(self, env: SyncVectorEnv | AsyncVectorEnv) -> None:
         self._env = env
-        self.leave()  # another run may not have come to it
+        self.leave()  # an earlier run may have ended without removing its members
         if isinstance(env, SyncVectorEnv):
             for member in env.envs:
                 Member(member, own_process=False)
         else:
-            env.set_attr(ATTRIBUTE, _Parcel())
+            env.set_attr(ATTRIBUTE, _PickledByValue())
             env.call(ATTRIBUTE)
         self.facts = [Facts(*facts) for facts in env.call(ATTRIBUTE, "facts")]
 
@@ -139,8 +141,12 @@ class Members:
                 self._env.call(ATTRIBUTE, "leave")
 
 
-class _Scout:
-    """Makes a `Member` in another process. `AsyncVectorEnv` can set and call an attribute, but passes it no `self`."""
+class _MemberMaker:
+    """Makes a `Member` in another process.
+
+    `AsyncVectorEnv` can set and call an attribute there, but does not pass it the environment. So this asks the garbage
+    collector which environment holds it.
+    """
 
     def __call__(self) -> None:
         holders = gc.get_referrers(self)
@@ -148,12 +154,12 @@ class _Scout:
         Member(next(each for each in holders if isinstance(each, gym.Env)), own_process=True)
 
 
-class _Parcel:
-    """Arrives as a `_Scout` with all the code that it needs, so that it imports nothing of ours."""
+class _PickledByValue:
+    """Unpickles as a `_MemberMaker` with all the code that it needs, so that the receiver imports nothing of ours."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         with ExitStack() as by_value:
             for name in (__name__, time_limit.__module__, storable.__module__):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-            return pickle.loads, (cloudpickle.dumps(_Scout()),)
+            return pickle.loads, (cloudpickle.dumps(_MemberMaker()),)

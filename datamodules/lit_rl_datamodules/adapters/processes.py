@@ -28,7 +28,8 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces.conversion import BadValue
 from lit_rl_datamodules.spaces.masks import BadMask
 
-_OURS = (InputError, NotRestored, BadValue, BadMask)
+_SENT_AS_THEY_ARE = (InputError, NotRestored, BadValue, BadMask)
+"""The errors that the parent handles by their type. Any other arrives as a `RuntimeError` with its traceback."""
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 3.0
 """How long workers that are not busy get to close their environments."""
@@ -43,16 +44,16 @@ class Processes:
     """
 
     def __init__(self, name: str, makers: Sequence[Callable[[], Any]]) -> None:
-        self._name, self._crew = name, _Crew()
-        # At the latest before the interpreter's exit, which would wait for workers that ignore its SIGTERM.
-        self.close = Finalize(self, self._crew.close, exitpriority=0)
-        # A fork starts at once and knows all that the script has defined. Other systems have none that is safe.
+        self._name, self._children = name, _Children()
+        # This also runs as the interpreter exits, which would otherwise wait for workers that ignore its SIGTERM.
+        self.close = Finalize(self, self._children.close, exitpriority=0)
+        # A forked process starts at once and knows all that the script has defined, but only Linux forks safely.
         forks = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
         self._dumps = pickle.dumps if forks else _with_code
         try:
             for make in makers:
-                self._crew.start(make if forks else _portable(name, make), forks)
-            self._crew.watch()
+                self._children.start(make if forks else _portable(name, make), forks)
+            self._children.watch()
             self._receive()
         except BaseException:
             self.close()
@@ -62,15 +63,15 @@ class Processes:
         """Run `function(held, *arguments[index])` in all at once. Tensors are copied, unless it `shares` them."""
         dumps = ForkingPickler.dumps if shares else self._dumps
         requests = [dumps((function, own)) for own in arguments]
-        self._crew.busy = True
-        for pipe, request in zip(self._crew.pipes, requests, strict=True):
+        self._children.busy = True
+        for pipe, request in zip(self._children.pipes, requests, strict=True):
             with contextlib.suppress(ConnectionError):  # `_receive` reports the death
                 pipe.send_bytes(request)
         return self._receive()
 
     def _receive(self) -> list[Any]:
         replies = []
-        for index, (pipe, process) in enumerate(zip(self._crew.pipes, self._crew.processes, strict=True)):
+        for index, (pipe, process) in enumerate(zip(self._children.pipes, self._children.processes, strict=True)):
             try:
                 # An environment's own child process can hold the pipe open after the worker has died.
                 while not pipe.poll(_POLL_SECONDS):
@@ -80,15 +81,15 @@ class Processes:
             except EOFError, ConnectionError:
                 process.join(reaper.HUNG_SECONDS)
                 raise RuntimeError(f"Worker {index} of {self._name} died with exit code {process.exitcode}.") from None
-        self._crew.busy = False
+        self._children.busy = False
         for reply in replies:
             if isinstance(reply, _Failure):
                 raise reply.error
         return replies
 
 
-class _Crew:
-    """What has to be closed. It is apart from `Processes`, whose finaliser would otherwise keep that alive."""
+class _Children:
+    """The processes and pipes to close. A finaliser that referred to `Processes` itself would keep that alive."""
 
     def __init__(self) -> None:
         self.pipes: list[Connection] = []
@@ -128,7 +129,7 @@ class _Crew:
 
 @contextlib.contextmanager
 def _forking() -> Iterator[None]:
-    """Python warns of any other thread. Those of PyTorch, loggers and notebooks hold no lock that a worker takes."""
+    """Hide the warning about forking beside threads. Those of PyTorch and loggers hold no lock that a worker takes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         yield
@@ -148,11 +149,11 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Copes with annotations that use a name imported only for type checkers."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, ForwardRef):  # that of a dataclass's field would bring along all the script's variables
+        if isinstance(obj, ForwardRef):  # pickled whole, it would bring along all the script's variables
             return ForwardRef, (obj.__forward_arg__,)
         try:
             return super().reducer_override(obj)
-        except NameError:  # it evaluates a function's annotations
+        except NameError:  # cloudpickle evaluates a function's annotations
             if not isinstance(obj, FunctionType):
                 raise
         bare = FunctionType(obj.__code__, obj.__globals__, obj.__name__, obj.__defaults__, obj.__closure__)
@@ -170,7 +171,7 @@ def _portable(name: str, make: Callable[[], Any]) -> bytes:
     """For a new interpreter: `make`, with the script's own classes and the ids that it has registered."""
     specs = {}
     for env_id, spec in gym.registry.items():
-        with contextlib.suppress(TypeError, pickle.PicklingError):  # most likely it is not needed
+        with contextlib.suppress(TypeError, pickle.PicklingError):  # the worker probably does not need this id
             specs[env_id] = _with_code(spec)
     try:
         return pickle.dumps((_with_code(make), specs))
@@ -178,7 +179,7 @@ def _portable(name: str, make: Callable[[], Any]) -> bytes:
         raise InputError(f"{name} cannot be sent to a worker: {error}. Define it in a module of its own.") from error
 
 
-def _arrived(portable: bytes) -> Any:
+def _load_portable(portable: bytes) -> Any:
     pickled, specs = pickle.loads(portable)
     make = pickle.loads(pickled)
     loaded = {env_id: pickle.loads(spec) for env_id, spec in specs.items() if env_id not in gym.registry}
@@ -191,19 +192,20 @@ class _Failure:
 
     def __init__(self, error: Exception) -> None:
         text = "A worker failed:\n" + "".join(traceback.format_exception(error))
-        self.error = error if type(error) in _OURS else RuntimeError(text)
+        self.error = error if type(error) in _SENT_AS_THEY_ARE else RuntimeError(text)
 
 
 def _serve(pipe: Connection, make: Callable[[], Any] | bytes) -> None:
-    # A signal to the whole job must leave the parent time to save. An ignored one would be inherited.
+    # A signal to the whole job must leave the parent time to save. The handler does nothing in place of ignoring the
+    # signal, because the environment's own child processes would inherit that.
     for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & set(signal.Signals.__members__):
         signal.signal(signal.Signals[name], lambda *_: None)
-    multiprocessing.current_process().daemon = False  # the parent still ends us, and we may have children
+    multiprocessing.current_process().daemon = False  # a daemon may not have children; the parent still ends us
     torch.set_num_threads(1)
     dumps = _with_code if isinstance(make, bytes) else pickle.dumps
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            held = (_arrived(make) if isinstance(make, bytes) else make)()
+            held = (_load_portable(make) if isinstance(make, bytes) else make)()
         except Exception as error:
             pipe.send(_Failure(error))
             return

@@ -23,7 +23,7 @@ DEFAULT_FPS = 30
 
 
 class Camera:
-    """One more of a factory's environments, as `envs`, whose first row `frame` draws. Use it inside `drawing`.
+    """A new environment from a factory, to play in through `envs` and to draw with `frame`. Use it inside `drawing`.
 
     `seed` decides what its constructor draws, as for the first copy that evaluation makes.
     """
@@ -66,7 +66,7 @@ def _make_drawing(factory: EnvFactory, seed: int) -> Any:
     try:
         return factory.make(1, seed, render_mode=MODE)
     except (InputError, TypeError) as error:
-        if not isinstance(error.__cause__ or error, TypeError):  # the constructor does take the keyword
+        if not isinstance(error.__cause__ or error, TypeError):  # so `render_mode` is not what it refused
             raise
     return factory.make(1, seed)
 

@@ -22,7 +22,9 @@ _STATELESS = (
     *(wrappers.RescaleObservation, wrappers.ReshapeObservation),
 )
 _RESET_CLEARS = (wrappers.TimeLimit, wrappers.FrameStackObservation, wrappers.TimeAwareObservation)
+"""Wrappers whose state a reset clears, so that playing the episode again restores it."""
 _CLOCK = "_elapsed_steps"
+"""Where `TimeLimit` counts the steps of an episode."""
 
 
 class NotRestored(Exception):

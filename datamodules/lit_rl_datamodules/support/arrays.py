@@ -28,8 +28,8 @@ def like(array: Array, other: Array) -> Array:
         return array if type(array) is np.ndarray else array.numpy(force=True)
     tensor = as_tensor(array)
     if tensor.dtype is torch.float64 and other.is_floating_point():
-        tensor = tensor.to(other.dtype)  # before the move, since Apple's GPUs have no float64
-    # CUDA stages the memory at once. Other devices may read it after it has been freed.
+        tensor = tensor.to(other.dtype)  # this precedes the move, since Apple's GPUs have no float64
+    # Only CUDA has read the source when a non-blocking copy returns. Others may read it after it has been freed.
     return tensor.to(other.device, non_blocking=other.is_cuda)
 
 

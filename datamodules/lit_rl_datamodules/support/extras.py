@@ -20,7 +20,7 @@ EXTRAS = {
 }
 """The extra of lit_rl that installs each top-level module."""
 ONLY_FOR_3_14 = ("ale_py", "onnxruntime")
-"""These have no build for a later Python."""
+"""The modules that have no build for a later Python than 3.14."""
 
 
 def advice(error: BaseException | None) -> str:

@@ -14,7 +14,7 @@ DEVICE_SHARE = 0.7
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 LARGE_BUFFER = 10**8
-"""From this many bytes, it is worth a garbage collection first."""
+"""Before a buffer of this many bytes is placed, a garbage collection is worth its time."""
 
 
 def place_buffer(size: int, wanted: torch.device, ranks_here: int = 1) -> torch.device:

@@ -49,6 +49,6 @@ def find_imported(name: object, base: type, library: ModuleType | None = None) -
         module, _, path = name.rpartition(":" if ":" in name else ".")
         found = sys.modules.get(module)
         for part in path.split("."):
-            # Not getattr, through which a lazy module imports.
+            # `getattr` would let a lazy module import something.
             found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) and issubclass(found, base) else None

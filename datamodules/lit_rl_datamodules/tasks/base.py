@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     instance: Batch
     """A batch of one, scaled for the network."""
     source: Any
-    """The same in the file's own units, in whatever form the task's `check` and `plot` read."""
+    """The instance in the file's own units, in whatever form the task's `check` and `plot` read."""
 
 
 class TensorTask(ABC):
@@ -127,7 +127,7 @@ class Followed(NamedTuple):
     """One episode of each of `B` instances."""
 
     action: Tensor
-    """[T, B, ...] Those past an episode's end mean nothing."""
+    """[T, B, ...] The actions past an episode's end mean nothing."""
     length: Tensor
     """[B]"""
     info: Batch
@@ -157,7 +157,7 @@ def check_outcome(task: TensorTask, rows: int, reward: Tensor, terminated: Tenso
 
 
 def choose(flags: Tensor, if_true: Tree, if_false: Tree) -> Tree:
-    """Each row from the one tree or the other."""
+    """Take each row from one tree of [B, ...] tensors or from the other, as the [B] `flags` say."""
     return tree_map(lambda a, b: torch.where(flags.view(-1, *[1] * (a.ndim - 1)), a, b), if_true, if_false)
 
 
@@ -167,7 +167,7 @@ def moved(instance: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
 
 
 def column_major(tensor: Tensor) -> Tensor:
-    """With the rows adjacent in memory, where they fill the processor's vectors however short the other axes are."""
+    """The same values with the batch axis innermost in memory, so that it fills the processor's vector registers."""
     return reversed_axes(stored(reversed_axes(tensor)))
 
 
@@ -176,7 +176,7 @@ def reversed_axes(tensor: Tensor) -> Tensor:
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """Contiguous, in memory of its own. The compiler would otherwise choose the layout, and recompute at each use."""
+    """Make the compiler store a tensor contiguously. It would otherwise pick a layout, and recompute it at each use."""
     tensor = tensor.contiguous()
     return tensor.as_strided(tensor.shape, tensor.stride())
 
@@ -187,6 +187,7 @@ def columns(parts: Sequence[Tensor]) -> Tensor:
 
 
 def joined(batches: Sequence[Tree]) -> Tree:
+    """One batch with the rows of all."""
     return tree_map(lambda *parts: torch.cat(parts), *batches)
 
 

@@ -104,8 +104,9 @@ class TaskEnv(gym.Env[Any, Any]):
 
 
 def _member(value: Any, leaf: Leaf) -> Any:
+    """One tensor of an observation as NumPy, in the type of its space."""
     dtype = np.dtype(leaf.space.dtype)
-    # The sizes are left to whoever stores it, since a curriculum may change them.
+    # The shape is not checked here, since a curriculum may change it. Whatever stores the observation checks it.
     return storable(on_host(value, None), tuple(value.shape), dtype, leaf.name).astype(dtype, copy=False)[()]
 
 

@@ -7,7 +7,7 @@ from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.plane import pick
 
 FREE, HOME = 0.0, 1e6
-"""What an agent `waits` for if it is at no task: before every rank, and after every rank."""
+"""The values of the state's `waits` for an agent that is at no task. They lie before and after every task's rank."""
 
 
 def legal(instance: Batch, state: Batch) -> Tensor:

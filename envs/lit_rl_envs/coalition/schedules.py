@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.coalition.files import Scenario
+from lit_rl_envs.coalition.scenarios import Scenario
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks.base import Batch, Rule, follow
-from lit_rl_envs.coalition import files, schedules, view
+from lit_rl_envs.coalition import scenarios, schedules, view
 from lit_rl_envs.coalition.rules import FREE, HOME, legal
 from lit_rl_envs.plane import distance, features, marks, pick, symmetries
 
@@ -29,13 +29,13 @@ class Coalition(TensorTask):
     Inside an instance, times are the distances that an agent covers in them.
 
     Args:
-        tasks: Uniform points in the unit square. Each needs each skill or not, with equal chances, and some.
+        tasks: Uniform points in the unit square. Each needs each skill with a chance of a half, and at least one.
         species: Each has a depot of its own. Species `i` has skill `i`.
-        agents_per_species: Its agents.
+        agents_per_species: How many agents each species has.
         skills: The length of skill vectors. Tasks need only skills that some species has.
         extra_skills: The chance that a species has each further skill.
         max_requirement: Tasks need up to this much of a skill.
-        speed: Of every agent.
+        speed: The distance that every agent covers in a unit of time.
         max_duration: Durations are uniform from 0 to this.
     """
 
@@ -60,10 +60,10 @@ class Coalition(TensorTask):
         speed: float = 0.2,
         max_duration: float = 5.0,
     ) -> None:
-        self.tasks = checks.count("tasks", tasks, high=files.MAX_TASKS)
+        self.tasks = checks.count("tasks", tasks, high=scenarios.MAX_TASKS)
         self.skills = checks.count("skills", skills, high=100)
-        self.species = checks.count("species", species, high=files.MAX_AGENTS)
-        most = files.MAX_AGENTS // self.species
+        self.species = checks.count("species", species, high=scenarios.MAX_AGENTS)
+        most = scenarios.MAX_AGENTS // self.species
         self.agents_per_species = checks.count("agents_per_species", agents_per_species, high=most)
         self.extra_skills = checks.number("extra_skills", extra_skills, high=1)
         self.max_requirement = checks.count("max_requirement", max_requirement, high=self.agents_per_species)
@@ -147,7 +147,7 @@ class Coalition(TensorTask):
         return symmetries(instance, "points", "depots")
 
     def read(self, path: Path) -> Sequence[Problem]:
-        return [Problem(each.name, each.scaled(self.skills), each) for each in files.read(path)]
+        return [Problem(each.name, each.scaled(self.skills), each) for each in scenarios.read(path)]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
         """For each agent, its tasks in order."""

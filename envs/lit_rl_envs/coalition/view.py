@@ -10,11 +10,13 @@ from lit_rl_envs.plane import distance, marks, pick
 
 NODE_FEATURES, STATE_FEATURES, CONTEXT_FEATURES = 5, 16, 5
 NEVER = 1e4
+"""A time that stands for an agent who will not come."""
 USUAL_WAY = 0.4
 """About what an agent spends on reaching a task and waiting there."""
 
 
 def constant(instance: Batch) -> Batch:
+    """The part of the observation that stays the same during an episode."""
     points, requires, depots = instance["points"], instance["requires"], instance["depots"]
     sizes = torch.stack([2 * instance["duration"], requires.sum(2) / 2], 2)
     home = depots.mean(1, keepdim=True)

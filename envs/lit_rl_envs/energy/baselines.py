@@ -13,7 +13,9 @@ from lit_rl_envs.energy.schedules import Day
 from lit_rl_envs.reading import Floats
 
 TANGENTS = 16
+"""How many straight lines stand for a generator's quadratic cost."""
 SECONDS = 60.0
+"""The solver's time limit for one day."""
 
 
 def merit_order(grid: Grid, net_load: Tensor, price: Tensor, outputs: Tensor, spare: Tensor) -> Tensor:
@@ -110,7 +112,7 @@ class _Programme:
         self.rows.append((terms, np.broadcast_to(low, HOURS), np.broadcast_to(high, HOURS)))
 
     def solve(self) -> tuple[Floats, float]:
-        from scipy import optimize, sparse  # slow to import
+        from scipy import optimize, sparse  # imported here, because that is slow
 
         high, cost, whole = map(np.concatenate, zip(*self.variables, strict=True))
         terms, lows, highs = zip(*self.rows, strict=True)

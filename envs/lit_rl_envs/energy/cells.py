@@ -54,7 +54,7 @@ def _year_first(texts: Texts, day_first: bool | None) -> Texts:
 
 
 def numbers(texts: Texts, decimal: str) -> pd.Series[float]:
-    """NaN where a value is missing."""
+    """The numbers in a column, with NaN where a value is missing."""
     plain = _bare(texts)
     grouping = "," if decimal == "." else "."
     grouped = plain.str.fullmatch(rf"[+-]?\d{{1,3}}(?:\{grouping}\d{{3}})+(?:\{decimal}\d*)?")
@@ -70,7 +70,7 @@ def _bare(texts: Texts) -> Texts:
 
 
 def decimal_mark(texts: Texts, separator: str) -> str:
-    """The one that a file's numbers show."""
+    """The decimal mark that a file's numbers show, given the `separator` of its columns."""
     marked = _bare(texts[texts.str.contains("[.,]")])
     telling = marked[~marked.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")]
     if not telling.empty:

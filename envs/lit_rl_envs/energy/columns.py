@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.energy.format import Format
+from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.energy.units import FOREIGN, MONEY
 
 NAMES = {"load": "load|demand|consumption", "pv": "pv|solar|photovolt", "price": "price|tariff"}
@@ -57,7 +57,7 @@ def _holds(header: str, name: str, form: Format) -> bool:
 
 
 def _may_hold(header: str, name: str, form: Format) -> bool:
-    """For the one column of a file that was given for this series. With a scale, it may hold another quantity."""
+    """Whether the only column of a file that was given for this series can be it. With a scale, any column can."""
     is_other = any(_mentions(header, other, form) for other in NAMES if other != name)
     return form.scales[name] is not None or not (is_other or _is_lookalike(header, name))
 

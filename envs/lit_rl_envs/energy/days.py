@@ -11,7 +11,7 @@ import numpy as np
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import series, synthetic
 from lit_rl_envs.energy.columns import NAMES
-from lit_rl_envs.energy.format import Format
+from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.energy.synthetic import Dates
 from lit_rl_envs.reading import Floats
@@ -27,12 +27,13 @@ class Calendar:
     form: Format
     fill_in: bool
     recalled: Mapping[str, str] | None = None
-    """The `references` of a policy's training, where its files may have been others."""
+    """The `references` with which a loaded policy was trained, perhaps on other files."""
 
     @cached_property
     def measured(self) -> dict[str, series.Days]:
         found = series.read(series.columns_in(self.sources, self.form), self.form, self.recalled)
-        if any(only is None for _, only in self.sources):  # or a header that is not understood would go unnoticed
+        # A series may be lacking only because its header was not understood, so that is refused without `fill_in`.
+        if any(only is None for _, only in self.sources):
             self._lacking(found)
         return found
 
@@ -52,7 +53,7 @@ class Calendar:
         return np.array(series.common_dates(self.measured)) if self.sources else synthetic.YEAR
 
     def dates(self, part: str) -> Dates:
-        """Those for "training" or "evaluation", or "all"."""
+        """The dates for "training", those for "evaluation", or "all"."""
         early = (self._dates - self._dates.astype("datetime64[M]")).astype(int) < LAST_TRAINING_DAY
         chosen = self._dates if part == "all" else self._dates[early == (part == "training")]
         if not len(chosen):

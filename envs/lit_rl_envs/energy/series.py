@@ -11,7 +11,7 @@ import pandas as pd
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import cells, columns, tables, units
-from lit_rl_envs.energy.format import Format
+from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.reading import Floats, located, text_of
 
@@ -45,7 +45,7 @@ def references(given: Sequence[Column], form: Format, trained: Mapping[str, str]
 
 
 def read(given: Sequence[Column], form: Format, trained: Mapping[str, str] | None) -> dict[str, Days]:
-    """Each series. Days that are not whole are named. For a trained policy, give the `references` of its training."""
+    """The whole days of each series, with a warning about the others. `trained` has a loaded policy's `references`."""
     found: dict[str, Days] = {}
     wanted = references(given, form, trained or {})
     for column in given:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import cells
-from lit_rl_envs.energy.format import Format
+from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.reading import refuse_repeats
 
 _DATE_AND_VALUE = rf"(?:{cells.DATE}).*[;,\t|]\W*\d|\d\W*[;,\t|]\W*(?:{cells.DATE})"

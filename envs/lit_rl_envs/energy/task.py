@@ -18,8 +18,8 @@ from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks.base import Batch, Rule
 from lit_rl_envs.energy import baselines, schedules
 from lit_rl_envs.energy.columns import NAMES
+from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.energy.days import Calendar
-from lit_rl_envs.energy.format import Format
 from lit_rl_envs.energy.grid import GENERATORS, HOURS, MAX_GENERATORS, Generator, Grid
 from lit_rl_envs.energy.schedules import Day
 from lit_rl_envs.energy.units import unit_of
@@ -40,10 +40,10 @@ class EnergyDispatch(TensorTask):
     Args:
         series: CSV files with any of the three series, in columns whose names say which.
         load: A CSV file of the load alone. Without `series`, one that has no file is generated.
-        pv: Likewise.
-        price: Likewise.
+        pv: A CSV file of the PV's power alone.
+        price: A CSV file of the prices alone.
         load_scale: What turns the load into kW (or kWh, for `readings` of energy). By default a header's unit decides.
-        pv_scale: Likewise. 0 stands for no PV.
+        pv_scale: What turns the PV's power into kW. 0 stands for no PV.
         price_scale: What turns prices into the generators' currency for a kWh.
         units: For `load`, `pv` and `price`, the unit that its scale is for and that a header without one has, such as
             "MW" or "EUR/MWh". By default that of the training files. A column in another unit is converted to it.
@@ -54,18 +54,18 @@ class EnergyDispatch(TensorTask):
         stamps: Whether a time marks the start or the end of its reading.
         timezone: Where the site is, such as "Europe/Berlin". Times with a UTC offset are converted to it.
         day_first: Whether 01/02/2024 is in February. Needed only where a file does not show it.
-        decimal: The decimal mark. Likewise.
+        decimal: The decimal mark. Needed only where a file does not show it.
         fill_in: Generate a series that `series` lacks. When solving, take one that the files lack as training did.
         days: "auto" trains on days 1 to 19 of each month, and evaluates on the rest.
         horizon: For how many coming hours the observation has prices and a forecast of the net load.
         forecast_error: The forecast's deviation, as a share of the load and of the PV.
         generators: For each, `a`, `b`, `c`, `low`, `high` and `ramp`. By default three, of 150, 375 and 500 kW.
         capacity: The battery's kWh.
-        battery_power: Its kW, either way.
+        battery_power: The kW at which it can charge or discharge.
         min_charge: The least share of its capacity that it holds.
-        max_charge: The most.
+        max_charge: The largest share of its capacity that it holds.
         initial_charge: The share at midnight. By default random, and midway when solving.
-        efficiency: Of charging, and again of discharging.
+        efficiency: The share of the energy that is kept in charging, and again in discharging.
         grid_limit: The kW that can be bought or sold.
         export_share: The share of the price that exports earn.
         penalty: The cost of a kWh that is short or left over.
@@ -194,7 +194,7 @@ class EnergyDispatch(TensorTask):
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
         grid, action = self.grid, action.to(state["charge"].dtype).clamp(-1, 1)
-        a, b, c, low, high, ramp = self._units(action)
+        a, b, c, low, high, ramp = self._generator_table(action)
         target = state["outputs"] + action[:, 1:] * ramp
         outputs = torch.where(target > 0, target.clamp(low, high), 0.0)
         battery = (action[:, 0] * grid.battery_power).clamp(*self._battery_range(state))
@@ -247,7 +247,8 @@ class EnergyDispatch(TensorTask):
         ]
         return torch.cat(parts, 1)
 
-    def _units(self, like: Tensor) -> Tensor:
+    def _generator_table(self, like: Tensor) -> Tensor:
+        """[6, generators] The fields of each generator, on the device and in the type of `like`."""
         return like.new_tensor([(u.a, u.b, u.c, u.low, u.high, u.ramp) for u in self.grid.generators]).T
 
     def _battery_range(self, state: Batch) -> tuple[Tensor, Tensor]:
@@ -295,7 +296,7 @@ class EnergyDispatch(TensorTask):
         state, actions = self.reset(problem.instance), []
         for power, wanted in zip(battery, outputs.T, strict=True):
             # An output a hair above its ramp could not be switched off, as the programme's tolerance allows it to be.
-            change = (wanted - 1e-5 - state["outputs"][0]) / self._units(wanted)[5]
+            change = (wanted - 1e-5 - state["outputs"][0]) / self._generator_table(wanted)[5]
             actions.append(torch.cat([power[None] / (self.grid.battery_power or 1.0), change]))
             state = self.step(problem.instance, state, actions[-1][None])[0]
         return self.solution(problem, torch.stack(actions))
@@ -314,4 +315,5 @@ class EnergyDispatch(TensorTask):
 
 
 def _now(series: Tensor, state: Batch) -> Tensor:
+    """From [B, hours] values, the [B] of the present hour."""
     return series.gather(1, state["hour"].unsqueeze(1))[:, 0]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.energy.format import Format
+from lit_rl_envs.energy.csv_format import Format
 
 _CODES = "eur|usd|gbp|chf|dkk|sek|nok|pln|czk|huf|jpy|cny|inr|krw|aud|cad|nzd|brl|zar"
 MONEY = rf"[€$£¥]|(?:(?<![a-z])|(?<=price))(?:{_CODES})(?=(?:os?|o?cents?)?(?:per|[^a-z]|$))"
@@ -40,7 +40,7 @@ class Unit(NamedTuple):
     is_energy: bool
     currency: str | None
     share: float
-    """Of the currency: 0.01 for cents."""
+    """The share of the currency in which a price is given: 0.01 for cents."""
 
 
 def unit_of(name: str, header: str) -> Unit | None:

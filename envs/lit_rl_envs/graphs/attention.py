@@ -40,8 +40,7 @@ def _softmax_by_target(scores: Tensor, target: Tensor, nodes: int) -> Tensor:
     """[E, B, heads] weights that sum to 1 over the edges into each node."""
     zeros = scores.new_zeros(nodes, *scores.shape[1:])
     # Subtracting each node's highest score changes no weight, and keeps the exponential finite.
-    highest = zeros.scatter_reduce(
-        0, target.view(-1, 1, 1).expand_as(scores), scores.detach(), "amax", include_self=False
-    )
+    index = target.view(-1, 1, 1).expand_as(scores)
+    highest = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
     weights = (scores - highest.index_select(0, target)).exp()
     return weights / zeros.index_add(0, target, weights).index_select(0, target)

@@ -16,7 +16,7 @@ from lit_rl_envs.graphs import signals
 from lit_rl_envs.graphs.attention import GraphAttention
 
 SHARES = (0.7, 0.85)
-"""Where the training times end, and where the validation times do."""
+"""The shares of the series at which the training times end, and the validation times."""
 DEFAULTS = {"learning_rate": 3e-3, "width": 64, "heads": 4, "dropout": 0.1}
 
 
@@ -44,8 +44,8 @@ class GraphForecast:
         data: A JSON file with `edges` and `FX`. By default a generated signal.
         lags: The past values that the network reads.
         steps: Optimiser steps in a trial.
-        batch_size: Times in each.
-        seed: Of every trial, so that equal settings give equal losses.
+        batch_size: How many times each optimiser step learns from.
+        seed: Every trial starts from this, so that equal settings give equal losses.
     """
 
     space: ClassVar[dict[str, Any]] = {

@@ -39,12 +39,8 @@ def read(path: Path) -> Signal:
             raise InputError("the file must hold one graph, with some values in `FX`.")
         count, values = len(rows[0]), []
         for step, row in enumerate(rows):
-            values.append(
-                [
-                    number(value, f"each value in row {step} of `FX`")
-                    for value in listed(row, f"row {step} of `FX`", count)
-                ]
-            )
+            cells = listed(row, f"row {step} of `FX`", count)
+            values.append([number(cell, f"each value in row {step} of `FX`") for cell in cells])
         names = _named_columns(record.get("node_ids") or {}, count)
         pairs = [listed(edge, "an edge", 2) for edge in listed(need(record, "edges"), "`edges`")]
         ends = {str(end) for pair in pairs for end in pair}

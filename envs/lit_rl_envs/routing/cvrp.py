@@ -16,7 +16,7 @@ from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks.base import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
 from lit_rl_envs.reading import MAX_NUMBER
-from lit_rl_envs.routing import baselines, files, solutions
+from lit_rl_envs.routing import baselines, instances, solutions
 from lit_rl_envs.routing.maps import Map
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ class CVRP(TensorTask):
 
     def reset(self, instance: Batch) -> Batch:
         points, depot = instance["points"], torch.zeros_like(instance["capacity"])
-        left = (~marks(depot, points.shape[1])).to(points.dtype)  # as numbers, which compile to faster code than flags
+        # 1 for each customer still to serve. Numbers compile to faster code than flags.
+        left = (~marks(depot, points.shape[1])).to(points.dtype)
         return {"current": depot, "room": instance["capacity"], "left": left, "cost": points.new_zeros(len(points))}
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
@@ -106,7 +107,7 @@ class CVRP(TensorTask):
 
     def read(self, path: Path) -> Sequence[Problem]:
         problems = []
-        for each in files.read(path, "CVRP"):
+        for each in instances.read(path, "CVRP"):
             order = _depot_first(each)
             parts = into_square(each.flat()[order])[0], torch.tensor(each.demand)[order], torch.tensor(each.capacity)
             instance = {key: part[None] for key, part in zip(("points", "demand", "capacity"), parts, strict=True)}

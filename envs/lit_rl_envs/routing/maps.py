@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
+from lit_rl_envs.reading import Floats
 from lit_rl_envs.routing.metrics import degrees
 
 
@@ -14,13 +14,13 @@ class Map:
     """An instance in its file's units. Nodes count from 0 in the order of their numbers."""
 
     name: str
-    points: NDArray[np.float64]
+    points: Floats
     metric: str = "EXACT"
     demand: list[int] = field(default_factory=list)
     capacity: int = 0
     depot: int = 0
 
-    def flat(self) -> NDArray[np.float64]:
+    def flat(self) -> Floats:
         """[N, 2] The points in a plane. Places on the globe keep their distance and bearing from their middle."""
         if self.metric != "GEO":
             return self.points

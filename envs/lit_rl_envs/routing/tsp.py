@@ -14,7 +14,7 @@ from lit_rl_datamodules import Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks.base import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
-from lit_rl_envs.routing import baselines, files, solutions
+from lit_rl_envs.routing import baselines, instances, solutions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +48,7 @@ class TSP(TensorTask):
     def reset(self, instance: Batch) -> Batch:
         points = instance["points"]
         city = torch.zeros(len(points), dtype=torch.int64, device=points.device)
-        left = torch.ones_like(points[..., 0])  # as numbers, which compile to faster code than flags
+        left = torch.ones_like(points[..., 0])  # 1 for each city to visit: numbers compile to faster code than flags
         return {"first": city, "current": city, "left": left, "cost": points.new_zeros(len(points))}
 
     def step(self, instance: Batch, state: Batch, action: Tensor) -> tuple[Batch, Tensor, Tensor]:
@@ -85,7 +85,7 @@ class TSP(TensorTask):
         return symmetries(instance, "points")
 
     def read(self, path: Path) -> Sequence[Problem]:
-        maps = files.read(path, "TSP")
+        maps = instances.read(path, "TSP")
         return [Problem(each.name, {"points": into_square(each.flat())[0][None]}, each) for each in maps]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[int]:

@@ -1,7 +1,7 @@
 """TSPLIB and CVRPLIB files (Reinelt 1995), parsed by `vrplib`.
 
-That takes one spelling, keeps the last of two equal keywords and drops the nodes' numbers. So the text is checked and
-respelled first.
+That library takes only one spelling, keeps the last of two equal keywords and drops the nodes' numbers. So the text is
+checked and respelled first.
 """
 
 import re
@@ -19,7 +19,7 @@ from lit_rl_envs.routing.metrics import METRICS
 SPECIFICATIONS = ("TYPE", "DIMENSION", "EDGE_WEIGHT_TYPE", "CAPACITY")
 SECTIONS = ("NODE_COORD_SECTION", "DEMAND_SECTION", "DEPOT_SECTION")
 FIXED = {"EDGE_WEIGHT_FORMAT": "FUNCTION", "NODE_COORD_TYPE": "TWOD_COORDS"}
-"""Keywords with the one value that says what is assumed anyway."""
+"""Keywords that are allowed only with this value, which says what is assumed anyway."""
 HARMLESS = (*map(str.upper, (*NOTES, *KNOWN_COSTS)), "DISPLAY_DATA_TYPE", "DISPLAY_DATA_SECTION")
 
 _KNOWN = {*SPECIFICATIONS, *SECTIONS, *FIXED, *HARMLESS, "EOF"}

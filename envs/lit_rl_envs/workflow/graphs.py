@@ -29,7 +29,7 @@ def generate(count: int, tasks: int, speeds: Floats, rng: np.random.Generator) -
     chance = each(0.3, 3) * closeness / np.maximum(closeness.sum(1, keepdims=True), 1)
     draws = rng.random(apart.shape)
     above = np.where(apart == 1, draws, 2.0)
-    edges = (draws < chance) | ((apart == 1) & (above == above.min(1, keepdims=True)))  # one parent at least
+    edges = (draws < chance) | ((apart == 1) & (above == above.min(1, keepdims=True)))  # each task gets a parent
 
     # Tasks of one level are often runs of one program, and then are alike.
     by_level = np.take_along_axis(rng.standard_normal((count, tasks)), level, 1)[..., None]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.reading import Floats
-from lit_rl_envs.workflow.files import Graph
+from lit_rl_envs.workflow.workflows import Graph
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,7 +14,7 @@ from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.tasks.base import Batch, Rule
 from lit_rl_envs.plane import features
 from lit_rl_envs.reading import Floats
-from lit_rl_envs.workflow import files, graphs, schedules, timeline, view
+from lit_rl_envs.workflow import clusters, graphs, schedules, timeline, view, workflows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,10 +26,10 @@ class Workflow(TensorTask):
     An action is one of the ready tasks on offer and a machine. The last step earns 1 - cost / HEFT's cost.
 
     Args:
-        tasks: In a generated graph.
+        tasks: How many a generated graph has.
         machines: A YAML or JSON file with `machines` and `bandwidth`, or the same as a dict. By default files are
             solved on four machines of speeds 1, 1.5, 2 and 3, as half of the generated graphs are.
-        weight: Of the rent, which is each machine's price times its busy time.
+        weight: How much the rent counts. That is the sum of each machine's price times its busy time.
         candidates: How many ready tasks are on offer, in the order of their ranks.
     """
 
@@ -42,10 +42,10 @@ class Workflow(TensorTask):
         weight: float = 0.0,
         candidates: Count = 6,
     ) -> None:
-        self.tasks = checks.count("tasks", tasks, high=files.MAX_TASKS)
+        self.tasks = checks.count("tasks", tasks, high=workflows.MAX_TASKS)
         self.weight = checks.number("weight", weight)
-        self.candidates = checks.count("candidates", candidates, high=files.MAX_TASKS)
-        self.cluster = files.DEFAULT_CLUSTER if machines is None else files.cluster(machines)
+        self.candidates = checks.count("candidates", candidates, high=workflows.MAX_TASKS)
+        self.cluster = clusters.DEFAULT_CLUSTER if machines is None else clusters.read(machines)
         count = len(self.cluster.names)
         self.action_space = spaces.MultiDiscrete([self.candidates, count])
         self.observation_space = spaces.Dict(
@@ -53,11 +53,11 @@ class Workflow(TensorTask):
             context=features(view.CONTEXT_FEATURES),
             action_mask=spaces.MultiBinary(self.candidates + count),
         )
-        self._varies = machines is None
+        self._draws_speeds = machines is None
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
         speeds, prices = (np.tile(part, (count, 1)) for part in (self.cluster.speeds, self.cluster.prices))
-        if self._varies:
+        if self._draws_speeds:
             drawn = rng.uniform(1, rng.uniform(1, 5, (count, 1)), speeds.shape)
             speeds = prices = np.where(rng.random((count, 1)) < 0.5, speeds, drawn)
         return self.instance(*graphs.generate(count, self.tasks, speeds, rng), prices)[0]
@@ -90,13 +90,13 @@ class Workflow(TensorTask):
 
     def read_all(self, paths: Sequence[Path]) -> Sequence[Problem]:
         """One of the files may describe the machines, in place of `machines`."""
-        described = [path for path in paths if files.is_cluster(path)]
+        described = [path for path in paths if clusters.is_cluster(path)]
         if len(described) > 1 or len(described) == len(paths):
             raise InputError(f"Give workflows and at most one file of machines, as {described[-1]} is.")
-        cluster = files.cluster(described[0]) if described else self.cluster
-        return [self.problem(graph) for path in paths if path not in described for graph in files.read(path, cluster)]
+        cluster = clusters.read(described[0]) if described else self.cluster
+        return [self.problem(each) for path in paths if path not in described for each in workflows.read(path, cluster)]
 
-    def problem(self, graph: files.Graph) -> Problem:
+    def problem(self, graph: workflows.Graph) -> Problem:
         instance, order = self.instance(graph.run[None], graph.transfer[None], graph.cluster.prices[None])
         return Problem(graph.name, instance | {"place": torch.from_numpy(order.argsort(1))}, graph)
 

@@ -56,6 +56,7 @@ def place(instance: Batch, state: Batch, slot: Tensor, machine: Tensor) -> Batch
 
 
 def _offer(instance: Batch, state: Batch, candidates: int) -> Batch:
+    """The state with the next `candidate`, `offered` and `earliest`."""
     counts = ((state["waits"] == 0) & (state["machine"] < 0)).cumsum(1)
     wanted = torch.arange(1, candidates + 1, device=counts.device).expand(len(counts), -1)
     offered, candidate = wanted <= counts[:, -1:], torch.searchsorted(counts, wanted.contiguous())

@@ -59,17 +59,17 @@ def observe(instance: Batch, state: Batch) -> Batch:
         machines == heft_machine,
         task.unsqueeze(2) == task[:, :1, None],
     ]
-    horizon, done = horizon[:, 0, 0], 1 - left
+    horizon, placed = horizon[:, 0, 0], 1 - left
     tail = instance["ahead"].gather(2, state["machine"].clamp(min=0).unsqueeze(2))[..., 0]
-    late = (state["end"] - instance["heft_end"]) * done
+    late = (state["end"] - instance["heft_end"]) * placed
     context = [
         2 * left.mean(1),
         4 / (1 + left.sum(1)),
         10 * (cost(instance, state) / instance["heft_cost"].clamp(min=1e-12) - 1),
-        10 * (((state["end"] + tail) * done).amax(1) / horizon - 1),
+        10 * (((state["end"] + tail) * placed).amax(1) / horizon - 1),
         10 * (level[:, 0, 0] / horizon - 1),
         10 * (outlook.amin(2).amax(1) / horizon - 1),
-        20 * late.sum(1) / done.sum(1).clamp(min=1) / horizon,
+        20 * late.sum(1) / placed.sum(1).clamp(min=1) / horizon,
         10 * shared[:, 0, 0] / horizon,
     ]
     return {

@@ -1,4 +1,4 @@
-"""Routing instances from TSPLIB files or JSON, and the checks that both must pass."""
+"""Reads routing instances from TSPLIB files or JSON, and checks that they can be solved."""
 
 from pathlib import Path
 from typing import Any
@@ -7,15 +7,15 @@ import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.plane import MAX_NODES
-from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, point, records, text_of, whole
+from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, parse_records, point, text_of, whole
 from lit_rl_envs.routing import tsplib
 from lit_rl_envs.routing.maps import Map, check_kind
 from lit_rl_envs.routing.metrics import EARTH_RADIUS, METRICS
 
 LEAST_GAP = 3.0
-"""Rounding to whole numbers changes a shorter distance by about a tenth or more."""
+"""The least mean distance between neighbours. Rounding to whole numbers changes a shorter one by a tenth or more."""
 STRAY_MINUTES = 0.05
-"""The share of GEO coordinates that may have 60 minutes or more. Of decimal degrees, 40% would."""
+"""The share of GEO coordinates that may have 60 minutes or more. Decimal degrees are told by having about 40%."""
 
 
 def read(path: Path, kind: str) -> list[Map]:
@@ -24,11 +24,7 @@ def read(path: Path, kind: str) -> list[Map]:
         text = text_of(path)
         if path.suffix.lower() != ".json" and not text.lstrip().startswith(("[", "{")):
             return [_checked(tsplib.parse(text, path.stem, kind))]
-        maps = []
-        for name, record in records(text, path.stem):
-            with located(name):
-                maps.append(_checked(_from_json(name, record, kind)))
-        return maps
+        return parse_records(text, path.stem, lambda name, record: _checked(_from_json(name, record, kind)))
 
 
 def _from_json(name: str, given: Any, kind: str) -> Map:

@@ -1,30 +1,18 @@
-"""Workflows and machines from files, as graphs of times."""
+"""Reads workflows from WfFormat files, as graphs of run times and transfer times on given machines."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import Floats, fields, listed, located, need, number, records, text_of, yaml_data
+from lit_rl_envs.reading import Floats, located, records, text_of
 from lit_rl_envs.workflow import wfformat
+from lit_rl_envs.workflow.clusters import Cluster
 from lit_rl_envs.workflow.graphs import NO_EDGE
 
-MAX_TASKS, MAX_MACHINES = 5000, 256
-
-
-class Cluster(NamedTuple):
-    names: list[str]
-    speeds: Floats
-    prices: Floats
-    bandwidth: float
-    """Bytes a second."""
-
-
-DEFAULT_CLUSTER = Cluster(["m0", "m1", "m2", "m3"], np.array([1, 1.5, 2, 3]), np.array([1, 1.5, 2, 3]), 1e8)
+MAX_TASKS = 5000
 
 
 @dataclass
@@ -38,33 +26,6 @@ class Graph:
     transfer: Floats
     """[N, N] Negative where there is no edge."""
     cluster: Cluster
-
-
-def is_cluster(path: Path) -> bool:
-    """Whether a file describes machines, and not a workflow."""
-    with located(path):
-        text = text_of(path).lower()
-    return "machines" in text and '"workflow"' not in text
-
-
-def cluster(given: str | Path | Mapping[str, Any]) -> Cluster:
-    if isinstance(given, str | Path):
-        with located(given):
-            return _cluster(yaml_data(text_of(Path(given))), "the file")
-    return _cluster(given, "`machines`")
-
-
-def _cluster(given: Any, what: str) -> Cluster:
-    record = fields(given, what, ("machines", "bandwidth"))
-    entries = listed(need(record, "machines"), "`machines`")
-    machines = [fields(each, "a machine", ("name", "speed", "price")) for each in entries]
-    names = [str(machine.get("name", machine.get("id", f"m{index}"))) for index, machine in enumerate(machines)]
-    if not 1 <= len(set(names)) == len(names) <= MAX_MACHINES:
-        raise InputError(f"there must be from 1 to {MAX_MACHINES} machines, with different names.")
-    speeds = [number(need(machine, "speed"), "a machine's `speed`", 1e-9) for machine in machines]
-    prices = [number(machine.get("price", 0), "a machine's `price`", 0) for machine in machines]
-    bandwidth = number(record.get("bandwidth", DEFAULT_CLUSTER.bandwidth), "`bandwidth`, in bytes a second,", 1e3)
-    return Cluster(names, np.array(speeds), np.array(prices), bandwidth)
 
 
 def read(path: Path, machines: Cluster) -> list[Graph]:

@@ -1,4 +1,4 @@
-"""Coalition instances as JSON."""
+"""Reads scenarios of agents and their tasks from JSON."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.plane import into_square
-from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, number, point, records, text_of, whole
+from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, number, parse_records, point, text_of, whole
 
 MAX_TASKS, MAX_AGENTS, MAX_SKILL = 500, 200, 10_000
 DEFAULT_SPEED = 0.2
@@ -53,12 +53,8 @@ class Scenario:
 
 def read(path: Path) -> list[Scenario]:
     """The feasible instances in a file."""
-    scenarios = []
     with located(path):
-        for name, record in records(text_of(path), path.stem):
-            with located(name):
-                scenarios.append(_scenario(name, record))
-    return scenarios
+        return parse_records(text_of(path), path.stem, _scenario)
 
 
 def _scenario(name: str, given: Any) -> Scenario:
