@@ -9,9 +9,9 @@ import yaml
 from jsonargparse import get_loader, set_loader
 
 from lit_rl.commands.errors import as_message
-from lit_rl.runs.layout import read_bytes
 from lit_rl.runs.yaml_text import check_yaml
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.support.paths import read_bytes
 
 _TAKE_A_FILE = ("--config", "-c", "--model", "--data", "--trainer")
 _load_unchecked = get_loader("yaml")
@@ -36,8 +36,9 @@ def check_flags_and_configs(flags: Sequence[str]) -> None:
     set_loader("yaml", load_config, exceptions=(yaml.YAMLError,))
 
 
-@as_message()  # or the parser would take what it cannot load for a string
+@as_message()  # the parser would swallow the error, and take the text for a plain string
 def load_config(text: str, path: Any = None) -> Any:
+    """The parser's own loader of YAML, after our checks."""
     check_yaml(text, str(path or "A config"))
     try:
         return _load_unchecked(text)

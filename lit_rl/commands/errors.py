@@ -18,7 +18,7 @@ _ABOUT_FILES = (
 
 @contextmanager
 def as_message() -> Iterator[None]:
-    """End in words, without a traceback."""
+    """End the command with a message and no traceback, if the block fails by a user's mistake or a file's trouble."""
     try:
         yield
     except (InputError, MisconfigurationException, OSError) as error:

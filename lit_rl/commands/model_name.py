@@ -13,7 +13,8 @@ _MODEL_FLAGS = ("--model", "--model.class_path")
 class ModelName:
     """Puts the algorithm that is named last in the place of each that is named.
 
-    The parser then refuses an argument that this one lacks. If it saw the class change, it would drop the argument.
+    The parser then refuses an argument that the last algorithm lacks. If it saw the class change from one flag or
+    config to the next, it would silently drop that argument.
     """
 
     def __init__(self, flags: Sequence[str]) -> None:
@@ -27,7 +28,7 @@ class ModelName:
         ]
 
     def load_config(self, text: str, path: Any = None) -> Any:
-        """For the parser, which reads configs, their parts and the values of flags with it."""
+        """Load YAML with the names replaced. The parser calls this for configs, their parts and the values of flags."""
         config = load_config(text, path)
         if isinstance(config, dict):
             whole = config if path or "data" in config else None  # a flag's own dict may have a key `model` too
@@ -50,10 +51,10 @@ def _classes_in(flags: Sequence[str]) -> Iterator[Any]:
 
 
 def _is_name(text: str) -> bool:
-    """As opposed to a file, or to YAML."""
+    """Whether the value of `--model` names a class, as opposed to a file, or to YAML."""
     return bool(re.fullmatch(r"[\w.]+(:[\w.]+)?", text)) and not text.endswith((".yaml", ".yml", ".json"))
 
 
 def _exact(name: str) -> str:
-    """A bundled algorithm in its own letter case, and any other with no colon."""
+    """The spelling that the parser takes: a bundled algorithm in its own letter case, and any other with no colon."""
     return next((known for known in algorithms.__all__ if known.lower() == name.lower()), name.replace(":", "."))

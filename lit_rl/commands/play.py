@@ -20,10 +20,10 @@ def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     checkpoint = read_checkpoint(options.ckpt_path)
     with drawing():  # the user's module may import a renderer
-        model, task = load_model(checkpoint, options), saved_task(checkpoint, given(options.data))
+        model, datamodule = load_model(checkpoint, options), saved_task(checkpoint, given(options.data))
     settings = {name: options[name] for name in ("output", "episodes", "seed", "max_steps", "fps")}
     try:
-        played = play(model, task=task, deterministic=not options.stochastic, on_episode=_report, **settings)
+        played = play(model, task=datamodule, deterministic=not options.stochastic, on_episode=_report, **settings)
     except KeyboardInterrupt:
         sys.exit(130)
     if len(played) > 1:

@@ -35,12 +35,7 @@ def _parser() -> ArgumentParser:
     add("folders", nargs="+", metavar="FOLDER", help="Run folders, or folders with runs at any depth.")
     add("--output", default="curves.png", metavar="FILE", help="A .png, .svg, .pdf or .jpg file (curves.png).")
     add("--metrics", nargs="+", action="extend", metavar="NAME", help="Logged names (val/return, else train/return).")
-    add(
-        "--x",
-        choices=get_args(Axis),
-        default="steps",
-        help="Environment steps (the default) or the time of training.",
-    )
+    add("--x", choices=get_args(Axis), default="steps", help="Environment steps (the default) or the time of training.")
     add("--labels", nargs="+", action="extend", metavar="TEXT", help="One for each folder, whose runs become a group.")
     add("--title", metavar="TEXT", help="Goes above the panels.")
     add("--confidence", type=float, default=0.95, metavar="SHARE", help="Of the interval (0.95).")

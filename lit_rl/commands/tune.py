@@ -47,7 +47,7 @@ def _default_log(number: int) -> Path:
 
 
 def _latest_number() -> int:
-    """Of the default logs in the working folder, or 0."""
+    """The highest number among the default logs in the working folder, or 0 if there is none."""
     suffixes = [path.stem.removeprefix("trials_") for path in Path().glob("trials_*.jsonl")]
     return max([int(_default_log(1).exists()), *map(int, filter(str.isdecimal, suffixes))])
 
@@ -62,7 +62,7 @@ def _new_log() -> Iterator[Path]:
     try:
         yield path
     finally:
-        if path.exists() and path.read_bytes().count(b"\n") < 2:  # a log without trials would hide the one before
+        if path.exists() and path.read_bytes().count(b"\n") < 2:  # `--resume` must not pick a log without trials
             path.unlink()
 
 

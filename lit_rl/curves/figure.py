@@ -85,9 +85,8 @@ def draw(
         for index, (metric, task) in enumerate(panels, 1):
             if shown := [curve for curve in curves if (curve.metric, curve.task) == (metric, task)]:
                 axes = figure.add_subplot(rows, columns, index)
-                axes.set(
-                    title=textwrap.fill(task, 40) if metric == metrics[0] else "", ylabel=textwrap.fill(metric, 36)
-                )
+                heading = textwrap.fill(task, 40) if metric == metrics[0] else ""
+                axes.set(title=heading, ylabel=textwrap.fill(metric, 36))
                 _draw_panel(axes, shown, styles, x)
         if title:
             figure.suptitle(textwrap.fill(title, int(9 * figure.get_figwidth())), fontsize=13, fontweight="bold")
@@ -138,7 +137,7 @@ def _leftovers(curve: Curve) -> list[tuple[Array, Array]]:
 
 
 def _add_legend(figure: Figure, curves: Sequence[Curve], styles: dict[str, Any], confidence: float) -> None:
-    """Below the panels, where it hides no curve. The figure grows by its height."""
+    """Put the legend below the panels, where it hides no curve. The figure grows by its height."""
     from matplotlib.lines import Line2D
 
     room, texts, notes = int(11.5 * figure.get_figwidth()), [], []

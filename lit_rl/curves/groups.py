@@ -11,12 +11,12 @@ from lit_rl_datamodules import InputError
 
 Folder = str | os.PathLike[str]
 
-_OF_THE_TASK = ("data.env_kwargs", "data.eval_env", "data.wrappers")
+_OF_THE_ENV = ("data.env_kwargs", "data.eval_env", "data.wrappers")
 """A label shows these even where the algorithm alone would tell two groups apart."""
 
 
 class Group(NamedTuple):
-    """Runs on one task."""
+    """Runs in one environment that are drawn as one curve."""
 
     label: str
     runs: list[Run]
@@ -35,7 +35,7 @@ def read_groups(folders: Sequence[Folder], labels: Sequence[str] | None) -> list
     members: list[tuple[Any, Group]] = []
     for file, label in found.values():
         run = read_run(file)
-        key = (label, run.task) if labels else run.settings
+        key = (label, run.env) if labels else run.settings
         if group := next((group for known, group in members if known == key), None):
             group.runs.append(run)
         else:
@@ -49,13 +49,13 @@ def read_groups(folders: Sequence[Folder], labels: Sequence[str] | None) -> list
 
 
 def _label(run: Run, everyone: Sequence[Run]) -> str:
-    """The algorithm, and the settings that differ among its groups on this task."""
+    """The algorithm, and the settings that differ among its groups in this environment."""
     own = run.settings
     if "folder" in own:
         return str(own["folder"])
-    rivals = [other for other in everyone if other.task == run.task and "folder" not in other.settings]
+    rivals = [other for other in everyone if other.env == run.env and "folder" not in other.settings]
     alike = [other for other in rivals if other.settings.get("model") == own.get("model")]
-    names = dict.fromkeys([*_differing(alike), *(name for name in _differing(rivals) if name.startswith(_OF_THE_TASK))])
+    names = dict.fromkeys([*_differing(alike), *(name for name in _differing(rivals) if name.startswith(_OF_THE_ENV))])
     # What a group leaves unset goes unsaid, unless that would leave it without a description.
     shown = [name for name in names if name in own] or [name for name in names if name.count(".") < 2][:1]
     short = {name: name.split(".", 1)[-1] for name in names}

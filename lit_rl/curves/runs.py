@@ -11,7 +11,8 @@ import numpy as np
 from lightning import Trainer
 from numpy.typing import NDArray
 
-from lit_rl.runs.layout import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row, read_status
+from lit_rl.runs.layout import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row
+from lit_rl.runs.status import read_status
 from lit_rl.runs.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
 
@@ -37,7 +38,7 @@ class Run:
     seed: int | None
 
     @property
-    def task(self) -> str:
+    def env(self) -> str:
         return str(self.settings.get("data.env", ""))
 
     @property
@@ -64,6 +65,7 @@ def find_runs(place: str | os.PathLike[str]) -> list[Path]:
 
 
 def _is_set_aside(folder: Path, named: Path) -> bool:
+    """Whether a folder below the `named` one is an `earlier/N`, which holds an attempt that never saved."""
     return folder.relative_to(named).parent.name == EARLIER and (folder.parent.parent / STATUS).exists()
 
 
@@ -101,7 +103,7 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _settings(config: dict[str, Any], status: dict[str, Any]) -> dict[str, Any]:
-    """Equal for equal runs, whether they came from Python or the command line, and were resumed or not."""
+    """A run's settings, in a form that is the same from Python and from the command line, and after a stop."""
     defaults = {f"trainer.{name}": given.default for name, given in inspect.signature(Trainer).parameters.items()}
     settings = {
         name: value

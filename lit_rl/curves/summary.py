@@ -27,6 +27,7 @@ class Curve:
 
     label: str
     task: str
+    """The runs' `data.env`."""
     metric: str
     runs: list[tuple[Array, Array]]
     """Each run's own x and values."""
@@ -88,7 +89,7 @@ def learning_curves(
                 grid = _shared_points([at for at, _ in own])
                 values = np.stack([np.interp(grid, *pair) for pair in own], 1)
                 low, high = interval(values, confidence, seed)
-                curves.append(Curve(label, runs[0].task, metric, own, grid, iqm(values), low, high))
+                curves.append(Curve(label, runs[0].env, metric, own, grid, iqm(values), low, high))
         if lacking:
             warnings.warn(f"Left out for want of {metric}: {folders_of(lacking)}.", stacklevel=2)
     return curves

@@ -5,13 +5,15 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from lit_rl.runs.layout import BEST, CONFIG, EARLIER, LAST, METRICS, SNAPSHOTS, STATUS, exists, read_bytes, read_status
+from lit_rl.runs.layout import BEST, CONFIG, EARLIER, LAST, METRICS, SNAPSHOTS, STATUS
+from lit_rl.runs.status import read_status
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.support.paths import local_path, locate
 from lit_rl_datamodules.support.checkpoint_file import read_checkpoint
+from lit_rl_datamodules.support.paths import exists, local_path, locate, read_bytes
 from lit_rl_datamodules.support.plain import UNSAVED
 
 _WORK = (CONFIG, METRICS, LAST, BEST, SNAPSHOTS)
+"""The files that show that a run has begun in a folder."""
 
 
 class Earlier:
@@ -42,7 +44,7 @@ class Earlier:
         return not self.status.get("last") or steps >= self.status["env_steps"]
 
     def check_room(self, ckpt_path: str | None = None) -> None:
-        """Refuse another run, unless the folder's own never saved."""
+        """Refuse to start another run here, unless the one that the folder holds has never saved."""
         if LAST in self._work:
             if ckpt_path and same_file(ckpt_path, self.last):
                 raise InputError(f"{self.last} is not of the run whose logs lie beside it. Use another folder.")
@@ -65,7 +67,7 @@ class Earlier:
         filesystem, inside = locate(self.folder)
         target = next(path for n in count(1) if not filesystem.exists(path := f"{inside}/{EARLIER}/{n}"))
         for name in (*self._work, "hparams.yaml", *([STATUS] if self.status_file else [])):
-            # One by one, since `mv` reads brackets in a name as a pattern.
+            # Files move one by one, since fsspec's `mv` reads brackets in a name as a pattern.
             for file in filesystem.find(f"{inside}/{name}"):
                 moved = target + file.removeprefix(inside)
                 filesystem.makedirs(moved.rpartition("/")[0], exist_ok=True)
@@ -87,7 +89,7 @@ def changed_arguments(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str
 
 
 def _spelt(value: Any) -> Any:
-    """Equal for a list and a tuple, for None and no items, and for `module:Name` and `module.Name`."""
+    """One form for a list and a tuple, for None and no items, and for `module:Name` and `module.Name`."""
     if isinstance(value, dict):
         return {key: _spelt(item) for key, item in value.items()} or None
     if isinstance(value, list | tuple):

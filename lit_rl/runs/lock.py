@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from filelock import FileLock, Timeout
 
-from lit_rl.runs.layout import read_status
+from lit_rl.runs.status import read_status
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import local_path
 
@@ -19,7 +19,7 @@ def claim(folder: str) -> ExitStack:
         except Timeout:
             raise InputError(f"{_owner(folder)} is training in {folder}. Stop it, or use another folder.") from None
         except OSError:
-            pass  # a file system without locks, or one whose refusal the first write will report
+            pass  # the file system has no locks, or it takes no files, which the first write will report
     return held
 
 

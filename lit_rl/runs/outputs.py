@@ -11,7 +11,7 @@ PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
 def output_format(path: str | os.PathLike[str], suffixes: Collection[str], name: str = "The output") -> str:
-    """Which of `suffixes` a file or URL that can be written ends in."""
+    """The one of `suffixes` that a file or URL ends in. A file that cannot be written is refused."""
     if (suffix := PurePath(path).suffix.lower()) not in suffixes:
         raise InputError(f"{name} must end in {' or '.join(suffixes)}, which {path} does not.")
     check_writable(path)

@@ -9,8 +9,8 @@ from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.runs.layout import AXES, METRICS, SECONDS, STEPS, UNDONE, Row, parse_row, read_bytes, strict_json
-from lit_rl_datamodules.support.paths import local_path
+from lit_rl.runs.layout import AXES, METRICS, SECONDS, STEPS, UNDONE, Row, parse_row, strict_json
+from lit_rl_datamodules.support.paths import local_path, read_bytes
 
 
 class RowLogger(DummyLogger):
@@ -29,7 +29,7 @@ class RowLogger(DummyLogger):
         super().__init__()
         self._path, self._undone = f"{folder}/{METRICS}", f"{folder}/{UNDONE}"
         self._model = cast(Any, trainer.lightning_module)
-        # So that `trainer.log_dir` and a progress bar's "v_num" stay as they are.
+        # With these, joining the Trainer's loggers changes neither its `log_dir` nor a progress bar's "v_num".
         self._save_dir, self._version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
         self._closed: list[Row] = []
         self._open: Row = dict(saved.get("row", {}))
@@ -72,7 +72,7 @@ class RowLogger(DummyLogger):
         _append(self._path, lines)
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint needs beside the file."""
+        """For a checkpoint: the seconds so far and the open row. All earlier rows are written first."""
         self.flush()
         return {SECONDS: self.seconds, "row": dict(self._open)}
 

@@ -3,16 +3,16 @@
 import os
 from typing import Any
 
-from lightning import Callback, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning import Trainer
 
-from lit_rl.runs.callbacks.config import SaveConfig, plain_only
-from lit_rl.runs.callbacks.keepers import Best, Last, Snapshots
-from lit_rl.runs.callbacks.record import Record
-from lit_rl.runs.layout import LAST, exists, read_status
+from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
+from lit_rl.runs.layout import LAST
+from lit_rl.runs.status import read_status
+from lit_rl.runs.trainer import make_trainer
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.support.paths import locate
+from lit_rl_datamodules.support.paths import exists, locate
+from lit_rl_datamodules.support.plain import UNSAVED, to_plain
 
 
 class RunDir:
@@ -30,7 +30,6 @@ class RunDir:
         except (ImportError, ValueError) as error:
             raise InputError(f"The folder {text} cannot be used: {error}") from error
         self.path = (text if "://" in text else inside).rstrip("/")
-        self.checkpoints = f"{self.path}/checkpoints"
 
     @property
     def last(self) -> str | None:
@@ -44,12 +43,8 @@ class RunDir:
         """
         return read_status(self.path)
 
-    def logger(self) -> TensorBoardLogger:
-        # The slash keeps fsspec from taking the end of a name such as `exp::base` for a file system.
-        return _FolderLogger(f"{self.path}/", name="", version="")
-
     def trainer(
-        self, monitor: str = "val/return", mode: str = "max", snapshot_every: Count | None = None, **kwargs: Any
+        self, monitor: str = DEFAULT_MONITOR, mode: str = "max", snapshot_every: Count | None = None, **kwargs: Any
     ) -> Trainer:
         """A stock Trainer that logs and saves here. If there is a run already, `fit` needs `ckpt_path=self.last`.
 
@@ -59,23 +54,14 @@ class RunDir:
             snapshot_every: Also keep the weights each time this many environment steps have passed.
             kwargs: For the Trainer.
         """
-        given = kwargs.pop("callbacks", None) or []
         if kwargs.pop("default_root_dir", None) is not None:
             raise InputError("A `RunDir` is the Trainer's `default_root_dir`. Leave that out.")
-        if kwargs.get("logger", True) in (None, True):
-            kwargs["logger"] = self.logger()
-        best = None if (monitor, mode) == ("val/return", "max") else {"monitor": monitor, "mode": mode}
-        config = plain_only({"trainer": plain_only(kwargs) or None, "best": best, "snapshot_every": snapshot_every})
-        record = Record(self.path)
-        callbacks: list[Callback] = [record, SaveConfig(record, config)]
-        callbacks += given if isinstance(given, list | tuple) else [given]
-        callbacks += [] if snapshot_every is None else [Snapshots(snapshot_every, record)]
-        callbacks += [Best(monitor, mode, self.checkpoints), Last(self.checkpoints)]
-        return Trainer(callbacks=callbacks, default_root_dir=f"{self.path}/", **kwargs)
+        callbacks = kwargs.pop("callbacks", None)
+        best = None if (monitor, mode) == (DEFAULT_MONITOR, "max") else {"monitor": monitor, "mode": mode}
+        config = _plain_only({"trainer": _plain_only(kwargs) or None, "best": best, "snapshot_every": snapshot_every})
+        return make_trainer(self.path, config, monitor, mode, snapshot_every, callbacks=callbacks, **kwargs)
 
 
-class _FolderLogger(TensorBoardLogger):
-    @property
-    def log_dir(self) -> str:
-        """As it was given. Lightning would expand a `$NAME` in it, and log apart from the run's other files."""
-        return self.save_dir
+def _plain_only(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a YAML file can hold, which leaves out objects such as a logger."""
+    return {name: value for name, value in to_plain(arguments, ()).items() if value != UNSAVED}

@@ -24,9 +24,11 @@ def read_yaml(text: str | bytes, name: str) -> Any:
 
 @dataclass
 class _Node:
+    """A value in the text. `size` and `depth` count what it holds, with each alias written out."""
+
     anchor: str | None
     keys: set[str] | None = None
-    """Those so far, if it is a mapping."""
+    """The keys so far, if it is a mapping."""
     items: int = 0
     size: int = 1
     depth: int = 0
@@ -46,7 +48,7 @@ def check_yaml(text: str | bytes, name: str) -> None:
     anchors: dict[str | None, _Node] = {}
     repeated = 0
     with suppress(yaml.YAMLError):
-        for event in yaml.parse(text, yaml.SafeLoader):  # which, unlike loading, does not recurse
+        for event in yaml.parse(text, yaml.SafeLoader):  # unlike loading, parsing does not recurse
             match event:
                 case yaml.CollectionStartEvent():
                     parents.append(_Node(event.anchor, set() if isinstance(event, yaml.MappingStartEvent) else None))

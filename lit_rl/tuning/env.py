@@ -43,7 +43,7 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         log: A file that keeps the trials. One that already has some is refused, unless `resume` is set.
         resume: Continue the search in `log`, if there is one. Steps get its trials without running them again.
         seed: With a trial's number, this seeds the global generators while the objective runs.
-        name: Of the objective, which a log must match.
+        name: The objective's name, which a log must match.
         on_trial: Called with each new trial and the best so far.
     """
 
@@ -103,13 +103,8 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         score = self._score(trial)
         reward = FAILED if trial.loss is None else score + NEW_BEST * (self._best is not before)
         info = {} if trial.loss is None else {"loss": trial.loss}
-        return (
-            self._observe(self.space.action(trial.settings), score),
-            reward,
-            self._age >= self.episode_length,
-            False,
-            info,
-        )
+        observation = self._observe(self.space.action(trial.settings), score)
+        return observation, reward, self._age >= self.episode_length, False, info
 
     def _trial_for(self, settings: dict[str, Any]) -> Trial:
         """The logged trial, as long as the agent proposes what it did then. Otherwise a new one."""
@@ -129,6 +124,7 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         return trial
 
     def _show(self, trial: Trial) -> None:
+        """Count a trial among those that the agent knows, by which the scores and the best one go."""
         self._known, self._best = self._known + 1, _better(self._best, trial)
         bisect.insort(self._losses, _loss(trial))
 

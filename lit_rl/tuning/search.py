@@ -4,8 +4,8 @@ import logging
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,7 @@ SETTINGS: dict[type, dict[str, Any]] = {
         "ent_coef": 0.02,
     },
 }
-"""For learning from a few hundred steps. An algorithm gets those that it takes."""
+"""Arguments for learning from only a few hundred steps. An algorithm gets those that its constructor takes."""
 
 
 class Search(NamedTuple):
@@ -77,10 +77,8 @@ def tune(
     """
     if not callable(objective):
         raise InputError(f"`objective` must be a function of the settings, not {objective!r}.")
-    defaults = next(
-        (s for base, s in SETTINGS.items() if isinstance(algorithm, type) and issubclass(algorithm, base)), None
-    )
-    if defaults is None:
+    bases = [base for base in SETTINGS if isinstance(algorithm, type) and issubclass(algorithm, base)]
+    if not bases:
         raise InputError(f"`algorithm` must be PPO, SAC, TD3 or DDPG, not {algorithm!r}.")
     if unknown := set(algorithm_kwargs or ()).difference(keywords(algorithm)):
         raise InputError(f"{algorithm.__name__} has no argument `{min(unknown)}`.")
@@ -89,17 +87,13 @@ def tune(
     options.setdefault("name", name_of(objective))
     space = getattr(objective, "space", {}) if space is None else space
     env = SearchEnv(objective, space, trials, **options)
-    arguments = {key: value for key, value in defaults.items() if key in keywords(algorithm)}
+    arguments = {key: value for key, value in SETTINGS[bases[0]].items() if key in keywords(algorithm)}
     # The objective runs inside `fit`, and keeps the caller's threads.
     arguments |= {"total_timesteps": env.budget, "compile": False, "num_threads": torch.get_num_threads()}
     with isolate_rng(), closing(_KeepSignals()) as signals, suppress(BudgetSpent):
         seed_globals(env.trial_seed)
         model = algorithm(**arguments | dict(algorithm_kwargs or {}))
-        with _quiet():
-            off: dict[str, Any] = dict.fromkeys(
-                ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-            )
-            trainer = Trainer(accelerator="cpu", devices=1, callbacks=[signals], **off)
+        trainer = _silent_trainer(signals)
         if len(env.trials) < env.budget:
             with warnings.catch_warnings():
                 if not algorithm_kwargs:  # a short search ends within the agent's random trials, which is no mistake
@@ -108,18 +102,15 @@ def tune(
     if (best := env.best) is None:
         advice = f" Once that is mended, start a new log: {env.log.path} keeps these failures." if env.log else ""
         raise InputError(f"All {len(env.trials)} trials failed. The last: {env.trials[-1].error}.{advice}")
-    tested = (
-        run(test, best.number, best.settings, env.trial_seed)
-        if callable(test := getattr(objective, "test", None))
-        else None
-    )
+    test = getattr(objective, "test", None)
+    tested = run(test, best.number, best.settings, env.trial_seed) if callable(test) else None
     if tested and tested.error:
         warnings.warn(f"The objective's `test` failed: {tested.error}", stacklevel=2)
     return Search(best, env.trials, tested.loss if tested else None)
 
 
 class _KeepSignals(Callback):
-    """The log has every finished trial, so a signal need not wait for the end of a rollout."""
+    """Lets a signal stop a search at once. `fit` would wait for the end of a rollout, but the log has every trial."""
 
     def __init__(self) -> None:
         self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -133,13 +124,14 @@ class _KeepSignals(Callback):
             signal.signal(number, handler)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Without the Trainer's notes on the devices, which concern the agent and not the objective."""
+def _silent_trainer(callback: Callback) -> Trainer:
+    """A Trainer that writes no file and prints nothing. Its notes would be taken to concern the objective."""
+    outputs = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    off: dict[str, Any] = dict.fromkeys(outputs, False)
     before = logging.root.manager.disable
     logging.disable(max(before, logging.INFO))
     try:
         with warnings.catch_warnings(action="ignore"):
-            yield
+            return Trainer(accelerator="cpu", devices=1, callbacks=[callback], **off)
     finally:
         logging.disable(before)

@@ -25,18 +25,16 @@ class Range:
     def of(cls, name: str, given: Any) -> Self:
         if not isinstance(given, Mapping):
             raise InputError(f"`{name}` must be {{low: ..., high: ...}} or {{choices: [...]}}, not {given!r}.")
+        keys = ("choices",) if "choices" in given else ("low", "high", "log", "integer")
         for key in given:
-            checks.choice(
-                f"a key of {name}", key, *(["choices"] if "choices" in given else ["low", "high", "log", "integer"])
-            )
+            checks.choice(f"a key of {name}", key, *keys)
         if "choices" in given:
             choices = given["choices"]
             if not (isinstance(choices, list | tuple) and choices and _is_json(choices)):
                 raise InputError(f"`{name}.choices` must be a list of JSON values, such as names, not {choices!r}.")
             return cls(0, len(choices) - 1, integer=True, choices=tuple(choices))
-        log, integer = (
-            checks.choice(f"{name}.{key}", given.get(key, False), True, False) for key in ("log", "integer")
-        )
+        log = checks.choice(f"{name}.log", given.get("log", False), True, False)
+        integer = checks.choice(f"{name}.integer", given.get("integer", False), True, False)
         check: Any = checks.count if integer else checks.number
         low = check(f"{name}.low", given.get("low"), -math.inf)
         if log and low <= 0:
@@ -44,6 +42,7 @@ class Range:
         return cls(low, check(f"{name}.high", given.get("high"), low), log, integer)
 
     def value(self, action: float) -> Any:
+        """The setting that an action in [-1, 1] stands for."""
         first, last = self._ends()
         place = first + (last - first) * (min(max(action, -1.0), 1.0) + 1) / 2
         number = math.exp(place) if self.log else place
@@ -51,22 +50,18 @@ class Range:
         return self.choices[int(number)] if self.choices else number
 
     def action(self, name: str, value: Any) -> float:
+        """The inverse of `value`. A value outside the range is refused by the setting's `name`."""
         if self.choices:
-            logged = json.loads(json.dumps(self.choices))  # in which tuples have become lists
-            value = (
-                logged.index(value)
-                if value in logged
-                else self.choices.index(checks.choice(name, value, *self.choices))
-            )
+            logged = json.loads(json.dumps(self.choices))  # a log gives tuples back as lists
+            options = logged if value in logged else self.choices
+            value = options.index(checks.choice(name, value, *options))
         check: Any = checks.count if self.integer else checks.number
         number, (first, last) = check(name, value, self.low, self.high), self._ends()
-        return (
-            2 * ((math.log(number) if self.log else float(number)) - first) / (last - first) - 1
-            if last > first
-            else 0.0
-        )
+        place = math.log(number) if self.log else float(number)
+        return 2 * (place - first) / (last - first) - 1 if last > first else 0.0
 
     def _ends(self) -> tuple[float, float]:
+        """What the actions -1 and 1 stand for. Half a step more gives the outer integers their full share."""
         low, high = self.low - self.integer / 2, self.high + self.integer / 2
         return (math.log(low), math.log(high)) if self.log else (low, high)
 

@@ -54,9 +54,8 @@ def _was_stopped(leaving: SystemExit) -> bool:
 def name_of(objective: Any) -> str:
     """What tells the logs of two objectives apart: its `name`, or its code's, with a partial's plain arguments."""
     if isinstance(objective, partial):
-        given = json.dumps(
-            [objective.args, objective.keywords], default=lambda value: type(value).__name__, skipkeys=True
-        )
+        arguments = [objective.args, objective.keywords]
+        given = json.dumps(arguments, default=lambda value: type(value).__name__, skipkeys=True)
         return f"{name_of(objective.func)} {given}"
     if isinstance(name := getattr(objective, "name", None), str):
         return name
@@ -65,7 +64,7 @@ def name_of(objective: Any) -> str:
 
 
 class Log:
-    """JSON lines: what the search is, and then each trial as it ends. One with trials opens only to `resume`."""
+    """A file of JSON lines: what is searched, and then each trial as it ends. Only `resume` opens one with trials."""
 
     def __init__(self, path: str | os.PathLike[str], search: Mapping[str, Any], resume: bool) -> None:
         self.path, header = Path(path), json.loads(json.dumps(search))
@@ -86,9 +85,8 @@ class Log:
                     f"{path} is the log of a search with another {key}: {records[0][key]}. Choose another file."
                 )
         cut_short = bool(records) and not records[-1] and not content.endswith(b"\n")  # by a kill or a full disk
-        self.trials = [
-            self._trial(number, record) for number, record in enumerate(records[1 : len(records) - cut_short], 1)
-        ]
+        whole = records[1 : len(records) - cut_short]
+        self.trials = [self._trial(number, record) for number, record in enumerate(whole, 1)]
         if cut_short:
             os.truncate(path, content.rfind(b"\n") + 1)
         elif not records or not content.endswith(b"\n"):

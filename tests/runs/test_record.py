@@ -17,13 +17,13 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 import lit_rl
 from helpers import Memory, same, saved, small, task, trainer, weights
 from lit_rl import RunDir
-from lit_rl.runs.callbacks import record
-from lit_rl.runs import rows as row_writer
-from lit_rl.runs.callbacks.episodes import SaveEpisodes
 from lit_rl.cli import main
 from lit_rl.curves.summary import learning_curves
-from lit_rl.runs.layout import read_bytes
+from lit_rl.runs import rows as row_writer
+from lit_rl.runs.callbacks import record
+from lit_rl.runs.callbacks.episodes import SaveEpisodes
 from lit_rl_datamodules import Collector
+from lit_rl_datamodules.support.paths import read_bytes
 
 SMALL = "--model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --model.n_epochs 2 --data.num_envs 2"
 FIT = f"fit --model PPO {SMALL} --data.env CartPole-v1 --data.eval_episodes 1 --data.eval_every 32"

@@ -21,3 +21,17 @@ def local_path(path: str | os.PathLike[str]) -> Path | None:
     """The path on this machine, or None for a URL."""
     filesystem, inside = locate(path)
     return Path(inside) if isinstance(filesystem, LocalFileSystem) else None
+
+
+def exists(path: str) -> bool:
+    filesystem, inside = locate(path)
+    return bool(filesystem.exists(inside))
+
+
+def read_bytes(path: str) -> bytes:
+    """The content of a file or URL. One that does not exist is empty."""
+    filesystem, inside = locate(path)
+    try:
+        return bytes(filesystem.cat_file(inside))
+    except FileNotFoundError:
+        return b""

@@ -116,13 +116,8 @@ class _Programme:
 
         high, cost, whole = map(np.concatenate, zip(*self.variables, strict=True))
         terms, lows, highs = zip(*self.rows, strict=True)
-        blocks = [
-            [
-                sparse.coo_array(np.dot(row[at], np.eye(HOURS))) if at in row else None
-                for at in range(len(self.variables))
-            ]
-            for row in terms
-        ]
+        eye, places = np.eye(HOURS), range(len(self.variables))
+        blocks = [[sparse.coo_array(np.dot(row[at], eye)) if at in row else None for at in places] for row in terms]
         limits = optimize.LinearConstraint(sparse.block_array(blocks), np.concatenate(lows), np.concatenate(highs))
         found = optimize.milp(
             cost,

@@ -9,15 +9,15 @@ import yaml
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lit_rl.runs.earlier import changed_arguments
-from lit_rl.runs.callbacks.record import Record
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.runs.layout import CONFIG, LAST, OLD_CONFIG, exists, read_bytes
+from lit_rl.runs.callbacks.record import Record
+from lit_rl.runs.earlier import changed_arguments
+from lit_rl.runs.layout import CONFIG, LAST, OLD_CONFIG
 from lit_rl.runs.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, MODEL_KEY, read_checkpoint
-from lit_rl_datamodules.support.paths import locate
-from lit_rl_datamodules.support.plain import UNSAVED, to_plain
+from lit_rl_datamodules.support.paths import exists, locate, read_bytes
+from lit_rl_datamodules.support.plain import UNSAVED
 
 _BEGINNING = ("seed_everything", "ckpt_path", "init_from")
 """How a run began, which continuing it does not change."""
@@ -103,11 +103,6 @@ class SaveConfig(Callback):
 
     def _path(self, name: str) -> str:
         return f"{self._record.folder}/{name}"
-
-
-def plain_only(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are not objects."""
-    return {name: value for name, value in to_plain(arguments, ()).items() if value != UNSAVED}
 
 
 def beginning_of(folder: str) -> dict[str, Any]:

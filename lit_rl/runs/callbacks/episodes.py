@@ -6,8 +6,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.runs.outputs import check_writable
 from lit_rl.runs.layout import strict_json
+from lit_rl.runs.outputs import check_writable
 from lit_rl_datamodules import Episode
 from lit_rl_datamodules.support.ranks import gather
 

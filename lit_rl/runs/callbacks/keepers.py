@@ -1,23 +1,21 @@
-"""The checkpoints that a run keeps."""
+"""The callbacks that keep `best.ckpt` and `last.ckpt`."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rl.runs.earlier import changed_arguments
-from lit_rl.checkpoints.writing import write_whole
 from lit_rl.checkpoints.models import task_changes
-from lit_rl.runs.layout import SNAPSHOTS, exists, read_bytes
+from lit_rl.checkpoints.writing import write_whole
+from lit_rl.runs.earlier import changed_arguments
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, read_checkpoint
+from lit_rl_datamodules.support.paths import exists, read_bytes
 
-if TYPE_CHECKING:
-    from lit_rl.runs.callbacks.record import Record
-
+DEFAULT_MONITOR = "val/return"
 _DECIDE_THE_EPISODES = {"eval_episodes", "eval_seed"}
 
 
@@ -75,7 +73,7 @@ class Best(ModelCheckpoint):
             if self._outdated and not exists(self._outdated):
                 write_whole(self._outdated, read_bytes(self.format_checkpoint_name({})))
             super().on_train_epoch_end(trainer, pl_module)
-        elif trainer.enable_validation or self.monitor != "val/return":
+        elif trainer.enable_validation or self.monitor != DEFAULT_MONITOR:
             # Not an error yet: a value in `info` may appear only once the agent gets that far.
             rank_zero_warn(
                 f"best.ckpt waits for {self.monitor}. So far there are: {', '.join(trainer.callback_metrics)}"
@@ -95,22 +93,3 @@ class Last(ModelCheckpoint):
         """The saved path is that at which the checkpoint was written, which may be in another run's folder."""
         path = self.format_checkpoint_name({})
         self.best_model_path = path if exists(path) else ""
-
-
-class Snapshots(Callback):
-    """Keeps the weights in `snapshots/` after each cycle that reaches a multiple of `every` environment steps."""
-
-    def __init__(self, every: checks.Count, record: Record) -> None:
-        self.every, self._record = checks.count("snapshot_every", every), record
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._steps = pl_module.env_steps
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        before, self._steps = self._steps, pl_module.env_steps
-        if self._steps // self.every > before // self.every and not pl_module.is_dev_run:
-            path = f"{self._record.folder}/{SNAPSHOTS}/step_{self._steps:09d}.ckpt"  # only rank 0's is used
-            trainer.save_checkpoint(path, weights_only=True)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"snapshot_every": self.every}  # for the command line, which takes it from the checkpoint

@@ -8,8 +8,10 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 
 class WaitForMetrics(Callback):
-    """Until an episode has ended and an update was made, a missing `train/` value is no error. A stand-in value would
-    be a false record, and would use up a monitor's patience."""
+    """Switches off the monitors of a missing `train/` value, until an episode has ended and an update was made.
+
+    Logging a stand-in value would make a false record, and would use up the patience of `EarlyStopping`.
+    """
 
     def __init__(self) -> None:
         self._undo = ExitStack()

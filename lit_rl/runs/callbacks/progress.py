@@ -14,7 +14,7 @@ from lit_rl.notices import RANK_ZERO_LOGGERS
 
 
 def in_place_of(callback: Callback) -> Callback:
-    """Ours for a bar or a model summary as the Trainer adds it by default, and otherwise the callback itself."""
+    """Our replacement for the Trainer's default bar or model summary. Any other callback is returned as it is."""
     if type(callback) in (ModelSummary, RichModelSummary) and vars(type(callback)()).items() <= vars(callback).items():
         return Headline()
     return StepBar() if _is_stock_bar(callback) else callback
@@ -66,7 +66,7 @@ class StepBar(ProgressBar):
         tqdm.write(sep.join(map(str, args)), **kwargs)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        """Not in `on_train_start`, after which a continued run still has things to say."""
+        """The bar opens here, because a continued run still prints messages after `on_train_start`."""
         if self._enabled and self._bar is None:
             self._bar = tqdm(
                 total=pl_module.budget.total,

@@ -1,10 +1,8 @@
 """The callback through which a run can be followed from outside."""
 
 import os
-import signal
 import socket
 import time
-import traceback
 import uuid
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -14,12 +12,14 @@ from weakref import WeakKeyDictionary
 from lightning import Callback, LightningModule, Trainer
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
-from lit_rl.runs.earlier import Earlier
+from lit_rl.checkpoints.writing import write_whole
 from lit_rl.runs.callbacks.keepers import Best, Last
+from lit_rl.runs.earlier import Earlier
+from lit_rl.runs.layout import SECONDS, STATUS, STEPS, strict_json
 from lit_rl.runs.lock import claim
 from lit_rl.runs.rows import RowLogger
-from lit_rl.checkpoints.writing import write_whole
-from lit_rl.runs.layout import SECONDS, STATUS, STEPS, read_status, strict_json
+from lit_rl.runs.status import outcome, read_status
+from lit_rl.runs.versions import logger_folder
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import local_path
 
@@ -27,7 +27,6 @@ RECORD_KEY = "lit_rl_record"
 """The checkpoint's entry with the id of the run, the seconds so far and the open row."""
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
 """The least time between two updates of the files."""
-_SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SEEN_BY_A_PARENT = (ProcessExitedException, ProcessRaisedException, KeyboardInterrupt)
 """Under `ddp_spawn`, only the ranks' parent is told of an exception."""
 _RUN_OF: WeakKeyDictionary[LightningModule, str] = WeakKeyDictionary()
@@ -126,9 +125,9 @@ class Record(Callback):
         with suppress(OSError, InputError):
             if self.active or not isinstance(exception, _SEEN_BY_A_PARENT):
                 self._open(trainer)  # an environment can fail before `setup`
-                self._end(trainer, *_outcome(exception), refused=isinstance(exception, InputError))
+                self._end(trainer, *outcome(exception), refused=isinstance(exception, InputError))
             elif self.folder and trainer.is_global_zero:
-                _conclude(self.folder, self._made, *_outcome(exception))
+                _conclude(self.folder, self._made, *outcome(exception))
 
     def _open(self, trainer: Trainer) -> bool:
         if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -199,14 +198,10 @@ def _conclude(folder: str, since: float, state: str, error: str) -> None:
 
 
 def run_folder(trainer: Any) -> str:
-    """That of the `Record`, or of the first logger. One that has none gets the one above Lightning's checkpoints."""
+    """The folder of the Trainer's `Record`, or else of its first logger, or else its `default_root_dir`."""
     if known := next((each.folder for each in trainer.callbacks if isinstance(each, Record)), None):
         return known
-    if not (logger := trainer.logger):
-        return str(trainer.default_root_dir)
-    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    folder = logger.log_dir or f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
-    return str(local_path(folder) or folder)
+    return logger_folder(trainer.logger, trainer.default_root_dir) if trainer.logger else str(trainer.default_root_dir)
 
 
 def _best(saver: Best | None) -> dict[str, Any] | None:
@@ -214,14 +209,3 @@ def _best(saver: Best | None) -> dict[str, Any] | None:
         return None
     score = float(saver.best_model_score)
     return {"path": saver.best_model_path, "monitor": saver.monitor, "mode": saver.mode, "score": score}
-
-
-def _outcome(exception: BaseException) -> tuple[str, str]:
-    """The state in which an exception leaves the run, and its cause."""
-    if isinstance(exception, KeyboardInterrupt):
-        return "interrupted", "SIGINT"
-    if isinstance(exception, ProcessExitedException) and exception.exit_code in _SIGNALS:
-        return "interrupted", _SIGNALS[exception.exit_code]
-    if isinstance(exception, SystemExit) and exception.code in (None, 0, *_SIGNALS):
-        return "interrupted", _SIGNALS.get(int(exception.code or 0), type(exception).__name__)
-    return "failed", "".join(traceback.format_exception_only(exception)).strip()
