@@ -19,6 +19,8 @@ from lit_rl_datamodules.spaces import Space, Tree
 class Networks[H: Head](nn.Module):
     """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
 
+    actor_argument = "actor"
+    """What a user calls their own whole actor, for errors."""
     _has_own_parts = False
 
     def __init__(self, space: Space, action_space: Space, head: H, design: Architecture) -> None:
@@ -26,17 +28,20 @@ class Networks[H: Head](nn.Module):
         self.critic_keys = list(design.critic_keys)
         self._has_own_parts = bool(design.encoder or design.actor or design.critic)
         actor_space, critic_space = _split(space, self.critic_keys)
+        encoder: nn.Module
+        if design.actor:  # a user's whole actor has no encoder
+            whole = design.make(design.actor, actor_space, head.n_inputs)
+            encoder, actor = nn.Identity(), design.checked(self.actor_argument, whole, actor_space, [(head.n_inputs,)])
+        else:
+            encoder, self.n_features = design.make_encoder(actor_space)
+            actor = self.make_actor(actor_space, head.n_inputs, design)
         normalizer = ObservationNormalizer(actor_space, design.normalize_observations)
-        self.policy = Policy(actor_space, action_space, normalizer, *self.make_actor(actor_space, head, design), head)
+        self.policy = Policy(actor_space, action_space, normalizer, encoder, actor, head)
         self.critic_normalizer = ObservationNormalizer(critic_space, design.normalize_observations)
 
-    def make_actor(self, space: Space, head: H, design: Architecture) -> tuple[nn.Module, nn.Module]:
-        """The policy's encoder and the layers after it. A user's whole actor has no encoder."""
-        if design.actor:
-            whole = design.make(design.actor, space, head.n_inputs)
-            return nn.Identity(), design.checked("actor", whole, space, [(head.n_inputs,)])
-        encoder, self.n_features = design.make_encoder(space)
-        return encoder, design.make_layers("pi", space, self.n_features, head.n_inputs, gain=0.01)
+    def make_actor(self, space: Space, n_outputs: int, design: Architecture) -> nn.Module:
+        """The built-in layers from the encoder's [B, n_features] to the head's [B, n_outputs]."""
+        return design.make_layers("pi", space, self.n_features, n_outputs, gain=0.01)
 
     def normalize(self, observation: Tree) -> Tree:
         """From raw [B, ...] observations to what these networks are called with."""

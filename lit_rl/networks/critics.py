@@ -54,8 +54,10 @@ class Critics(nn.Module):
 def _stacked(layers: Sequence[nn.Module]) -> nn.Module:
     """One layer that applies `layers[i]` to row `i` of [n, B, width] inputs, for n up to `len(layers)`."""
     first = layers[0]
-    if type(first) in _STACKED and first.bias is not None and getattr(first, "eps", NORM_EPS) == NORM_EPS:
-        return _STACKED[type(first)](layers)
+    if type(first) in (nn.Linear, PreciseLinear) and first.bias is not None:
+        return StackedLinear(layers)
+    if type(first) is nn.LayerNorm and first.bias is not None and first.eps == NORM_EPS:
+        return StackedLayerNorm(layers)
     return Separate(layers) if first.state_dict() else first
 
 
@@ -64,6 +66,7 @@ class Stacked(nn.Module):
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()
+        self.kind = type(layers[0])
         weights, biases = ([layer.get_parameter(name).detach() for layer in layers] for name in ("weight", "bias"))
         self.weight = nn.Parameter(torch.stack([weight.t() for weight in weights]))
         self.bias = nn.Parameter(torch.stack(biases).unsqueeze(1))
@@ -77,19 +80,12 @@ class Stacked(nn.Module):
 class StackedLinear(Stacked):
     def forward(self, inputs: Tensor) -> Tensor:
         weight, bias = self.first(len(inputs))
-        return torch.bmm(inputs, weight) + bias
-
-
-@built_in
-class StackedPreciseLinear(StackedLinear):
-    """Stays out of mixed precision, which would round values to three digits."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self.weight.shape[2] == 1:  # mixed precision leaves a product and a sum alone
-            weight, bias = self.first(len(inputs))
+        if weight.shape[2] == 1:  # mixed precision would round a matrix product to three digits, but leaves this alone
             return (inputs * weight.transpose(1, 2)).sum(2, keepdim=True) + bias
-        with torch.autocast(inputs.device.type, enabled=False):
-            return super().forward(inputs.to(self.weight.dtype))
+        if self.kind is PreciseLinear:
+            with torch.autocast(inputs.device.type, enabled=False):
+                return torch.bmm(inputs.to(weight.dtype), weight) + bias
+        return torch.bmm(inputs, weight) + bias
 
 
 @built_in
@@ -105,6 +101,3 @@ class Separate(nn.ModuleList):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.stack([layer(rows) for layer, rows in zip(self, inputs.unbind(), strict=False)])
-
-
-_STACKED = {nn.Linear: StackedLinear, PreciseLinear: StackedPreciseLinear, nn.LayerNorm: StackedLayerNorm}

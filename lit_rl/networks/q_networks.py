@@ -45,6 +45,8 @@ class ActorAndCritics[B: Bounded](Networks[B]):
 class QNetworks(Networks[EpsilonGreedy]):
     """A policy whose outputs are action values, and its target. Calling it gives these, as [B, n_actions]."""
 
+    actor_argument = "q_network"
+
     def __init__(
         self, space: Space, action_space: Space, head: EpsilonGreedy, design: Architecture, dueling: bool
     ) -> None:
@@ -52,13 +54,9 @@ class QNetworks(Networks[EpsilonGreedy]):
         super().__init__(space, action_space, head, design)
         self.target = target_of(self.policy.network())
 
-    def make_actor(self, space: Space, head: EpsilonGreedy, design: Architecture) -> tuple[nn.Module, nn.Module]:
-        if design.actor:
-            whole = design.make(design.actor, space, head.n_inputs)
-            return nn.Identity(), design.checked("q_network", whole, space, [(head.n_inputs,)])
-        encoder, n_features = design.make_encoder(space)
-        layers = design.make_layers("qf", space, n_features, head.n_inputs)
-        return encoder, Dueling(design.make_layers("qf", space, n_features, 1), layers) if self.dueling else layers
+    def make_actor(self, space: Space, n_outputs: int, design: Architecture) -> nn.Module:
+        layers = design.make_layers("qf", space, self.n_features, n_outputs)
+        return Dueling(design.make_layers("qf", space, self.n_features, 1), layers) if self.dueling else layers
 
     def forward(self, observation: Tree) -> Tensor:
         return full_precision(self.policy.actor(self.policy.encoder(observation)))

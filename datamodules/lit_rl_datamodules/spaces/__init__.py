@@ -24,6 +24,7 @@ class Leaf(NamedTuple):
     """One array of an observation."""
 
     path: tuple[Any, ...]
+    """The keys and indices that lead to it from the whole observation."""
     space: Space
     shape: tuple[int, ...]
 
@@ -79,6 +80,7 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 
 def tensors_of(tree: Tree) -> list[Tensor]:
+    """Its tensors, depth first."""
     found: list[Tensor] = []
     tree_map(found.append, tree)
     return found
@@ -138,15 +140,9 @@ def describe(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": space.n}
     dtype = str(space.dtype)
-    if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
-    if isinstance(space, spaces.MultiDiscrete):
-        return {
-            "type": "MultiDiscrete",
-            "n": space.nvec.tolist(),
-            "start": space.start.tolist(),
-            "dtype": dtype,
-        }
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        kind, n = ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
+        return {"type": kind, "n": np.asarray(n).tolist(), "start": np.asarray(space.start).tolist(), "dtype": dtype}
     assert isinstance(space, spaces.Box)
     low, high = (b.flat[0].item() if np.unique(b).size == 1 else b.tolist() for b in (space.low, space.high))
     return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": dtype}

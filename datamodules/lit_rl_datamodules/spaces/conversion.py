@@ -24,6 +24,7 @@ class BadValue(ValueError):
     at_reset = False
 
     def at(self, row: int, reset: bool = False) -> BadValue:
+        """Note which environment gave the value, and whether from a reset."""
         self.row, self.at_reset = row, self.at_reset or reset
         return self
 
@@ -35,7 +36,7 @@ def as_array(value: Any, field: str) -> NDArray[Any]:
     if hasattr(value, "is_floating_point"):  # a tensor, whose floats may be of a type that NumPy lacks
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
-    try:  # `suppress` would take as long as the conversion
+    try:  # `contextlib.suppress` would take as long as the conversion itself
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
             return array

@@ -20,11 +20,15 @@ class BadMask(BadValue, InputError):
 
 
 class MaskFormat:
-    """The flags of one action space. Its methods take NumPy arrays or tensors, single or batched."""
+    """The flags of one action space, in the order of its codec's `choices`.
+
+    Its methods take NumPy arrays or tensors, single or batched.
+    """
 
     def __init__(self, action_space: Space) -> None:
         sizes, _ = categories(action_space)
         self.width = sum(sizes)
+        """The number of flags, which is 0 for a Box."""
         self._space, self._sizes = action_space, sizes
         self._components = list(pairwise(accumulate(sizes, initial=0)))
         self._binary = isinstance(action_space, spaces.MultiBinary)

@@ -40,4 +40,5 @@ def check_precision(leaf: Leaf, rows: Tensor, device: torch.device) -> None:
 
 
 def _has_offset(rows: Tensor, size: float) -> bool:
+    """Whether some feature is at least `size` away from 0 in every row."""
     return len(rows) > 0 and bool((rows.abs() >= size).all(0).any())
