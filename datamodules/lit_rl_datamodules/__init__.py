@@ -6,8 +6,10 @@ from lit_rl_datamodules.collection.datasets import EvaluationDataset, RolloutDat
 from lit_rl_datamodules.collection.groups import Decisions, GroupDataset, Groups
 from lit_rl_datamodules.collection.rollout import Cycle, Episode, Rollout
 from lit_rl_datamodules.datamodule import EnvDataModule
-from lit_rl_datamodules.replay.buffer import Replay, Transitions
 from lit_rl_datamodules.replay.dataset import ReplayCycle, ReplayDataset
+from lit_rl_datamodules.replay.n_step import Transitions
+from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
+from lit_rl_datamodules.replay.storage import Replay
 from lit_rl_datamodules.tasks.base import Problem, TensorTask
 from lit_rl_datamodules.tasks.gymnasium_env import TaskEnv, register_task
 
@@ -22,14 +24,17 @@ __all__ = [
     "GroupDataset",
     "Groups",
     "InputError",
+    "PrioritizedSampler",
     "Problem",
     "Replay",
     "ReplayCycle",
     "ReplayDataset",
     "Rollout",
     "RolloutDataset",
+    "Sampler",
     "TaskEnv",
     "TensorTask",
     "Transitions",
+    "UniformSampler",
     "register_task",
 ]

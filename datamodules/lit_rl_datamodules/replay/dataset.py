@@ -1,18 +1,18 @@
 """The dataset of the off-policy algorithms."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
 from lit_rl_datamodules.collection.collector import Collector
 from lit_rl_datamodules.collection.rollout import Cycle, Step
-from lit_rl_datamodules.replay.buffer import Replay, Transitions
+from lit_rl_datamodules.replay.n_step import Transitions
 from lit_rl_datamodules.replay.pace import Counters, Pace
+from lit_rl_datamodules.replay.storage import Replay
 from lit_rl_datamodules.support.arrays import Array
 from lit_rl_datamodules.support.ranks import sum_over_ranks
 
@@ -64,10 +64,9 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
         collector: The training environments.
         explorer: What acts in them.
         replay: Where their steps go.
+        draw: Returns a minibatch from `replay`.
         pace: When updates are due.
-        done: The run's counters, which this advances.
-        generator: For sampling.
-        batch_size: Transitions in a minibatch.
+        counters: The run's counters, which this advances.
         total_steps: Where the run ends, over all ranks.
         epoch_ticks: Steps of each environment in an epoch.
         world_size: The number of ranks.
@@ -76,10 +75,9 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
     collector: Collector
     explorer: Explorer
     replay: Replay
+    draw: Callable[[], Transitions]
     pace: Pace
-    done: Counters
-    generator: np.random.Generator
-    batch_size: int
+    counters: Counters
     total_steps: int
     epoch_ticks: int
     world_size: int = 1
@@ -94,24 +92,26 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
             yield ReplayCycle(self)
 
     def minibatches(self, steps: list[Step]) -> Iterator[Transitions]:
-        """Those of the next cycle, whose steps are appended to `steps`."""
-        done, cycles = self.done, len(self)
-        end = math.ceil((done.ticks + 1) * cycles / self.epoch_ticks) * self.epoch_ticks // cycles
+        """The minibatches of the next cycle, whose steps are appended to `steps`."""
+        counters, cycles = self.counters, len(self)
+        # The cycles divide an epoch evenly, so a resumed run ends each at the same tick.
+        end = math.ceil((counters.ticks + 1) * cycles / self.epoch_ticks) * self.epoch_ticks // cycles
 
         def goes_on() -> bool:
-            if done.steps < self.total_steps:
-                return done.ticks < end
-            return done.collected > 0 and not (self.pace.by_episode and done.ticks >= end + MAX_OVERTIME)
+            if counters.steps < self.total_steps:
+                return counters.ticks < end
+            # Past its total, a run only completes the round that it has begun.
+            return counters.collected > 0 and not (self.pace.by_episode and counters.ticks >= end + MAX_OVERTIME)
 
         while True:
-            while done.owed:
-                done.owed -= 1
-                done.updates += 1
-                yield self.replay.sample(self.batch_size, self.generator)
+            while counters.owed:
+                counters.owed -= 1
+                counters.updates += 1
+                yield self.draw()
             if not goes_on():
                 return
             with self.collector.plain_modes():
-                while not done.owed and goes_on():
+                while not counters.owed and goes_on():
                     steps.append(self._step())
 
     def _step(self) -> Step:
@@ -119,10 +119,11 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
         step = collector.step(self.explorer.act)
         self.replay.add(step, collector.arrays)
         steps, episodes = len(step.reward) - len(step.idle), len(step.endings)
+        # Ranks must agree on when to update, so they add up their counts wherever these can differ.
         if world_size > 1 and (self.pace.by_episode or collector.envs.pauses_after_end):
             steps, episodes = sum_over_ranks(torch.tensor([steps, episodes], device=collector.device)).tolist()
         else:
             steps *= world_size
-        self.pace.advance(self.done, steps, episodes, world_size)
+        self.pace.advance(self.counters, steps, episodes, world_size)
         self.explorer.observe(step)
         return step

@@ -29,19 +29,19 @@ def check_train_freq(name: str, given: Any) -> TrainFreq:
 
 @dataclass
 class Counters:
-    """How far a run is. Every rank has the same numbers."""
+    """How far a run is. Every rank has the same numbers. The fields' names are keys of the saved run."""
 
     steps: int = 0
     """Environment steps over all ranks."""
     ticks: int = 0
-    """Steps of each environment."""
+    """Steps of each environment. In one tick, every environment takes a step."""
     updates: int = 0
     owed: int = 0
-    """Updates that come before the next step."""
+    """Updates that are due, and so come before the next step."""
     waited: int = 0
-    """Steps of each environment, or episodes, over all ranks since the last round of updates."""
+    """Progress towards the next round of updates: ticks, or else episodes, summed over all ranks."""
     collected: int = 0
-    """Environment steps since then."""
+    """Environment steps over all ranks since the last round."""
     steps_at_target: int = 0
     """The value of `steps` when a target network that goes by steps last moved."""
     first_step: int = 0
@@ -49,33 +49,33 @@ class Counters:
 
 
 class Pace:
-    """Turns steps into the updates that they earn. The arguments are documented with the algorithms."""
+    """Says when a round of updates is due, and how many it has. The arguments are documented with the algorithms."""
 
     def __init__(self, train_freq: TrainFreq, gradient_steps: int, learning_starts: int) -> None:
         every, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
         self.every, self.by_episode = int(every), unit == "episode"
         self.gradient_steps, self.learning_starts = gradient_steps, learning_starts
 
-    def advance(self, done: Counters, steps: int, episodes: int, world_size: int) -> None:
+    def advance(self, counters: Counters, steps: int, episodes: int, world_size: int) -> None:
         """Count one step of every environment, which made `steps` real steps and ended `episodes` on all ranks."""
-        done.steps += steps
-        done.collected += steps
-        done.ticks += 1
-        done.waited += episodes if self.by_episode else world_size
-        if done.waited >= self.every * world_size:
-            if done.steps > done.first_step + self.learning_starts:
-                done.owed = self.gradient_steps if self.gradient_steps >= 0 else done.collected // world_size
-            done.waited = done.collected = 0
+        counters.steps += steps
+        counters.collected += steps
+        counters.ticks += 1
+        counters.waited += episodes if self.by_episode else world_size
+        if counters.waited >= self.every * world_size:
+            if counters.steps > counters.first_step + self.learning_starts:
+                counters.owed = self.gradient_steps if self.gradient_steps >= 0 else counters.collected // world_size
+            counters.waited = counters.collected = 0
 
-    def rounds_left(self, done: Counters, total_steps: int, steps_per_tick: int) -> int:
+    def rounds_left(self, counters: Counters, total_steps: int, steps_per_tick: int) -> int:
         """At most how many rounds of updates a run still has, whose last one may pass `total_steps`."""
         period = 1 if self.by_episode else self.every * steps_per_tick
-        start = done.steps - (0 if self.by_episode else done.collected)
-        idle = max(0, done.first_step + self.learning_starts - start) // period
-        return max(0, math.ceil((total_steps - start) / period) - idle)
+        start = counters.steps - (0 if self.by_episode else counters.collected)
+        warm_up = max(0, counters.first_step + self.learning_starts - start) // period
+        return max(0, math.ceil((total_steps - start) / period) - warm_up)
 
     def updates_per_tick(self, num_envs: int) -> float:
-        """For each step of a rank's environments. An episode is taken to last 100 steps."""
+        """An estimate, for which an episode is taken to last 100 steps."""
         if self.gradient_steps < 0:
             return num_envs
         return self.gradient_steps / self.every * (num_envs / 100 if self.by_episode else 1)

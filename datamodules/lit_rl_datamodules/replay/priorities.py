@@ -1,20 +1,26 @@
-"""Sampling in proportion to priorities (Schaul et al. 2016, arXiv:1511.05952)."""
+"""A number for each stored transition, and drawing in proportion to these numbers."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.support.arrays import Array, like, writable
 
 FAN_OUT = 16
 """A wide tree is shallow, and each level costs a few array operations whatever its width."""
 _MAX_STALE = 512
+"""The sums are brought up to date before a draw, or after this many changes without one."""
 
 
 class Priorities:
-    """A tree in which each node is the sum of its children. Sums are recomputed, so they never drift.
+    """Read and set as `priorities[ids]`. They must not be negative. A new transition gets the highest so far, or 1.
+
+    They are the leaves of a tree in which each node is the sum of its children. Sums are recomputed, so they never
+    drift.
 
     Args:
         size: The number of leaves. They start at 0, and a leaf of 0 is never drawn.
@@ -27,36 +33,55 @@ class Priorities:
         while not self._levels or size > 1:
             size = math.ceil(size / FAN_OUT)
             self._levels.append(writable(torch.zeros(size, FAN_OUT, dtype=torch.float32, device=device)))
-        self.leaves: Array = self._levels[0].reshape(-1)
+        self._leaves: Array = self._levels[0].reshape(-1)
+        self.highest: Array = like(np.ones(1, np.float32), self._leaves)
         self._stale: list[Array] = []
+        """The leaves that have changed since their sums were computed."""
 
-    def set(self, leaves: Array, values: Array | float) -> None:
-        self.leaves[leaves] = values
-        self._stale.append(leaves)
-        if len(self._stale) > _MAX_STALE:
-            self._repair()
+    def __getitem__(self, ids: Array) -> Array:
+        return self._leaves[ids]
 
-    def set_all(self, values: torch.Tensor) -> None:
-        """Set the first leaves to `values`, and every sum."""
-        self.leaves[: len(values)] = like(values, self.leaves)
-        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+    def __setitem__(self, ids: Array, values: Array) -> None:
+        if type(self._leaves) is np.ndarray:  # on a device, the check would mean waiting for it
+            values = np.asarray(values, np.float32)
+            if values.min() < 0:
+                raise InputError(f"A priority must not be negative, but the sampler has set one to {values.min():g}.")
+        self._write(ids, values)
+        self.highest = self.highest.clip(min=values.max())
+
+    def renew(self, slots: slice, filled: bool) -> None:
+        """For the storage: these slots now hold new transitions if `filled`, or else none."""
+        self._write(like(np.arange(slots.start, slots.stop), self._leaves), self.highest if filled else 0.0)
+
+    def load(self, values: torch.Tensor, highest: float) -> None:
+        """For the storage: set the first leaves to `values`, and the others to 0."""
+        self._leaves[: len(values)] = like(values, self._leaves)
+        self._leaves[len(values) :], self.highest[0] = 0, highest
+        for children, parents in pairwise(self._levels):
             parents.reshape(-1)[: len(children)] = children.sum(1)
 
     def draw(self, count: int, generator: np.random.Generator) -> Array:
-        """`count` independent leaves."""
+        """The ids of `count` transitions, each drawn with a chance in proportion to its priority."""
         self._repair()
-        # Above 0 and up to 1, so that rounding cannot lead into a child of 0.
+        # Each level picks the child in which a random share of the sum falls. The shares are above 0 and up to 1,
+        # so that rounding cannot lead into a child of 0.
         shares: NDArray[np.float32] = 1 - generator.random((len(self._levels), count, 1), np.float32)
-        nodes = like(np.zeros(1, np.int64), self.leaves)
-        for level, share in zip(reversed(self._levels), like(shares, self.leaves), strict=True):
+        nodes = like(np.zeros(1, np.int64), self._leaves)
+        for level, share in zip(reversed(self._levels), like(shares, self._leaves), strict=True):
             sums = level[nodes].cumsum(1)
             nodes = nodes * FAN_OUT + (sums < share * sums[:, -1:]).sum(1)
         return nodes
 
+    def _write(self, ids: Array, values: Array) -> None:
+        self._leaves[ids] = values
+        self._stale.append(ids)
+        if len(self._stale) > _MAX_STALE:
+            self._repair()
+
     def _repair(self) -> None:
         if self._stale:
-            nodes = torch.cat(self._stale) if isinstance(self.leaves, torch.Tensor) else np.concatenate(self._stale)
-            for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            nodes = torch.cat(self._stale) if isinstance(self._leaves, torch.Tensor) else np.concatenate(self._stale)
+            for children, parents in pairwise(self._levels):
                 nodes = nodes // FAN_OUT
                 parents.reshape(-1)[nodes] = children[nodes].sum(1)
             self._stale = []

@@ -23,7 +23,7 @@ class Undo:
             return len(self._columns[0])
         for first in range(start - start % self._size, stop, self._size):
             if first not in self._blocks:
-                self._blocks[first] = [copy_of(column[first : first + self._size]) for column in self._columns]
+                self._blocks[first] = [_copy_of(column[first : first + self._size]) for column in self._columns]
         return min(stop + -stop % self._size, len(self._columns[0]))
 
     def apply(self) -> None:
@@ -32,5 +32,5 @@ class Undo:
                 column[first : first + self._size] = copy
 
 
-def copy_of(array: Array) -> Array:
+def _copy_of(array: Array) -> Array:
     return array.copy() if type(array) is np.ndarray else array.clone()

@@ -12,10 +12,12 @@ from gymnasium.vector import AutoresetMode
 
 from helpers import always, collector
 from lit_rl import InputError
-from lit_rl_datamodules import Replay
-from lit_rl_datamodules.replay import buffer as replay
-from lit_rl_datamodules.replay import priorities, undo
+from lit_rl_datamodules import PrioritizedSampler, Replay, UniformSampler
+from lit_rl_datamodules.replay import n_step, priorities, undo
+from lit_rl_datamodules.replay import storage as replay
+from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.priorities import Priorities
+from lit_rl_datamodules.replay.storage import Fields
 from lit_rl_datamodules.support import memory
 from lit_rl_datamodules.support.packing import map_tensors
 from toys import Counter, Sampler, TensorCounter, vector
@@ -25,13 +27,23 @@ from toys import Counter, Sampler, TensorCounter, vector
 def storage(request, monkeypatch):
     """Also run on tensors, as the buffer does on a GPU."""
     if request.param == "tensors":
-        for module in (replay, priorities):
+        for module in (replay, priorities, n_step):
             monkeypatch.setattr(module, "writable", lambda tensor: tensor)
 
 
-def filled(env, steps, size=100, num_envs=1, gamma=0.5, **kwargs):
+class Buffer(Replay):
+    """A replay together with the minibatches of a built-in sampler."""
+
+    def __init__(self, fields, size, n_steps=1, alpha=None):
+        super().__init__(fields, size)
+        self.sampler = UniformSampler(self) if alpha is None else PrioritizedSampler(self, alpha)
+        minibatches = NStep(self.sampler, 0.5, n_steps)
+        self.sample, self.reprioritise = minibatches.sample, minibatches.feed_back
+
+
+def filled(env, steps, size=100, num_envs=1, **kwargs):
     source = collector(env, num_envs)
-    buffer = Replay(source.envs, torch.tensor(0), size, gamma, **kwargs)
+    buffer = Buffer(Fields.of(source.envs, torch.tensor(0)), size, **kwargs)
     buffer.begin(source.arrays)
     for _ in range(steps):
         buffer.add(source.step(always(0, source.envs.num_envs)), source.arrays)
@@ -118,7 +130,7 @@ def test_any_window_is_one_that_happened(storage, seed):
     assert set(buffer.latest(1).flatten().tolist()) == {max(log)} or num_envs > 1
 
     for other_size in (size, 3 * num_envs, 2 * size):
-        copy = Replay(buffer.envs, torch.tensor(0), other_size, 0.5, n_steps, alpha)
+        copy = Buffer(buffer.fields, other_size, n_steps, alpha)
         copy.load_state_dict(buffer.state_dict())
         assert set(windows(copy)) == set(drawn) if other_size >= size else set(windows(copy)) <= set(drawn)
 
@@ -127,7 +139,7 @@ def test_priorities_give_the_papers_probabilities_and_weights(storage):
     buffer, rng = filled(partial(Counter, 50), 3, alpha=0.5), np.random.default_rng(0)
     batch = buffer.sample(64, rng)
     buffer.reprioritise(torch.tensor([1.0, 4.0, 25.0])[batch.observation[:, 0].long()])
-    buffer.beta = lambda: 0.5
+    buffer.sampler.beta = lambda: 0.5
     batch = buffer.sample(40_000, rng)
     which = batch.observation[:, 0].long()
     assert (which.bincount() / 40_000).tolist() == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
@@ -136,7 +148,7 @@ def test_priorities_give_the_papers_probabilities_and_weights(storage):
 
 def test_a_new_transition_gets_the_highest_priority_so_far(storage):
     source = collector(partial(Counter, 50), 1)
-    buffer = Replay(source.envs, torch.tensor(0), 10, 0.5, alpha=1.0)
+    buffer = Buffer(Fields.of(source.envs, torch.tensor(0)), 10, alpha=1.0)
     buffer.begin(source.arrays)
     buffer.add(source.step(always(0, 1)), source.arrays)
     for error in (9.0, 1.0):
@@ -151,15 +163,15 @@ def test_a_leaf_of_zero_is_never_drawn(size):
     tree, rng = Priorities(size, torch.device("cpu")), np.random.default_rng(size)
     for _ in range(20):
         leaves = rng.integers(size, size=5)
-        tree.set(np.arange(size), 0.0)
-        tree.set(leaves, 10.0 ** rng.uniform(-20, 20, 5))
+        tree[np.arange(size)] = 0.0
+        tree[leaves] = 10.0 ** rng.uniform(-20, 20, 5)
         assert set(tree.draw(500, rng)) <= set(leaves)
 
 
 @pytest.mark.parametrize("alpha", [None, 0.6])
 def test_a_million_half_cheetah_steps_fit_in_120_megabytes(alpha):
     source = collector(partial(Sampler, spaces.Box(-9, 9, (17,), np.float64), spaces.Box(-1, 1, (6,))), 1)
-    assert 96e6 < Replay(source.envs, torch.zeros(6), 10**6, 0.99, alpha=alpha).nbytes <= 120e6
+    assert 96e6 < Buffer(Fields.of(source.envs, torch.zeros(6)), 10**6, alpha=alpha).nbytes <= 120e6
 
 
 def test_images_are_stored_once_as_bytes():
@@ -182,7 +194,7 @@ def test_a_roll_back_takes_back_every_step_and_priority(storage, seed, monkeypat
     monkeypatch.setattr(undo, "BLOCK_BYTES", 30 * (1 + seed % 4))
     rng = np.random.default_rng(seed)
     source = collector(partial(Numbered, {}, iter(range(10**6))), rows := int(rng.integers(1, 4)))
-    buffer = Replay(source.envs, torch.tensor(0), 31, 0.5, alpha=0.6)
+    buffer = Buffer(Fields.of(source.envs, torch.tensor(0)), 31, alpha=0.6)
     buffer.begin(source.arrays)
 
     def train():
@@ -210,7 +222,7 @@ def test_the_buffers_of_several_ranks_join_as_far_as_they_fit(storage, alpha):
     parts = [filled(make, steps, 20, n_steps=2, alpha=alpha) for steps in (3, 47, 33)]
     drawn, (*others, own) = [set(windows(part)) for part in parts], [part.state_dict() for part in parts]
     for size in (60, 30):
-        joined = Replay(parts[0].envs, torch.tensor(0), size, 0.5, 2, alpha)
+        joined = Buffer(parts[0].fields, size, 2, alpha)
         joined.load_state_dict(own | {"others": others})
         found = set(windows(joined))
         assert all(window == true_window(log, window[0], 2) for window in found)

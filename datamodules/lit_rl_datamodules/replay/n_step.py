@@ -1,0 +1,85 @@
+"""Turns the transitions that a sampler chooses into a minibatch with n-step returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
+from lit_rl_datamodules.replay.storage import GOES_ON, NO_STEP, TERMINATES, rows_of
+from lit_rl_datamodules.spaces import Tree
+from lit_rl_datamodules.support.arrays import Array, like, writable
+
+
+class Transitions(NamedTuple):
+    """A minibatch of `B` windows of up to `n_steps` steps. The target is `reward + discount * value(next)`."""
+
+    observation: Tree
+    action: Tensor
+    """[B, ...] The policy's own sample: an index from 0, or floats from -1 to 1."""
+    reward: Tensor
+    """[B] The discounted sum over the window."""
+    discount: Tensor
+    """[B] Gamma to the power of the window's length, or 0 if the episode terminated in it."""
+    next_observation: Tree
+    next_mask: Tensor | None
+    weight: Tensor | None
+    """[B] The sampler's weights, if it has any."""
+
+
+class NStep:
+    """Reads a window of `n_steps` steps from each chosen transition on. It ends early with the episode or the data."""
+
+    def __init__(self, sampler: Sampler, gamma: float, n_steps: int = 1) -> None:
+        self.sampler, self.replay, self.n_steps = sampler, sampler.replay, n_steps
+        self._discounts = writable(torch.empty(3, dtype=self.replay.fields.dtype, device=self.replay.device))
+        self._discounts[NO_STEP], self._discounts[GOES_ON], self._discounts[TERMINATES] = 1.0, gamma, 0.0
+        self._trusted = type(sampler).choose in (UniformSampler.choose, PrioritizedSampler.choose)
+        # Errors are fetched only for a sampler that reads them, since that may mean waiting for the device.
+        self._wants_errors = type(sampler).feedback is not Sampler.feedback
+
+    def sample(self, count: int, generator: np.random.Generator) -> Transitions:
+        """A minibatch of `count` windows, on the device that learns."""
+        replay = self.replay
+        self._ids = self._choose(count, generator)
+        first, weight = like(self._ids, self._discounts), self.sampler.weights(self._ids)
+        reward, outcome, last = replay.follow(first)
+        discount = rows_of(self._discounts, outcome)
+        for _ in range(self.n_steps - 1):  # past a window's end the reward is 0, the discount 1, and `last` stays
+            later_reward, outcome, last = replay.follow(last)
+            reward += discount * later_reward
+            discount *= rows_of(self._discounts, outcome)
+        return Transitions(
+            replay.observations(first),
+            replay.actions(first),
+            replay.deliver(reward),
+            replay.deliver(discount),
+            replay.observations(last),
+            replay.masks(last),
+            None if weight is None else replay.deliver(torch.as_tensor(weight, dtype=torch.float32)),
+        )
+
+    def feed_back(self, errors: Tensor | None) -> None:
+        """Tell the sampler the [B] absolute errors of the latest minibatch."""
+        if self._wants_errors:
+            if errors is None:
+                raise InputError(
+                    "`prioritized_replay` needs a [B] `td_error` in the loss's statistics, as does any sampler with "
+                    "a `feedback`."
+                )
+            self.sampler.feedback(self._ids, like(errors.float(), self._ids))
+
+    def _choose(self, count: int, generator: np.random.Generator) -> Array:
+        ids = self.sampler.choose(count, generator)
+        # A wrong id would give a transition that never happened. On a device, the check would mean waiting for it.
+        if self._trusted or (isinstance(ids, Tensor) and not ids.is_cpu):
+            return ids
+        ids = np.asarray(ids)
+        if ids.shape != (count,) or not self.replay.holds(ids):
+            raise InputError(
+                f"{type(self.sampler).__name__}.choose must return {count} ids of stored transitions, as "
+                "`replay.random`, `replay.newest` and the `draw` of priorities that are not all 0 give them."
+            )
+        return ids
