@@ -10,6 +10,7 @@ from lit_rl_datamodules.replay.dataset import ReplayCycle, ReplayDataset
 from lit_rl_datamodules.replay.n_step import Transitions
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
 from lit_rl_datamodules.replay.storage import Replay
+from lit_rl_datamodules.source import DataSource
 from lit_rl_datamodules.tasks.base import Problem, TensorTask
 from lit_rl_datamodules.tasks.gymnasium_env import TaskEnv, register_task
 
@@ -17,6 +18,7 @@ __all__ = [
     "Actor",
     "Collector",
     "Cycle",
+    "DataSource",
     "Decisions",
     "EnvDataModule",
     "Episode",

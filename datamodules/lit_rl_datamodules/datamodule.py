@@ -1,4 +1,4 @@
-"""The task: which environments to train on and how to evaluate."""
+"""`EnvDataModule`: which environments to train on and how to evaluate."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -18,16 +18,18 @@ from lit_rl_datamodules.adapters.factory import (
     EnvLike,
     WrapperLike,
     check_separate,
+    different_tasks,
     known_env,
     known_wrappers,
 )
-from lit_rl_datamodules.adapters.fingerprints import fingerprints
+from lit_rl_datamodules.adapters.fingerprints import EVALUATION, PYTHON, TRAINING, changes, fingerprints
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
+from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.spaces import Tree
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.packing import pack, unpack
@@ -49,22 +51,23 @@ _OPTIONAL_COUNTS = {
 }
 
 
-class Agent(Protocol):
+class Collects(Protocol):
     """What the datamodule needs of the LightningModule that it runs with."""
 
     trainer: Trainer
     device: torch.device
     dtype: torch.dtype
     generator: torch.Generator
+    env_seed: int
 
     def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
         """The actor to evaluate, given a collector's inputs."""
 
-    def draw_seed(self) -> int:
-        """Seed this rank's training, and return a seed for its environments."""
-
-    def dataset(self, collector: Collector) -> Iterable[Any]:
+    def collect_with(self, collector: Collector) -> Iterable[Any]:
         """The dataset to train on."""
+
+    def envs_wanted(self) -> int:
+        """How many training environments this rank gets if the user gives no number."""
 
 
 class EnvDataModule(AssignableDataModule):
@@ -99,7 +102,6 @@ class EnvDataModule(AssignableDataModule):
     num_workers: int
     eval_num_envs: int | None
     eval_episodes: int
-    eval_every: int | None
     eval_max_steps: int | None
     eval_seed: int
     factory: EnvFactory
@@ -123,9 +125,8 @@ class EnvDataModule(AssignableDataModule):
         eval_seed: Count = 0,
         task_changed: bool = False,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.task_changed = arguments.pop("task_changed")
+        self.task_changed = task_changed
         self.train_envs: Envs | None = None
         self.eval_envs: Envs | None = None
         self._collector: Collector | None = None
@@ -135,7 +136,12 @@ class EnvDataModule(AssignableDataModule):
         self._task_notes: dict[str, Any] = {}
         self._recalled: dict[str, Any] = {}
         """The task's notes in the checkpoint that this was loaded from."""
-        self.take_arguments(arguments)
+        self.take_arguments(
+            {"env": env, "num_envs": num_envs, "env_kwargs": env_kwargs, "wrappers": wrappers}
+            | {"num_workers": num_workers, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
+            | {"eval_num_envs": eval_num_envs, "eval_episodes": eval_episodes, "eval_every": eval_every}
+            | {"eval_max_steps": eval_max_steps, "eval_seed": eval_seed}
+        )
 
     def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
         if self.train_envs or self.eval_envs:
@@ -197,11 +203,15 @@ class EnvDataModule(AssignableDataModule):
 
     def _open_training(self) -> None:
         self._attributes, self._called = {}, set()
-        algorithm, rank = (self.trainer.lightning_module, self.trainer.global_rank) if self.trainer else (None, 0)
-        wanted = self.num_envs or getattr(algorithm, "default_num_envs", 1)
+        trainer = self.trainer
+        usual, rank = (
+            (cast(Collects, trainer.lightning_module).envs_wanted(), trainer.global_rank) if trainer else (1, 0)
+        )
         # The run's seed, and not a draw, so that a continued run makes the same environments.
         (entropy,) = np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1).tolist()
-        envs = self.train_envs = self.factory.open(wanted, self.num_workers, seed=_training_seed(entropy))
+        envs = self.train_envs = self.factory.open(
+            self.num_envs or usual, self.num_workers, seed=_training_seed(entropy)
+        )
         _check_number("num_envs", self.num_envs, envs)
         if self.num_workers > envs.num_envs:
             rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.num_envs} can work. Raise `num_envs`.")
@@ -235,20 +245,38 @@ class EnvDataModule(AssignableDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")
 
-    def cycles_per_epoch(self, total_steps: int, steps_per_cycle: int) -> int:
-        """How many collections lie between two validations."""
-        period = self.eval_every or max(10_000, total_steps // 20)
-        return math.ceil(min(period, total_steps) / steps_per_cycle)
+    def spaces(self) -> list[Spaces]:
+        opened = filter(None, (self.train_envs, self.eval_envs))
+        return [Spaces(e.observation_space, e.action_space, e.name, e.mask_source is not None) for e in opened]
+
+    @property
+    def name(self) -> str:
+        return self.factory.name
+
+    def description(self) -> dict[str, Any]:
+        return {"task": self.factory.identity, "fingerprints": self.fingerprints}
+
+    def changes(self, description: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        old = description.get("fingerprints", {})
+        if old.get(PYTHON) != self.fingerprints[PYTHON]:  # a function's fingerprint depends on the version
+            old = fingerprints(arguments)
+        training = changes(old, self.fingerprints, TRAINING)
+        if "env" not in training and different_tasks(description.get("task"), self.factory.identity):
+            training.insert(0, "env")
+        return training, changes(old, self.fingerprints, EVALUATION)
+
+    def training_signature(self) -> Any:
+        return [self.factory.name, self.factory.identity, *map(self.fingerprints.get, TRAINING)]
 
     def train_dataloader(self) -> Iterable[Any]:
-        agent, self._collector = self._connect(self.train_envs)
-        self._seed = _training_seed(agent.draw_seed())
-        if agent.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
+        model, self._collector = self._connect(self.train_envs)
+        self._seed = _training_seed(model.env_seed)
+        if model.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
             seed_globals(self._seed)
         self._collector.reset(self._seed)
         envs = self.train_envs
         self._task_notes = envs.task.notes() if isinstance(envs, TensorEnvs) else self.factory.task_notes()
-        return agent.dataset(self._collector)
+        return model.collect_with(self._collector)
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning keeps this under the class's name, also in a checkpoint of weights alone."""
@@ -288,10 +316,10 @@ class EnvDataModule(AssignableDataModule):
         return self._evaluation(self.eval_seed + TEST_SEED_OFFSET)
 
     def _evaluation(self, seed: int) -> EvaluationDataset:
-        agent, collector = self._connect(self.eval_envs)
+        model, collector = self._connect(self.eval_envs)
         cap = self.eval_max_steps or collector.envs.step_cap
-        ranks = agent.trainer.global_rank, agent.trainer.world_size
-        dataset = EvaluationDataset(collector, agent.exploit, self.eval_episodes, seed, cap, *ranks)
+        ranks = model.trainer.global_rank, model.trainer.world_size
+        dataset = EvaluationDataset(collector, model.exploit, self.eval_episodes, seed, cap, *ranks)
         if not collector.envs.harmless:
             dataset.in_order = collector.envs.num_envs == 1 and not self.eval_num_envs
             if not (self.eval_factory.ready or self.eval_envs is self.train_envs):
@@ -311,17 +339,17 @@ class EnvDataModule(AssignableDataModule):
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""
         if self._collector and self.trainer:
-            generator = cast(Agent, self.trainer.lightning_module).generator
+            generator = cast(Collects, self.trainer.lightning_module).generator
             self._collector.reset(_training_seed(int(torch.randint(2**62, (), generator=generator))))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch if isinstance(batch, list) else batch.to(device)
 
-    def _connect(self, envs: Envs | None) -> tuple[Agent, Collector]:
+    def _connect(self, envs: Envs | None) -> tuple[Collects, Collector]:
         if self.trainer is None or envs is None:
             raise InputError("The datasets act with a policy, so they exist only while a Trainer runs.")
-        agent = cast(Agent, self.trainer.lightning_module)
-        return agent, Collector(envs, agent.device, agent.dtype)
+        model = cast(Collects, self.trainer.lightning_module)
+        return model, Collector(envs, model.device, model.dtype)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each training environment on this rank, and return the results."""

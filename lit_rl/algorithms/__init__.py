@@ -6,5 +6,8 @@ from lit_rl.algorithms.pomo import POMO
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
 from lit_rl.algorithms.td3 import TD3
+from lit_rl.core.loading import BUNDLED
 
 __all__ = ["DDPG", "DQN", "POMO", "PPO", "SAC", "TD3"]
+
+BUNDLED.update({name: globals()[name] for name in __all__})

@@ -1,36 +1,35 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.arguments import Code, factory, optional_factory
-from lit_rl.core.hooks import inside_fit
+from lit_rl.core import limits
+from lit_rl.core.algorithm import Algorithm, inside_fit
+from lit_rl.core.arguments import Kind, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
+from lit_rl.core.shared_arguments import CriticArguments, Keywords, PolicyGradientArguments, ValueArguments
 from lit_rl.engine import Clip, Stats, Update
-from lit_rl.engine.compile.compiler import CompileChoice, Compiler
+from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
-from lit_rl.networks import unused
+from lit_rl.networks import unused_arguments
 from lit_rl.networks.actor_critic import ActorCritic
-from lit_rl.networks.architecture import Architecture, NetArch, Networks
+from lit_rl.networks.architecture import NetArch
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Density, make_head
+from lit_rl.networks.layers import built_in
 from lit_rl.networks.modes import update_batch_norm
-from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets.attention import Sizes
 from lit_rl.networks.sets.choice import set_networks
-from lit_rl.returns import VALUE_ERRORS, advantages
+from lit_rl.returns import advantages
 from lit_rl_datamodules import Collector, Rollout, checks
-from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
 
-MAX_N_STEPS, MAX_BATCH, MAX_EPOCHS = 10**8, 10**9, 10_000
+MAX_BATCH = 10**9
 MIN_SHARED_STEPS = 32
 """Ranks that share the default rollout keep this many steps of each environment, over which advantages add up."""
 
@@ -64,157 +63,66 @@ class Samples(NamedTuple):
         return self.mean((values - self.mean(values)).square()) * count / (count - 1).clamp(min=1)
 
 
-class PPO(Algorithm):
+@built_in
+@takes_arguments
+class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     """Proximal Policy Optimization with a clipped objective.
 
     A schedule is a number, a description such as `{kind: linear, start: 3e-4, end: 0}`, or a function of the
     share of the run that remains. `total_timesteps` counts all ranks, and a size that you set is per rank. While
     `batch_size` is left to its default, the ranks share the default sizes, and make the updates of one device.
-
-    Args:
-        total_timesteps: Environment steps to train for, rounded up to whole rollouts.
-        learning_rate: The optimiser's rate. A schedule.
-        n_steps: Steps of each environment in a rollout. By default 256.
-        batch_size: Steps in a minibatch. By default 256 over all ranks.
-        n_epochs: Passes over each rollout.
-        gamma: The discount.
-        gae_lambda: Trades the advantages' bias for variance. 1 gives plain discounted returns.
-        clip_range: How far the probability ratio may move from 1. A schedule.
-        clip_range_vf: How far a value may move from its old estimate, in normalised reward. A schedule.
-        normalize_advantage: Standardise the advantages of each minibatch.
-        ent_coef: The weight of the entropy bonus. A schedule.
-        vf_coef: The weight of the value loss.
-        value_loss: The squared error, or Huber's loss with a threshold of 1.
-        max_grad_norm: The limit on the gradient's norm. None turns clipping off.
-        target_kl: Stop a rollout's updates when a minibatch's KL divergence exceeds 1.5 times this.
-        critic_learning_rate: The critic's own rate. A schedule. Shared layers follow the actor.
-        critic_max_grad_norm: Clip the critic's gradient on its own, to this norm.
-        normalize_observations: Standardise Box observations, other than images, by running statistics.
-        normalize_rewards: Divide rewards by the running deviation of the discounted return.
-        attention: Sizes of the pointer network, the default where its keys include `node_state`: `width` (64),
-            `layers` (3), `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10).
-        net_arch: Hidden widths for both actor and critic, or a dict of them under `pi`, `vf` and `shared`.
-            By default [64, 64], and none after an image's CNN.
-        activation_fn: The hidden layers' activation: a class, or its name in `torch.nn`.
-        share_encoder: Actor and critic use one encoder. Not with `critic_keys`, `actor` or `critic`.
-        ortho_init: Start the built-in layers with orthogonal weights.
-        log_std_init: The first log-deviation of Box actions, in units of half their range.
-        squash_output: Pass Box actions through tanh instead of clipping them.
-        critic_keys: Keys of a Dict observation that only the critic sees.
-        encoder: Your own encoder, made by `encoder(observation_space)`. It returns [B, features].
-        encoder_kwargs: Further keywords for `encoder`.
-        actor: Your own whole actor, made by `actor(observation_space, n_outputs)`. It returns
-            [B, n_outputs] logits or means.
-        actor_kwargs: Further keywords for `actor`.
-        critic: Your own whole critic, made by `critic(observation_space)`. It returns [B] values.
-        critic_kwargs: Further keywords for `critic`.
-        optimizer: An optimiser class, or its name in `torch.optim`.
-        optimizer_kwargs: Its keywords. Adam's `eps` is 1e-5 unless given.
-        compile: Compile the update. "auto" does so for runs long enough to gain by it.
-        num_threads: PyTorch's threads during the run. By default one for small networks.
     """
 
-    n_steps: int
-    batch_size: int
     default_num_envs = 8
-    _sharing_ranks = 1
-    _envs_alone: int | None = None
+    whole_networks: ClassVar[dict[str, str]] = {"pi": "actor", "vf": "critic"}
     transient = (*Algorithm.transient, "_assess")
-    training_arguments = (
-        *("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef"),
-        *("optimizer", "optimizer_kwargs"),
-    )
-    fixed_arguments = (
-        "attention",
-        "net_arch",
-        "activation_fn",
-        "squash_output",
-        "critic_keys",
-        "normalize_observations",
-    )
-    initial_arguments = ("log_std_init", "ortho_init")
 
-    def __init__(
-        self,
-        *,
-        total_timesteps: Count = 100_000,
-        learning_rate: ScheduleLike = 1e-3,
-        n_steps: Count | None = None,
-        batch_size: Count | None = None,
-        n_epochs: Count = 10,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        clip_range: ScheduleLike = 0.2,
-        clip_range_vf: ScheduleLike | None = None,
-        normalize_advantage: bool = True,
-        ent_coef: ScheduleLike = 0.0,
-        vf_coef: float = 0.5,
-        value_loss: Literal["mse", "huber"] = "mse",
-        max_grad_norm: float | None = 0.5,
-        target_kl: float | None = None,
-        critic_learning_rate: ScheduleLike | None = None,
-        critic_max_grad_norm: float | None = None,
-        normalize_observations: bool = True,
-        normalize_rewards: bool = True,
-        attention: dict[str, Any] | None = None,
-        net_arch: NetArch | None = None,
-        activation_fn: Code = "Tanh",
-        share_encoder: bool = True,
-        ortho_init: bool = True,
-        log_std_init: float = 0.0,
-        squash_output: bool = False,
-        critic_keys: list[str] | None = None,
-        encoder: Code | None = None,
-        encoder_kwargs: dict[str, Any] | None = None,
-        actor: Code | None = None,
-        actor_kwargs: dict[str, Any] | None = None,
-        critic: Code | None = None,
-        critic_kwargs: dict[str, Any] | None = None,
-        optimizer: Code = "Adam",
-        optimizer_kwargs: dict[str, Any] | None = None,
-        compile: CompileChoice = "auto",
-        num_threads: Count | None = None,
-    ) -> None:
-        super().__init__(total_timesteps=total_timesteps, compile=compile, num_threads=num_threads)
-        setting, least = self.setting, 2 if normalize_advantage else 1
-        self.size_setting("n_steps", n_steps, default=256, high=MAX_N_STEPS)
-        self.size_setting("batch_size", batch_size, default=256, during_fit=True, low=least, high=MAX_BATCH)
-        self.n_epochs = setting("n_epochs", n_epochs, checks.count, high=MAX_EPOCHS)
-        self.gamma = setting("gamma", gamma, checks.number, high=1)
-        self.gae_lambda = setting("gae_lambda", gae_lambda, checks.number, high=1)
-        self.vf_coef = setting("vf_coef", vf_coef, checks.number)
-        self.value_error = VALUE_ERRORS[checks.choice("value_loss", value_loss, *VALUE_ERRORS)]
-        self.max_grad_norm = setting("max_grad_norm", max_grad_norm, checks.limit, during_fit=False)
-        self.critic_max_grad_norm = setting(
-            "critic_max_grad_norm", critic_max_grad_norm, checks.limit, during_fit=False
-        )
-        self.target_kl = setting("target_kl", target_kl, checks.limit)
-        self.log_std_init = checks.number("log_std_init", log_std_init, -20, 20)
-        self.normalize_advantage, self.squash_output = normalize_advantage, squash_output
-        self.attention = copy.deepcopy(attention)
-        Sizes.of(attention)
-        self.reward_normalizer = RewardNormalizer() if normalize_rewards else None
-        self.add_schedule("learning_rate", learning_rate)
-        self.add_schedule("clip_range", clip_range)
-        self.add_schedule("ent_coef", ent_coef)
-        if clip_range_vf is not None:
-            self.add_schedule("clip_range_vf", clip_range_vf)
-        if critic_learning_rate is not None:
-            self.add_schedule("critic_learning_rate", critic_learning_rate)
-        self.critic_schedule = "learning_rate" if critic_learning_rate is None else "critic_learning_rate"
-        self.optimizer_factory = factory("optimizer", optimizer, optimizer_kwargs)
-        self.architecture = Architecture(
-            copy.deepcopy(net_arch),
-            factory("activation_fn", activation_fn),
-            share_encoder,
-            ortho_init,
-            normalize_observations,
-            critic_keys or (),
-            optional_factory("encoder", encoder, encoder_kwargs),
-            optional_factory("actor", actor, actor_kwargs),
-            optional_factory("critic", critic, critic_kwargs),
-        )
-        self.refuse_unused(unused.beside_own_networks(self.architecture, {"pi": "actor", "vf": "critic"}))
+    n_steps: SharedSize = argument(
+        default=None, size=256, check=checks.optional_count, high=1e8, kind=Kind.BETWEEN_RUNS
+    )
+    """Steps of each environment in a rollout. By default 256."""
+    batch_size: SharedSize = argument(
+        default=None, size=256, check=checks.optional_count, high=MAX_BATCH, kind=Kind.LIVE
+    )
+    """Steps in a minibatch. By default 256 over all ranks."""
+    n_epochs: Size = argument(default=10, check=checks.count, high=10_000, kind=Kind.LIVE)
+    """Passes over each rollout."""
+    gae_lambda: float = argument(default=0.95, check=checks.number, high=1, kind=Kind.LIVE)
+    """Trades the advantages' bias for variance. 1 gives plain discounted returns."""
+    clip_range: ScheduleLike = argument(default=0.2, kind=Kind.SCHEDULE)
+    """How far the probability ratio may move from 1. A schedule."""
+    clip_range_vf: ScheduleLike | None = argument(default=None, kind=Kind.SCHEDULE)
+    """How far a value may move from its old estimate, in normalised reward. A schedule."""
+    normalize_advantage: bool = argument(default=True)
+    """Standardise the advantages of each minibatch."""
+    vf_coef: float = argument(default=0.5, check=checks.number, kind=Kind.LIVE)
+    """The weight of the value loss."""
+    target_kl: float | None = argument(default=None, check=checks.limit, kind=Kind.LIVE)
+    """Stop a rollout's updates when a minibatch's KL divergence exceeds 1.5 times this."""
+    max_grad_norm: float | None = argument(default=0.5)
+    critic_max_grad_norm: float | None = argument(default=None, check=checks.limit, kind=Kind.BETWEEN_RUNS)
+    """Clip the critic's gradient on its own, to this norm."""
+    normalize_rewards: bool = argument(default=True)
+    optimizer_kwargs: Keywords = argument(default=None)
+    """Its keywords. Adam's `eps` is 1e-5 unless given."""
+    net_arch: NetArch | None = argument(default=None)
+    """Hidden widths for both actor and critic, or a dict of them under `pi`, `vf` and `shared`. By default [64, 64],
+    and none after an image's CNN."""
+    share_encoder: bool = argument(default=True)
+    """Actor and critic use one encoder. Not with `critic_keys`, `actor` or `critic`."""
+    ortho_init: bool = argument(default=True, kind=Kind.FIRST_WEIGHTS)
+    """Start the built-in layers with orthogonal weights."""
+    squash_output: bool = argument(default=False, kind=Kind.WEIGHTS)
+    """Pass Box actions through tanh instead of clipping them."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        if self.normalize_advantage:  # a single advantage cannot be standardised
+            self.setting("batch_size", self.batch_size, checks.optional_count, low=2, high=MAX_BATCH)
+
+    def architecture_options(self) -> dict[str, Any]:
+        own = {"parts": ("shared", "pi", "vf"), "share_encoder": self.share_encoder, "ortho_init": self.ortho_init}
+        return super().architecture_options() | own
 
     # The algorithm
 
@@ -326,33 +234,26 @@ class PPO(Algorithm):
         self.networks: Networks[Density] = for_sets or ActorCritic(
             observation_space, action_space, head, self.architecture
         )
-        self.refuse_unused(unused.in_these_spaces(self.architecture, self.policy, observation_space))
-
-    def reinitialise(self, name: str) -> None:
-        if name == "log_std_init":
-            self.policy.head.get_parameter("log_std").data.fill_(self.log_std_init)
-        else:
-            super().reinitialise(name)
+        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, observation_space))
 
     @property
     def policy(self) -> Policy[Density]:
         return self.networks.policy
 
-    def share_sizes(self, world_size: int) -> None:
-        self._sharing_ranks = world_size if "batch_size" in self.default_sizes else 1
-        if self._envs_alone or self._sharing_ranks > 1:
-            self._envs_alone = self._envs_alone or self.default_num_envs
-            self.default_num_envs = max(1, self._envs_alone // self._sharing_ranks)
+    def envs_wanted(self) -> int:
+        self._sharing_ranks = self.trainer.world_size if "batch_size" in self.default_sizes else 1
+        self._own_envs = max(1, self.default_num_envs // self._sharing_ranks)
+        return self._own_envs
 
     def dataset(self, collector: Collector) -> Iterable[Rollout]:
         alone = num_envs = collector.envs.num_envs
-        if self.task.num_envs is None and num_envs == self.default_num_envs:
-            alone = self._envs_alone or num_envs
+        if getattr(self.datamodule, "num_envs", None) is None and num_envs == self._own_envs:
+            alone = self.default_num_envs
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
         self.share_size("n_steps", max(1, num_envs * self._sharing_ranks / alone), MIN_SHARED_STEPS)
         self._rollout_size = num_envs * self.n_steps
         self._rollout_alone = alone * self.default_sizes.get("n_steps", self.n_steps)
-        self.check_minibatch(self._rollout_size // self._minibatch_count())
+        limits.check_minibatch(self._rollout_size // self._minibatch_count(), self, self.device)
         return self.rollouts(collector, self.n_steps)
 
     def _shares(self) -> bool:
@@ -387,11 +288,8 @@ class PPO(Algorithm):
                 Clip("grad_norm", actor, self.max_grad_norm),
                 Clip("critic_grad_norm", critic, self.critic_max_grad_norm),
             ]
+        self._assess = compiler.wrap(self._outputs)
         return [Update(self, self._loss_of_rows, optimizer, clips, compiler)]
-
-    def start_training(self) -> None:
-        super().start_training()
-        self._assess = self.compiled_method(self._outputs)
 
     def _outputs(self, observation: Tree) -> Tree:
         return self.networks(observation)

@@ -1,101 +1,54 @@
 """Twin Delayed DDPG (Fujimoto et al. 2018, arXiv:1802.09477)."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl.core.arguments import Code, inherits_docs, taken_by
-from lit_rl.core.schedules import ScheduleLike
+from lit_rl.core.arguments import Converted, Kind, Size, argument, takes_arguments
 from lit_rl.engine import Stats
-from lit_rl.engine.compile.compiler import CompileChoice
-from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.q_networks import target_of
-from lit_rl.networks.replay_heads import Deterministic
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.off_policy_heads import Deterministic
+from lit_rl.networks.targets import target_of
 from lit_rl.off_policy.continuous import Continuous
 from lit_rl.off_policy.exploration import ActionNoise, NoiseLike, check_noise
 from lit_rl_datamodules import Transitions, checks
-from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.replay.pace import TrainFreq
 from lit_rl_datamodules.spaces import Space
 
-MAX_DELAY = 1_000_000
 
-
-@inherits_docs
+@built_in
+@takes_arguments
 class TD3(Continuous[Deterministic]):
     """Twin Delayed DDPG, for a Box of actions with finite bounds.
 
     Noise is in units of half an action's range.
-
-    Args:
-        action_noise: The deviation of Gaussian exploration noise, or a description such as
-            `{kind: ornstein-uhlenbeck, sigma: 0.5}`.
-        policy_delay: Updates of the critics for each of the actor and the targets.
-        target_policy_noise: The deviation of the noise that smooths the target's action.
-        target_noise_clip: The limit on that noise.
     """
 
-    def __init__(
-        self,
-        *,
-        total_timesteps: Count = 100_000,
-        learning_rate: ScheduleLike = 1e-3,
-        buffer_size: Count = 1_000_000,
-        learning_starts: Count = 1000,
-        batch_size: Count = 256,
-        gamma: float = 0.99,
-        n_steps: Count = 1,
-        tau: float = 0.005,
-        train_freq: TrainFreq = 1,
-        gradient_steps: Count | None = None,
-        action_noise: NoiseLike | None = 0.1,
-        policy_delay: Count = 2,
-        target_policy_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        target_update_interval: Count = 1,
-        n_critics: Count = 2,
-        prioritized_replay: bool = False,
-        priority_alpha: float = 0.6,
-        priority_beta: ScheduleLike | None = None,
-        value_loss: Literal["mse", "huber"] = "mse",
-        max_grad_norm: float | None = None,
-        normalize_observations: bool = False,
-        normalize_rewards: bool = False,
-        net_arch: NetArch | None = None,
-        activation_fn: Code = "ReLU",
-        layer_norm: bool = False,
-        encoder: Code | None = None,
-        encoder_kwargs: dict[str, Any] | None = None,
-        critic_learning_rate: ScheduleLike | None = None,
-        critic_keys: list[str] | None = None,
-        actor: Code | None = None,
-        actor_kwargs: dict[str, Any] | None = None,
-        critic: Code | None = None,
-        critic_kwargs: dict[str, Any] | None = None,
-        optimizer: Code = "Adam",
-        optimizer_kwargs: dict[str, Any] | None = None,
-        compile: CompileChoice = "auto",
-        num_threads: Count | None = None,
-    ) -> None:
-        super().__init__(**taken_by(Continuous, locals()))
-        self.policy_delay = self.setting("policy_delay", policy_delay, checks.count, high=MAX_DELAY)
-        self.target_policy_noise = self.setting("target_policy_noise", target_policy_noise, checks.number)
-        self.target_noise_clip = self.setting("target_noise_clip", target_noise_clip, checks.number)
+    action_noise: Converted[NoiseLike | None, ActionNoise] = argument(
+        default=0.1, check=check_noise, kind=Kind.LIVE, training_only=True
+    )
+    """The deviation of Gaussian exploration noise, or a description like `{kind: ornstein-uhlenbeck, sigma: 0.5}`."""
+    policy_delay: Size = argument(default=2, check=checks.count, high=1_000_000, kind=Kind.LIVE)
+    """Updates of the critics for each of the actor and the targets."""
+    target_policy_noise: float = argument(default=0.2, check=checks.number, kind=Kind.LIVE)
+    """The deviation of the noise that smooths the target's action."""
+    target_noise_clip: float = argument(default=0.5, check=checks.number, kind=Kind.LIVE)
+    """The limit on that noise."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        self.schedules.put("action_noise", self.action_noise.sigma)
         if not self.target_policy_noise:
             self.refuse_unused({"target_noise_clip": "while `target_policy_noise` is 0"})
-        self.action_noise = ActionNoise(action_noise)
-        self.add_schedule("action_noise", self.action_noise.sigma)
-        self.setting("action_noise", action_noise, check_noise)
 
     def update(self, batch: Transitions) -> Stats:
         """The inner loop of algorithm 1."""
         update_critics, update_actor = self.updates
         stats = update_critics(batch, self.normal_noise(batch.action))
-        if self.done.updates % self.policy_delay == 0:
+        if self.counters.updates % self.policy_delay == 0:
             stats |= update_actor(batch, None)
-            if self.done.updates % (self.policy_delay * self.target_update_interval) == 0:
+            if self.counters.updates % (self.policy_delay * self.target_update_interval) == 0:
                 self.move_targets()
         return stats
 
@@ -117,6 +70,7 @@ class TD3(Continuous[Deterministic]):
         return self.action_noise.advance(last, self.scheduled_now("action_noise"), self.rng)
 
     def use_setting(self, name: str, value: Any) -> None:
+        """Of `action_noise`, only the deviation is a schedule. Its last value is what `predict` samples with."""
         super().use_setting(name, value.sigma if name == "action_noise" else value)
         if name == "action_noise":
             vars(self)[name] = value
@@ -124,8 +78,8 @@ class TD3(Continuous[Deterministic]):
                 self.policy.head.sigma = self.schedules[name](0.0)
 
     def why_no_update(self) -> str | None:
-        rounds = self.pace.rounds_left(self.done, self.total_timesteps, self.steps_per_tick)
-        updates = self.done.updates + self.done.owed + rounds * self.pace.gradient_steps
+        rounds = self.pace.rounds_left(self.counters, self.total_timesteps, self.steps_per_tick)
+        updates = self.counters.updates + self.counters.owed + rounds * self.pace.gradient_steps
         if rounds and self.pace.gradient_steps > 0 and updates < self.policy_delay:
             return f"it has at most {updates:,} updates of the critics, and `policy_delay` is {self.policy_delay:,}"
         return super().why_no_update()

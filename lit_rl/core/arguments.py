@@ -1,50 +1,128 @@
-"""The arguments of algorithms: which ones were given, and which name code."""
+"""How an algorithm declares its arguments: each once, with its type, default, check and description.
+
+    @takes_arguments
+    class Mine(OffPolicy):
+        kappa: float = argument(default=1.0, check=checks.number, kind=Kind.LIVE)
+        '''The description.'''
+        batch_size: Size = argument(default=32)  # another default for an inherited one
+
+As with a dataclass, type checkers and editors derive the constructor from these lines.
+"""
 
 import annotationlib
 import inspect
-import re
-import textwrap
 from collections.abc import Callable, Mapping
-from functools import partial
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, dataclass_transform, get_args, get_origin
 
-from lightning import LightningModule
-from torch import nn, optim
+from docstring_parser.attrdoc import AttributeDocstrings
 
-from lit_rl_datamodules import InputError
-from lit_rl_datamodules.support.names import find_imported, import_named
-
-Code = str | Callable[..., Any]
-"""A class or function, or its name as `module:Name`."""
-
-CODE: dict[str, tuple[type, ModuleType | None]] = {
-    "activation_fn": (nn.Module, nn),
-    "encoder": (nn.Module, None),
-    "actor": (nn.Module, None),
-    "critic": (nn.Module, None),
-    "q_network": (nn.Module, None),
-    "optimizer": (optim.Optimizer, optim),
-}
-"""For each such argument, the base class that a checkpoint may name, and where bare names are found."""
+from lit_rl.checkpoints.arguments import CODE  # noqa: F401 TEMPORARY
+from lit_rl_datamodules.checks import Count
 
 _COLLECTING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_ASSIGNING = ("is_own_code", "__setattr__", "__setitem__", "_assign_hyperparameter")
-"""The functions between an assignment and `is_own_code`."""
 
 
-def settle_annotations(cls: type) -> None:
-    """Turn its methods' annotations into text where they name what only a type checker imports.
+class Kind(Enum):
+    """When an argument may get another value."""
 
-    Lightning reads the signatures of hooks, and the command line's parser those of constructors. Both can take text.
-    """
-    owners = [owner for owner in cls.__mro__ if owner not in LightningModule.__mro__]
-    methods = [value for owner in owners for value in vars(owner).values() if inspect.isfunction(value)]
-    for method in (*methods, *map(inspect.unwrap, methods)):
-        try:
-            annotationlib.get_annotations(method)
-        except NameError:
-            method.__annotations__ = annotationlib.get_annotations(method, format=annotationlib.Format.STRING)
+    SCHEDULE = auto()
+    """At any time. Unless it is None, it is a schedule, whose present value is in `model.scheduled`."""
+    LIVE = auto()
+    """At any time, also from a callback."""
+    BETWEEN_RUNS = auto()
+    ON_LOADING = auto()
+    """Only in the constructor, `load` or `init_from`."""
+    FIRST_WEIGHTS = auto()
+    """It sets only the first weights, so only `init_from` can change it, by way of `reinitialise`."""
+    WEIGHTS = auto()
+    """Never: the weights would mean something else."""
+
+
+class Converted[Given, Used]:
+    """The annotation of an argument that takes `Given`, and whose check turns that into the attribute's `Used`."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, model: object, owner: type) -> Used: ...
+
+        def __set__(self, model: object, value: Given) -> None: ...
+
+
+Size = Converted[Count, int]
+OptionalSize = Converted[Count | None, int | None]
+SharedSize = Converted[Count | None, int]
+"""None stands for the argument's `size` on a single rank, and for as much over several."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One declaration. These are also the keywords of `argument`."""
+
+    attribute: str
+    """Where the checked value is kept. That is the argument's own name, unless it has an `alias`."""
+    annotation: Any
+    description: str = ""
+    default: Any = None
+    check: Callable[..., Any] = lambda name, value: value
+    """`check(name, value, **bounds)` returns the value to use, or raises an `InputError`."""
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    kind: Kind = Kind.ON_LOADING
+    training_only: bool = False
+    """Whether a loaded model can act without it, as it can without any schedule."""
+    size: int | None = None
+    alias: str | None = None
+    """The argument's name, where an attribute of that name would hide a method, ours or a subclass's."""
+    init: bool = True
+    """False takes an inherited argument out of the constructor. It then always has its default."""
+
+
+class _Declaration(dict[str, Any]):
+    """The fields of an `Argument` that one class sets."""
+
+
+def argument(**fields: Any) -> Any:
+    """Declare an argument, or change some fields of an inherited one. `low` and `high` are its `bounds`."""
+    bounds = {key: fields.pop(key) for key in ("low", "high") if key in fields}
+    return _Declaration(fields | ({"bounds": bounds} if bounds else {}))
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(argument,))
+def takes_arguments[C: type[Any]](cls: C) -> C:
+    """Give a class the constructor and the `Args` that follow from its declarations and its parents'."""
+    annotations, docs = annotationlib.get_annotations(cls, eval_str=True), AttributeDocstrings().get_attr_docs(cls)
+    cls.declarations = {name: value for name, value in vars(cls).items() if isinstance(value, _Declaration)}
+    for name, declaration in cls.declarations.items():
+        delattr(cls, name)
+        kind = annotations[name]
+        declaration.update(attribute=name, annotation=get_args(kind)[0] if get_origin(kind) is Converted else kind)
+        declaration.update({"description": " ".join(docs[name][0].split())} if name in docs else {})
+    merged: dict[str, dict[str, Any]] = {}
+    for owner in reversed(cls.__mro__):
+        for name, declaration in vars(owner).get("declarations", {}).items():
+            merged[name] = merged.get(name, {}) | declaration
+    cls.declared = {fields.get("alias", name): Argument(**fields) for name, fields in merged.items()}
+    taken = {name: each for name, each in cls.declared.items() if each.init}
+    cls.__init__ = _constructor(cls, taken)
+    lines = "".join(f"\n    {name}: {each.description}" for name, each in taken.items())
+    cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\nArgs:{lines}"
+    return cls
+
+
+def _constructor(cls: type[Any], taken: Mapping[str, Argument]) -> Any:
+    def __init__(self: Any, **given: Any) -> None:
+        super(cls, self).__init__(**given)
+
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.annotation)
+        for name, each in taken.items()
+    ]
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    vars(__init__)["__signature__"] = inspect.Signature([own, *keywords])
+    __init__.__annotations__ = {name: each.annotation for name, each in taken.items()}
+    __init__.__module__, __init__.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
+    return __init__
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
@@ -63,100 +141,6 @@ def keywords(cls: type) -> set[str]:
     return set(parameters(cls))
 
 
-class Call(NamedTuple):
-    """The arguments of an object's constructors."""
-
-    values: dict[str, Any]
-    """Of the whole chain of constructors. Where several have a name, the outermost counts."""
-    own: list[str]
-    """The names with which the outermost one can be called again."""
-    given: set[str]
-    """Those of them that the caller passed."""
-
-    @classmethod
-    def of(cls, instance: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Self:
-        """During the construction of `instance`, whose class was called with `args` and `kwargs`."""
-        declared = parameters(type(instance))
-        positional = [name for name, each in declared.items() if each.kind != each.KEYWORD_ONLY]
-        given = dict(zip(positional, args, strict=False)) | dict(kwargs)
-        own = [name for name in inspect.signature(type(instance).__init__).parameters if name in declared]
-        # A constructor may have changed its variables by now, and would do so again on loading.
-        defaults = {name: declared[name].default for name in own if declared[name].default is not None}
-        defaults = {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
-        return cls(cls.in_progress(instance) | defaults | given, [*dict.fromkeys([*own, *given])], set(given))
-
-    @staticmethod
-    def in_progress(instance: object) -> dict[str, Any]:
-        """The present values of the parameters of the constructors that are running."""
-        values: dict[str, Any] = {}
-        for frame in running_constructors(instance):
-            call = inspect.getargvalues(frame)
-            values |= {name: call.locals[name] for name in call.args[1:] if name in call.locals}
-            values |= call.locals.get(call.keywords or "", {})
-        return values
-
-
-def running_constructors(instance: object) -> list[FrameType]:
-    """Their frames, innermost first."""
-    frames, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__init__" and _receiver(frame) is instance:
-            frames.append(frame)
-    return frames
-
-
-def is_own_code(instance: object) -> bool:
-    """Whether the assignment that is under way comes from a method of `instance`."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in _ASSIGNING:
-        frame = frame.f_back
-    return frame is not None and _receiver(frame) is instance
-
-
-def _receiver(frame: FrameType) -> object:
-    """The `self` of a method's frame."""
-    code = frame.f_code
-    is_method = code.co_argcount and code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
-    return frame.f_locals.get(code.co_varnames[0]) if is_method else None
-
-
-def spelt(name: str, value: Any) -> Any:
-    """Equal for the several spellings of one class or list."""
-    if name in CODE:
-        return find_imported(value, *CODE[name]) or value
-    if isinstance(value, dict):
-        return {key: spelt(name, item) for key, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value
-
-
-def taken_by(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a constructor's `locals()` that its parent `cls` takes."""
-    return {name: arguments[name] for name in keywords(cls) & arguments.keys()}
-
-
-def inherits_docs[C: type](cls: C) -> C:
-    """Complete the `Args` of a class from those of its parents, so that `help` and `--help` explain them all."""
-    entries: dict[str, str] = {}
-    for owner in reversed(cls.__mro__):
-        section = (vars(owner).get("__doc__") or "").partition("Args:\n")[2]
-        entries |= {match[2]: match[0] for match in re.finditer(r"(?m)^( +)(\w+): .*\n(\1 +.*\n)*", section)}
-    own = [entries[name] for name in inspect.signature(cls).parameters if name in entries]
-    summary = inspect.cleandoc((cls.__doc__ or "").partition("Args:\n")[0])
-    cls.__doc__ = f"{summary.rstrip()}\n\nArgs:\n{textwrap.indent(textwrap.dedent(''.join(own)), '    ')}"
-    return cls
-
-
-def factory(name: str, given: Code, kwargs: Mapping[str, Any] | None = None) -> partial[Any]:
-    """The callable that the argument `name` stands for, with its keywords."""
-    found = import_named(name, given, CODE[name][1])
-    if isinstance(found, CODE[name][0]) or not callable(found):
-        raise InputError(f"`{name}` takes a class or a function that makes the object, not {found!r}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise InputError(f"`{name}_kwargs` must be a dict of keywords, not {kwargs!r}.")
-    return partial(found, **(kwargs or {}))
-
-
-def optional_factory(name: str, given: Code | None, kwargs: Mapping[str, Any] | None) -> partial[Any] | None:
-    if given is None and kwargs:
-        raise InputError(f"`{name}_kwargs` is given without `{name}`.")
-    return None if given is None else factory(name, given, kwargs)
+def flags(cls: type) -> list[str]:
+    """The parameters that are True or False."""
+    return [name for name, each in parameters(cls).items() if each.annotation in (bool, "bool")]

@@ -3,17 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
+from lightning import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import CatMetric
 
 from lit_rl_datamodules import Episode
 from lit_rl_datamodules.support.ranks import connected, gather
-
-if TYPE_CHECKING:
-    from lit_rl.core.algorithm import Algorithm
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -53,12 +50,19 @@ def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict
     return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
 
 
-def publish(model: Algorithm, metrics: dict[str, float]) -> None:
+def log_evaluation(module: LightningModule, episodes: Sequence[Episode], prefix: str, env_steps: int) -> None:
+    metrics = summarise(episodes, prefix)
+    if module.trainer.state.fn == "fit":
+        publish(module.trainer, metrics, env_steps)
+    else:  # `validate` and `test` return only what goes through `log`, and take the x-axis from "step"
+        module.log_dict(metrics | {"step": float(env_steps)}, batch_size=1, rank_zero_only=True)
+
+
+def publish(trainer: Trainer, metrics: dict[str, float], env_steps: int) -> None:
     """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
-    trainer = model.trainer
     metrics = absent_shares(metrics, trainer.callback_metrics) | metrics
-    for logger in model.loggers:
-        logger.log_metrics(metrics, step=model.env_steps)
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=env_steps)
     trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
     trainer.progress_bar_metrics.update({name: metrics[name] for name in metrics if name.endswith("/return")})
 
@@ -70,9 +74,12 @@ class Report:
 
     Args:
         names: Those that will be logged under `train/`, as far as the first cycle may not show them.
+        updates: The optimiser steps, and
+        env_steps: the environment steps, from which the first entry counts.
     """
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
+    def __init__(self, names: Iterable[str], updates: int, env_steps: int) -> None:
+        self._last = updates, env_steps, time.perf_counter()
         self._names = {*names, "steps_per_second"}
         self.episodes: list[Episode] = []
         self._means: dict[str, list[Tensor]] = {}
@@ -91,19 +98,15 @@ class Report:
         """Log each tensor's mean, deviation, minimum and maximum."""
         self._spreads.update(tensors)
 
-    def mark(self, model: Algorithm) -> None:
-        """Count towards the next entry from now."""
-        self._last = model.global_step, model.env_steps, time.perf_counter()
-
-    def log_cycle(self, model: Algorithm, scheduled: dict[str, float], every: int) -> None:
+    def log_cycle(self, trainer: Trainer, env_steps: int, scheduled: dict[str, float], every: int) -> None:
         """Publish an entry at the end of an epoch, or if `every` optimiser steps have passed."""
-        trainer, (updates, steps, then) = model.trainer, self._last
-        if not (trainer.is_last_batch or trainer.should_stop) and model.global_step - updates < every:
+        updates, steps, then = self._last
+        if not (trainer.is_last_batch or trainer.should_stop) and trainer.global_step - updates < every:
             return
-        self.mark(model)
+        self._last = trainer.global_step, env_steps, time.perf_counter()
         rates = {g["schedule"]: g["lr"] for o in trainer.optimizers for g in o.param_groups if "schedule" in g}
-        metrics = self.flush() | {f"train/{name}": value for name, value in (scheduled | rates).items()}
-        publish(model, metrics | {"train/steps_per_second": (model.env_steps - steps) / (self._last[2] - then)})
+        own = scheduled | rates | {"steps_per_second": (env_steps - steps) / (self._last[2] - then)}
+        publish(trainer, self.flush() | {f"train/{name}": value for name, value in own.items()}, env_steps)
 
     def flush(self) -> dict[str, float]:
         """Everything recorded, by name. Every rank must call this together."""

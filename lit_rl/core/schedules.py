@@ -1,10 +1,14 @@
 """Hyper-parameters that change over a run."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_rl.runs.learner import Budget
 from lit_rl_datamodules import InputError, checks
 
 ScheduleLike = float | dict[str, Any] | Callable[[float], float]
@@ -76,3 +80,44 @@ def schedule(name: str, given: ScheduleLike) -> Callable[[float], float]:
     for key, value in values.items():
         values[key] = checks.number(f"{name}.{key}", value, *_SHARES.get(key, (0.0, math.inf)))
     return Schedule(kind, **values)
+
+
+class Schedules(dict[str, Callable[[float], float]]):
+    """A model's schedules by name, each a function of the share of the run that remains, and their present values."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        """What each function returned last."""
+        self.tensors: dict[str, Tensor] = {}
+        """The values that losses read. A change to a tensor, unlike one to a float, causes no recompilation."""
+
+    def put(self, name: str, given: ScheduleLike) -> None:
+        """Add or replace one. The next `apply` writes it, even if a callback had taken over the old value."""
+        self[name] = schedule(name, given)
+        self.latest.pop(name, None)
+
+    def start(self, like: Tensor) -> None:
+        """Make the tensors of a new run."""
+        self.latest.clear()
+        self.tensors.update({name: like.new_zeros(()) for name in self})
+
+    def apply(self, budget: Budget, optimizers: Sequence[Optimizer]) -> None:
+        """Set each tensor, and the rate of each optimiser group that names a schedule, to its value at this point."""
+        remaining = max(0.0, 1.0 - budget.spent / budget.total)
+        for name, function in self.items():
+            # Only a changed value is written, so a callback can take over a constant one.
+            if (value := function(remaining)) != self.latest.get(name):
+                self.latest[name] = value = checks.number(name, value)
+                self.tensors[name].fill_(value)
+                for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                    if group.get("schedule") == name:
+                        group["lr"] = value
+
+    def state_dict(self) -> dict[str, tuple[float, float]]:
+        """For each schedule, its latest value and the value in use."""
+        return {name: (value, float(self.tensors[name])) for name, value in self.latest.items()}
+
+    def load_state_dict(self, state: Mapping[str, tuple[float, float]]) -> None:
+        for name in state.keys() & self.keys():
+            self.latest[name] = state[name][0]
+            self.tensors[name].fill_(state[name][1])

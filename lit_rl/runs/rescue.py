@@ -10,12 +10,15 @@ from typing import Any
 
 import psutil
 import torch
+from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rl.checkpoints.format import RankState
+from lit_rl.runs.continuation import Continuation, present_state
+from lit_rl.runs.learner import Budget, Diverged, is_finite, learner
+from lit_rl.runs.restore_point import RestorePoint
 from lit_rl.runs.signals import Stop
-from lit_rl.checkpoints.restore_point import RestorePoint
-from lit_rl.checkpoints.resume import FAILED, Diverged, own_state
 from lit_rl_datamodules.support.ranks import SideChannel, sum_over_ranks
 
 POINT_SHARE = 0.005
@@ -31,23 +34,26 @@ class Rescue:
     """Keeps a restore point, and saves it in the end. All ranks take each point together.
 
     Args:
-        model: The algorithm, once its run has started.
+        trainer: Once its run has started.
+        continuation: What gets the state from which the run can go on.
         write: Saves the run as it is now and returns the path, or is None if the Trainer keeps no checkpoints.
         channel: To the other ranks, if there are any.
-        loops: The state from which the Trainer's fit loop was restored, if it was.
     """
 
     def __init__(
-        self, model: Any, write: Callable[[], str] | None, channel: SideChannel | None, loops: dict[str, Any] | None
+        self, trainer: Trainer, continuation: Continuation, write: Callable[[], str] | None, channel: SideChannel | None
     ) -> None:
-        self._model, self._write, self._channel = model, write, channel
-        self._began, self._first, self._points = time.time(), model.budget.spent, 0
+        self._trainer, self._continuation, self._write, self._channel = trainer, continuation, write, channel
+        self._model, self._began, self._points = learner(trainer.lightning_module), time.time(), 0
+        self._spent_at_start = self._spent_in_whole_cycles = self._model.budget.spent
         self.between_cycles = False
         """Whether the latest cycle has ended and the next has not begun."""
         self.take_point()
-        self._point.trainer.loops = loops or self._point.trainer.loops  # the Trainer has already moved on from them
-        if channel is None:  # ranks would have to agree at every step
-            model.progress.before_step = self._before_step
+        # The Trainer has already moved on from the state that its loops were restored to.
+        self._point.trainer.loops = continuation.loops or self._point.trainer.loops
+
+    def note_cycle(self) -> None:
+        self.between_cycles, self._spent_in_whole_cycles = True, self._model.budget.spent
 
     @property
     def point_is_due(self) -> bool:
@@ -55,13 +61,13 @@ class Rescue:
 
     def take_point(self, before_validation: bool = False) -> None:
         with self._timed():
-            task = self._model.task.snapshot(True)
+            snapshot = self._model.datamodule.snapshot(True)
             # All ranks must keep the same point, though one may fail in the line above or in its next step.
             self._wait_for_ranks()
-            self._point = RestorePoint(self._model, task)
+            self._point = RestorePoint(self._trainer, snapshot)
             self._points, self._validating = self._points + 1, before_validation
             if before_validation:
-                self._point.trainer.before_validation(self._model.trainer)
+                self._point.trainer.before_validation(self._trainer)
             self._wait_for_ranks()
 
     @contextmanager
@@ -73,32 +79,27 @@ class Rescue:
 
     def _wait_for_ranks(self) -> None:
         if self._channel:
-            sum_over_ranks(torch.ones((), device=self._model.device)).item()
+            sum_over_ranks(torch.ones((), device=self._trainer.strategy.root_device)).item()
 
-    def _before_step(self, steps: int) -> None:
-        model = self._model
-        if time.monotonic() < self._next_point + LONG_CYCLE_SECONDS or steps >= model.budget.total:
+    def between_steps(self) -> None:
+        """Take a point inside a long cycle. The continued run then finishes that cycle."""
+        if time.monotonic() < self._next_point + LONG_CYCLE_SECONDS:
             return
-        counted = model.env_steps
-        try:
-            model.env_steps = steps  # the resumed run finishes this cycle, and adds only the rest of it
-            with self._timed():
-                self._point, self._validating = RestorePoint(model, model.task.snapshot(True)), False
-                self._point.trainer.before_cycle()
-        finally:
-            model.env_steps = counted
+        if self._model.budget.spent < self._model.budget.total:
+            self.take_point()
+            self._point.trainer.before_cycle()
 
     def save(self, exception: BaseException) -> None:
         """Go back to the last whole cycle, save it, and say how to go on."""
-        model, is_error = self._model, not isinstance(exception, Stop | KeyboardInterrupt)
-        if not model.progress.running:
+        trainer, is_error = self._trainer, not isinstance(exception, Stop | KeyboardInterrupt)
+        if not self._continuation.running:
             return
         if self._channel and not isinstance(exception, Stop):
             with suppress(RuntimeError):
                 if not self._channel.news():
-                    self._channel.announce(f"On rank {model.global_rank}: {exception!r}")
-        if isinstance(exception, Diverged) or (is_error and not _is_finite(model)):
-            model.progress.end(own_state(model, model.task.snapshot(False)))
+                    self._channel.announce(f"On rank {trainer.global_rank}: {exception!r}")
+        if isinstance(exception, Diverged) or (is_error and not is_finite(self._model)):
+            self._continuation.end(present_state(trainer, whole=False))
             if self._channel and self._write:
                 with suppress(RuntimeError):
                     self._channel.meet(None)  # so that no rank saves
@@ -115,18 +116,19 @@ class Rescue:
                 print(message, file=sys.stderr)
 
     def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
-        model, in_environments = self._model, is_error and _comes_from_environments(exception)
+        in_environments = is_error and _comes_from_environments(exception)
         failed = in_environments and not self._validating
-        if is_error and self._channel is None and self._point.spent < model.budget.spent:
+        if is_error and self._channel is None and self._point.spent < self._spent_in_whole_cycles:
             failed |= not self._catch_up()
-        state = self._point.go_back(model) | ({FAILED: True} if failed else {})
-        model.progress.end(state)
+        state = self._point.go_back(self._trainer)
+        state["failed"] = failed
+        self._continuation.end(state)
         try:
             path = self._write_with_other_ranks(state, is_error)
         finally:
-            model.progress.leave(model, stopped=True)
+            self._continuation.leave(self._trainer, stopped=True)
         if is_error and path:
-            exception.add_note(_advice(model, path, failed, in_environments and self._validating))
+            exception.add_note(_advice(self._model.budget, path, failed, in_environments and self._validating))
         elif path:
             rank_zero_info(f"\nStopping on a signal. The run can continue from {path}")
 
@@ -137,13 +139,13 @@ class Rescue:
                 self.take_point()
                 return True
         # The weights and the replay are sound, and what environments save of themselves is only moments old.
-        self._point = RestorePoint(self._model, self._point.task)
+        self._point = RestorePoint(self._trainer, self._point.snapshot)
         if not self.between_cycles:
             self._point.trainer.before_cycle()
         return False
 
-    def _write_with_other_ranks(self, state: dict[str, Any], is_error: bool) -> str | None:
-        model, own = self._model, (self._points, is_error, FAILED in state)
+    def _write_with_other_ranks(self, state: RankState, is_error: bool) -> str | None:
+        own = self._points, is_error, state["failed"]
         if self._write is None:
             return None
         met: list[Any] = self._channel.meet(own) if self._channel else [own]
@@ -151,15 +153,15 @@ class Rescue:
             raise RuntimeError("the ranks have not stopped after the same cycle.")
         if any(error for _, error, _ in met) and not self._point.spent:
             return None  # a run that never began would only stand in the way of a mended one
-        resumed = model.trainer.ckpt_path
-        if resumed and self._point.spent == self._first and not any(f for _, _, f in met):
+        resumed = self._trainer.ckpt_path
+        if resumed and self._point.spent == self._spent_at_start and not any(f for _, _, f in met):
             return str(resumed)  # which has all there is
         if self._channel is None:
             return self._write()
         with self._channel.at_first(state) as states:
             if not states:
                 return None
-            with _alone(model, states):
+            with _alone(self._trainer, self._continuation, states):
                 return self._write()
 
     def end_helpers(self) -> None:
@@ -188,23 +190,18 @@ def quit_process(trainer: Any, exception: BaseException) -> None:
 
 
 @contextmanager
-def _alone(model: Any, states: list[dict[str, Any]]) -> Iterator[None]:
+def _alone(trainer: Trainer, continuation: Continuation, states: list[RankState]) -> Iterator[None]:
     """Let rank 0 save the `states` of all ranks by itself. The Trainer's own connections may be blocked for good."""
-    strategy = vars(model.trainer.strategy)
+    strategy = vars(trainer.strategy)
     stand_ins = dict.fromkeys(("barrier", "broadcast", "reduce_boolean_decision"), lambda value=None, *_, **__: value)
     strategy.update(stand_ins)
-    model.progress.saved = states
+    continuation.saved = states
     try:
         yield
     finally:
-        model.progress.saved = None
+        continuation.saved = None
         for name in stand_ins:
             del strategy[name]
-
-
-@torch.no_grad()
-def _is_finite(model: Any) -> bool:
-    return all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 def _comes_from_environments(error: BaseException) -> bool:
@@ -213,9 +210,9 @@ def _comes_from_environments(error: BaseException) -> bool:
     return any(name.startswith("lit_rl_datamodules.") for name in modules - {SideChannel.__module__})
 
 
-def _advice(model: Any, path: str, new_episodes: bool, in_validation: bool) -> str:
+def _advice(budget: Budget, path: str, new_episodes: bool, in_validation: bool) -> str:
     text = (
-        f"The run is saved at {model.budget.spent:,} {model.budget.unit}. To continue it, give it the same --run_dir "
+        f"The run is saved at {budget.spent:,} {budget.unit}. To continue it, give it the same --run_dir "
         f"or --ckpt_path {path}, which is `ckpt_path` in Python."
     )
     if new_episodes:

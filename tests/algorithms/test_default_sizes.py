@@ -59,10 +59,10 @@ def test_replay_makes_one_update_for_each_rank_unless_told_otherwise(ranks, coun
 
     class AtTotal(Callback):  # the other ranks' steps never reach `env_steps`
         def on_train_batch_end(self, trainer, *args):
-            trainer.should_stop = model.done.steps >= 64
+            trainer.should_stop = model.counters.steps >= 64
 
     fit(model, task_for(cls, num_envs=None), callbacks=[AtTotal()])
-    assert model.done.updates == (32 if sizes and count == 1 else updates)
+    assert model.counters.updates == (32 if sizes and count == 1 else updates)
 
 
 @pytest.mark.parametrize(("sizes", "instances"), [({}, 8), ({"batch_size": 4}, 4)])

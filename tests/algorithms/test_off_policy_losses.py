@@ -13,9 +13,9 @@ from helpers import weights
 from lit_rl import DDPG, DQN, SAC, TD3, Transitions
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.critics import Critics
-from lit_rl.networks.layers import MLP
+from lit_rl.networks.mlp import MLP, layer_norm_block, plain_block
+from lit_rl.networks.off_policy_heads import TanhGaussian
 from lit_rl.networks.q_networks import Dueling
-from lit_rl.networks.replay_heads import TanhGaussian
 from toys import Encoder, Table
 
 FLAT, WIDE = spaces.Box(-1, 1, (3,)), spaces.Box(np.float32([0, 10]), np.float32([1, 20]))
@@ -115,11 +115,12 @@ def test_dueling_centres_the_advantages():
 
 @pytest.mark.parametrize(("layer_norm", "activation"), [(False, nn.ReLU), (True, nn.Tanh), (False, nn.PReLU)])
 def test_stacked_critics_equal_separate_networks_and_share_nothing(layer_norm, activation):
-    design = Architecture([8, 8], activation, layer_norm=layer_norm, parts=("pi", "qf"))
+    block = layer_norm_block if layer_norm else plain_block
+    design = Architecture([8, 8], activation, blocks={"qf": block}, parts=("pi", "qf"))
     torch.manual_seed(1)
     critics = Critics(FLAT, 2, 2, design)
     torch.manual_seed(1)
-    separate = [MLP(5, [8, 8], activation, 1, layer_norm=layer_norm) for _ in range(2)]
+    separate = [MLP(5, [8, 8], activation, 1, block=block) for _ in range(2)]
     seen, action = torch.randn(6, 3), torch.randn(6, 2)
     expected = torch.stack([network(torch.cat([seen, action], 1))[:, 0] for network in separate])
     assert torch.allclose(critics(seen, action), expected, atol=1e-6)

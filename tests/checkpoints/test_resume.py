@@ -84,7 +84,7 @@ def test_a_run_that_ends_in_the_warm_up_is_saved_and_goes_on():
     model = fit(make(), task_for(SAC, eval_every=16), enable_checkpointing=True)
     path = model.trainer.checkpoint_callback.best_model_path
     assert (model.global_step, lit_rl.load(path).env_steps) == (0, 64)
-    assert fit(make(total_timesteps=110), task_for(SAC), path).done.updates == 5
+    assert fit(make(total_timesteps=110), task_for(SAC), path).counters.updates == 5
 
 
 def test_a_second_fit_keeps_the_replay_and_the_optimisers():

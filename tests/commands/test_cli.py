@@ -221,10 +221,10 @@ def test_off_policy_arguments_from_flags(run):
     run(f"fit {flags} --data.env Pendulum-v1 --data.eval_episodes 0", noise, "--model.train_freq=[5, step]")
     run(f"fit --ckpt_path {file('last')} --model.total_timesteps 40")
     model = lit_rl.load(file("last", 1))
-    assert (model.env_steps, model.pace.every, model.action_noise.sigma, model.buffer_size) == (40, 5, 0.3, 1000)
+    assert (model.env_steps, model.train_freq[0], model.action_noise.sigma, model.buffer_size) == (40, 5, 0.3, 1000)
     for given, learns in (("auto_0.5", True), ("1e-1", False)):
         run(f"fit {flags} --model SAC --data.env Pendulum-v1 --model.ent_coef {given} --run_dir {given}")
-        assert lit_rl.load(f"{given}/checkpoints/last.ckpt").learns_temperature == learns
+        assert lit_rl.load(f"{given}/checkpoints/last.ckpt").log_temperature[0].requires_grad == learns
 
 
 def test_a_run_dir_takes_its_first_weights_from_init_from_and_then_continues(run):

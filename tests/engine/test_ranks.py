@@ -92,7 +92,7 @@ def stop_and_go(cls, compile):
     resumed = fit(rich(cls, compile=compile), data(), path, **on_two_ranks())
     if whole.global_rank == 0:
         Path(path).rename(f"{cls.__name__}.ckpt")
-    seen = [entry["task"]["collector"]["seen"] for entry in whole.progress.states(whole)]
+    seen = [entry["task"]["collector"]["seen"] for entry in whole._run.continuation.all_states(whole.trainer)]  # noqa: SLF001
     first, second = gather([torch.cat([part.flatten() for part in parts]) for parts in seen])
     return {
         "exact": same(whole, resumed),

@@ -118,7 +118,7 @@ def moves_of(cls, data, **kwargs):
 
     class Watched(cls):
         def move_targets(self, times=1):
-            moves.extend([self.done.updates] * times)
+            moves.extend([self.counters.updates] * times)
             super().move_targets(times)
 
     return fit(small(Watched, **kwargs), data), moves

@@ -21,8 +21,8 @@ from torch import multiprocessing
 import lit_rl
 from helpers import fit, rich, same, saved, small, task
 from lit_rl import DQN, RunDir
-from lit_rl.runs import signals
 from lit_rl.cli import main
+from lit_rl.runs import signals
 from toys import Counter
 
 LAST = "run/checkpoints/last.ckpt"

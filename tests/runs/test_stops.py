@@ -24,9 +24,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 import lit_rl
 from helpers import Memory, fit, rich, same, saved, small, task, task_for, trainer
 from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule, InputError, RunDir
-from lit_rl.runs import rescue, signals
 from lit_rl.checkpoints import writing as safe_io
 from lit_rl.engine import Update
+from lit_rl.runs import rescue, signals
 from toys import Honest
 
 LAST = "last.ckpt"

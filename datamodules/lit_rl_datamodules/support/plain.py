@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -39,15 +38,6 @@ def _plain(value: Any, classes: bool) -> Any:
     if classes and isinstance(value, type) and "<locals>" not in value.__qualname__:
         return name_of(value)
     raise TypeError
-
-
-def no_constructor() -> FrameType:
-    """A `frame` in which Lightning's `save_hyperparameters` finds no constructor, and so saves only what it is given.
-
-    It evaluates the annotations of those that it finds, which fails on a name that is imported only for type checking.
-    """
-    frame: FrameType = (_ for _ in ()).gi_frame  # type: ignore[attr-defined]
-    return frame
 
 
 def supply_again(missing: Iterable[str], saved: Mapping[str, Any], flag: str) -> InputError:

@@ -12,9 +12,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lit_rl import internals
+from lit_rl.runs.continuation import Continuation, is_dev_run, present_state
+from lit_rl.runs.learner import learner
 from lit_rl.runs.rescue import Rescue, quit_process
 from lit_rl.runs.signals import STOPS, Signals, Stop, may_end_process
-from lit_rl.checkpoints.resume import own_state
 from lit_rl_datamodules.support.ranks import SideChannel, sum_over_ranks
 
 SAVE_SECONDS = 600.0
@@ -26,8 +27,8 @@ CLOSE_SECONDS = 4.0
 class Saving:
     """Acts between cycles, where the state is whole and all ranks can agree. Make it before `fit` sets signals."""
 
-    def __init__(self, trainer: Trainer, model: Any) -> None:
-        self._trainer, self._model = trainer, model
+    def __init__(self, trainer: Trainer, continuation: Continuation) -> None:
+        self._trainer, self._continuation = trainer, continuation
         requeue = getattr(internals.cluster_environment(trainer), "requeue_signal", None)
         self.signals = Signals([requeue] if requeue else [], self._save_on_exception, self._quit)
         self._rescue: Rescue | None = None
@@ -37,22 +38,28 @@ class Saving:
         self.wants_point = False
         """Set after a save, so that the run never goes back to before its newest checkpoint."""
 
-    def start(self, loops: dict[str, Any] | None) -> None:
-        """Call this when the run has started, with the state from which its fit loop was restored."""
+    def start(self) -> None:
+        """Call this when the run has started."""
         trainer = self._trainer
-        callbacks = [] if self._model.is_dev_run else trainer.checkpoint_callbacks
+        callbacks = [] if is_dev_run(trainer) else trainer.checkpoint_callbacks
         self._savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
         self._updates, self._now = trainer.global_step, time.monotonic()
         self._saved_at = [self._now] * (len(self._savers) + 1)
         """When each callback's own interval last passed, and then ours."""
         self._late = [False] * len(self._saved_at)
         self.signals.channel = self._channel = SideChannel() if trainer.world_size > 1 else None
-        self._rescue = Rescue(self._model, self._save_to_continue if self._savers else None, self._channel, loops)
+        self._rescue = Rescue(
+            trainer, self._continuation, self._save_to_continue if self._savers else None, self._channel
+        )
+
+    def between_steps(self) -> None:
+        if self._rescue and not self._channel:  # ranks would have to agree at every step
+            self._rescue.between_steps()
 
     def note_cycle(self) -> None:
         """Call this as soon as a cycle has ended."""
         assert self._rescue is not None
-        self._rescue.between_cycles = True
+        self._rescue.note_cycle()
 
     def end_cycle(self) -> None:
         assert self._rescue is not None
@@ -99,9 +106,8 @@ class Saving:
         self._leave_if_asked()
 
     def end_run(self) -> None:
-        model = self._model
-        model.progress.end(own_state(model, model.task.snapshot(True)))
-        model.progress.leave(model, stopped=False)
+        self._continuation.end(present_state(self._trainer))
+        self._continuation.leave(self._trainer, stopped=False)
         self.signals.channel = None
         flags = self._on_any_rank(self._pending())
         self._leaving = self._leaving or next(compress(STOPS, flags), None)
@@ -135,7 +141,7 @@ class Saving:
         if may_end_process(stop):
             timer.start()
         try:
-            self._model.task.teardown("exception")
+            learner(self._trainer.lightning_module).datamodule.teardown("exception")
         finally:
             timer.cancel()
         if self._rescue and not self._leaving and stop.number == signal.SIGTERM:

@@ -1,0 +1,169 @@
+"""The arguments that several algorithms take, in groups. An algorithm inherits the groups that it needs."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+
+from lit_rl.checkpoints.arguments import CODE
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.arguments import Converted, Kind, argument, takes_arguments
+from lit_rl.core.schedules import ScheduleLike
+from lit_rl.networks import unused_arguments
+from lit_rl.networks.architecture import Architecture, NetArch
+from lit_rl.networks.heads import Gaussian
+from lit_rl.networks.normalizers import RewardNormalizer
+from lit_rl.networks.sets.attention import Sizes
+from lit_rl.returns import VALUE_ERRORS
+from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.support.names import import_named
+
+Code = str | Callable[..., Any]
+"""A class or function, or its name as `module:Name`."""
+Keywords = dict[str, Any] | None
+
+
+def factory(name: str, given: Code, kwargs: Keywords = None) -> partial[Any]:
+    """The callable that the argument `name` stands for, with its keywords."""
+    found = import_named(name, given, CODE[name][1])
+    if isinstance(found, CODE[name][0]) or not callable(found):
+        raise InputError(f"`{name}` takes a class or a function that makes the object, not {found!r}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"`{name}_kwargs` must be a dict of keywords, not {kwargs!r}.")
+    return partial(found, **(kwargs or {}))
+
+
+def optional_factory(name: str, given: Code | None, kwargs: Keywords) -> partial[Any] | None:
+    if given is None and kwargs:
+        raise InputError(f"`{name}_kwargs` is given without `{name}`.")
+    return None if given is None else factory(name, given, kwargs)
+
+
+@takes_arguments
+class NetworkArguments(Algorithm):
+    """Those of the networks and their optimiser. They give `self.architecture` and `self.optimizer_factory`."""
+
+    whole_networks: ClassVar[dict[str, str]] = {"pi": "actor"}
+    """Each key of `net_arch`, with the argument that replaces that part by a user's whole network."""
+
+    learning_rate: ScheduleLike = argument(default=1e-3, kind=Kind.SCHEDULE)
+    """The optimiser's rate. A schedule."""
+    max_grad_norm: float | None = argument(default=None, check=checks.limit, kind=Kind.BETWEEN_RUNS)
+    """The limit on the gradient's norm. None turns clipping off."""
+    optimizer_class: Code = argument(default="Adam", alias="optimizer", training_only=True)
+    """An optimiser class, or its name in `torch.optim`."""
+    optimizer_kwargs: Keywords = argument(default=None, training_only=True)
+    """Its keywords."""
+    normalize_observations: bool = argument(default=False, kind=Kind.WEIGHTS)
+    """Standardise Box observations, other than images, by running statistics."""
+    net_arch: NetArch | None = argument(default=None, kind=Kind.WEIGHTS)
+    """Hidden widths. By default [64, 64], and none after an image's CNN."""
+    activation_fn: Code = argument(default="ReLU", kind=Kind.WEIGHTS)
+    """The hidden layers' activation: a class, or its name in `torch.nn`."""
+    own_encoder: Code | None = argument(default=None, alias="encoder")
+    """Your own encoder, made by `encoder(observation_space)`. It returns [B, features]."""
+    encoder_kwargs: Keywords = argument(default=None)
+    """Further keywords for `encoder`."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        self.optimizer_factory = factory("optimizer", self.optimizer_class, self.optimizer_kwargs)
+        self.architecture = Architecture(**self.architecture_options())
+        self.refuse_unused(unused_arguments.beside_own_networks(self.architecture, self.whole_networks))
+
+    def architecture_options(self) -> dict[str, Any]:
+        """The fields of `Architecture`. Other groups and algorithms add theirs."""
+        return {
+            "net_arch": self.net_arch,
+            "parts": tuple(self.whole_networks),
+            "activation": factory("activation_fn", self.activation_fn),
+            "normalize_observations": self.normalize_observations,
+            "encoder": optional_factory("encoder", self.own_encoder, self.encoder_kwargs),
+        }
+
+
+@takes_arguments
+class ActorArguments(NetworkArguments):
+    """Those of an algorithm with an actor."""
+
+    own_actor: Code | None = argument(default=None, alias="actor")
+    """Your own whole actor, made by `actor(observation_space, n_outputs)`. It returns [B, n_outputs] logits or means,
+    from before any tanh."""
+    actor_kwargs: Keywords = argument(default=None)
+    """Further keywords for `actor`."""
+
+    def architecture_options(self) -> dict[str, Any]:
+        return super().architecture_options() | {"actor": optional_factory("actor", self.own_actor, self.actor_kwargs)}
+
+
+@takes_arguments
+class CriticArguments(ActorArguments):
+    """Those of an algorithm that has critics beside its actor."""
+
+    critic_learning_rate: ScheduleLike | None = argument(default=None, kind=Kind.SCHEDULE)
+    """The critics' own rate. A schedule. Layers that they share with the actor follow its rate."""
+    critic_keys: list[str] | None = argument(default=None, kind=Kind.WEIGHTS)
+    """Keys of a Dict observation that only critics see."""
+    own_critic: Code | None = argument(default=None, alias="critic")
+    """Your own whole critic, made by `critic(observation_space)`. It returns [B] values."""
+    critic_kwargs: Keywords = argument(default=None)
+    """Further keywords for `critic`."""
+
+    @property
+    def critic_schedule(self) -> str:
+        """The name of the critics' rate."""
+        return "learning_rate" if self.critic_learning_rate is None else "critic_learning_rate"
+
+    def architecture_options(self) -> dict[str, Any]:
+        critic = optional_factory("critic", self.own_critic, self.critic_kwargs)
+        return super().architecture_options() | {"critic": critic, "critic_keys": self.critic_keys or ()}
+
+
+def _check_attention(name: str, given: Keywords) -> Keywords:
+    Sizes.of(given)
+    return copy.deepcopy(given)
+
+
+@takes_arguments
+class PolicyGradientArguments(ActorArguments):
+    """Those of an algorithm that raises the probability of good actions."""
+
+    normalize_observations: bool = argument(default=True)
+    activation_fn: Code = argument(default="Tanh")
+    ent_coef: ScheduleLike = argument(default=0.0, kind=Kind.SCHEDULE)
+    """The weight of the entropy bonus. A schedule."""
+    log_std_init: float = argument(default=0.0, check=checks.number, low=-20, high=20, kind=Kind.FIRST_WEIGHTS)
+    """The first log-deviation of Box actions, in units of half their range."""
+    attention: Keywords = argument(default=None, check=_check_attention, kind=Kind.WEIGHTS)
+    """Sizes of the pointer network, which is the default for observations with its keys: `width` (64), `layers` (3),
+    `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10)."""
+
+    def reinitialise(self, name: str) -> bool:
+        if name == "log_std_init" and isinstance(self.policy.head, Gaussian):
+            self.policy.head.reset_log_std(self.log_std_init)
+        return name == "log_std_init"
+
+
+def _value_error(name: str, given: str) -> Callable[..., Tensor]:
+    return VALUE_ERRORS[checks.choice(name, given, *VALUE_ERRORS)]
+
+
+ValueLoss = Converted[Literal["mse", "huber"], Callable[..., Tensor]]
+
+
+@takes_arguments
+class ValueArguments(Algorithm):
+    """Those of an algorithm that learns discounted values."""
+
+    gamma: float = argument(default=0.99, check=checks.number, high=1, kind=Kind.LIVE)
+    """The discount."""
+    value_error: ValueLoss = argument(default="mse", alias="value_loss", check=_value_error)
+    """The squared error, or Huber's loss with a threshold of 1."""
+    normalize_rewards: bool = argument(default=False)
+    """Divide rewards by the running deviation of the discounted return."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        self.reward_normalizer = RewardNormalizer() if self.normalize_rewards else None
