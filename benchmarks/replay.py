@@ -10,7 +10,7 @@ import torch
 from lightning import Trainer
 
 import lit_rl
-from lit_rl_datamodules import Replay
+from lit_rl_datamodules.replay.n_step import NStep
 
 ENVS, BATCH = 100, 256
 
@@ -23,13 +23,13 @@ class Fill(lit_rl.SAC):
         super().__init__(prioritized_replay=prioritized_replay, **sizes)  # type: ignore[arg-type]
 
 
-def sampling_microseconds(replay: Replay) -> float:
+def sampling_microseconds(minibatches: NStep) -> float:
     """For a minibatch, and its new priorities if there are any."""
     generator, errors = np.random.default_rng(0), torch.rand(BATCH)
 
     def once() -> None:
-        replay.sample(BATCH, generator)
-        replay.reprioritise(errors)
+        minibatches.sample(BATCH, generator)
+        minibatches.feed_back(errors)
 
     return min(timeit.repeat(once, number=2000, repeat=5)) / 2000 * 1e6
 
@@ -47,6 +47,6 @@ if __name__ == "__main__":
                 seconds = time.perf_counter() - started
             rows.append(
                 f"| {'Prioritised' if prioritized else 'Uniform'} | {size:,} | {model.replay.nbytes / 1e6:.0f} "
-                f"| {sampling_microseconds(model.replay):.0f} | {seconds:.2f} |"
+                f"| {sampling_microseconds(model.minibatches):.0f} | {seconds:.2f} |"
             )
     print("| Sampling | Steps | Memory (MB) | Minibatch (µs) | Save (s) |\n|---|---|---|---|---|", *rows, sep="\n")

@@ -80,7 +80,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
 
     whole_networks: ClassVar[dict[str, str]] = {"qf": "q_network"}
     saved_counts: ClassVar[dict[str, Any]] = Algorithm.saved_counts | {"reward_unit": None}
-    transient = (*Algorithm.transient, "replay", "_minibatches", "_explorer", "_targets")
+    transient = (*Algorithm.transient, "replay", "minibatches", "_explorer", "_targets")
     late_metrics = (
         *("critic_loss", "q_value", "actor_loss", "entropy", "ent_coef"),
         *("grad_norm", "critic_grad_norm", "ent_coef_grad_norm"),
@@ -183,13 +183,13 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self._targets = Targets(self.targets())  # anew, since a callback may have moved the weights
         history, trainer, counters, scheduled_at = [], self.trainer, self.counters, -1
         max_steps = trainer.max_steps
-        with closing(cycle.__iter__()) as minibatches:
-            for batch in minibatches:  # each is drawn once the environments have stepped as far as its update is due
+        with closing(cycle.__iter__()) as batches:
+            for batch in batches:  # each is drawn once the environments have stepped as far as its update is due
                 if counters.steps != scheduled_at:
                     self.schedules.apply(self.budget, trainer.optimizers)
                     scheduled_at = counters.steps
                 stats = self.update(batch if self.reward_normalizer else self._in_reward_unit(batch))
-                self._minibatches.feed_back(stats.pop("td_error", None))
+                self.minibatches.feed_back(stats.pop("td_error", None))
                 history.append(stats)
                 if max_steps >= 0 and trainer.global_step >= max_steps:
                     break
@@ -254,7 +254,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         limits.check_minibatch(self.batch_size, self, self.device)
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
         self.replay = Replay(Fields.of(envs, action), self.buffer_size, self.trainer.num_devices)
-        self._minibatches = NStep(self.sampler(self.replay), self.gamma, self.n_steps)
+        self.minibatches = NStep(self.sampler(self.replay), self.gamma, self.n_steps)
         self.replay.begin(collector.arrays)
         self.counters = Counters(steps=first, steps_at_target=first, first_step=first)
         if is_dev_run(self.trainer):  # its one cycle should reach an update
@@ -265,7 +265,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
             collector,
             self._explorer,
             self.replay,
-            draw=partial(self._minibatches.sample, self.batch_size, self.rng),
+            draw=partial(self.minibatches.sample, self.batch_size, self.rng),
             pace=self.pace,
             counters=self.counters,
             total_steps=self.total_timesteps,
@@ -276,7 +276,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
     def run_state_dict(self) -> dict[str, Any]:
         return super().run_state_dict() | {
             "replay": self.replay.state_dict(),
-            "sampler": self._minibatches.sampler.state_dict(),
+            "sampler": self.minibatches.sampler.state_dict(),
             "explorer": self._explorer.state_dict(),
             "done": dict(vars(self.counters)),
         }
@@ -288,7 +288,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         vars(self.counters).update(state["done"], steps=self.env_steps, steps_at_target=steps_at_target)
         self.replay.load_state_dict(state["replay"])
         if state.get("sampler"):
-            self._minibatches.sampler.load_state_dict(state["sampler"])
+            self.minibatches.sampler.load_state_dict(state["sampler"])
         self._explorer.load_state_dict(state["explorer"], continues)
 
     def planned_updates(self) -> float:

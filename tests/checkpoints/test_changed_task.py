@@ -98,7 +98,7 @@ def test_scores_and_replay_of_the_old_task_do_not_carry_over(change):
     assert best.best_model_score == stop.best_score == -1
     assert model.env_steps == 64
     assert model.global_step > first.global_step
-    rewards = set(model.replay.sample(256, model.rng).reward.tolist())
+    rewards = set(model.minibatches.sample(256, model.rng).reward.tolist())
     assert rewards == ({-1} if "env_kwargs" in change else {1})
 
 

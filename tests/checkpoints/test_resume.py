@@ -310,7 +310,7 @@ def test_new_episodes_begin_with_the_reason(cls, before, after, reason, messages
 def test_the_stored_episodes_are_truncated_where_new_ones_begin():
     make = partial(small, DQN, n_steps=4, gamma=1.0)
     _, path = saved(make(total_timesteps=10), task(partial(Counter, 50), num_envs=1))
-    batch = fit(make(total_timesteps=15), task(partial(Counter, 50), num_envs=1), path).replay.sample(
+    batch = fit(make(total_timesteps=15), task(partial(Counter, 50), num_envs=1), path).minibatches.sample(
         999, np.random.default_rng(0)
     )
     start, end = batch.observation[:, 0], batch.next_observation[:, 0]

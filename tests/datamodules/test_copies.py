@@ -105,7 +105,7 @@ def test_validating_in_the_training_environment_stores_no_false_step_and_resumes
             super().on_train_batch_end(trainer, module)
 
     model = run()
-    batch = model.replay.sample(999, np.random.default_rng(0))
+    batch = model.minibatches.sample(999, np.random.default_rng(0))
     assert torch.equal(batch.observation + 1, batch.next_observation)
     assert torch.equal(batch.next_observation[:, 0], batch.reward)
     assert model.trainer.callback_metrics["train/return"] == 28

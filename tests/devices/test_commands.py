@@ -98,7 +98,7 @@ def test_replay_on_the_device_gives_what_replay_on_the_host_gives(cls, device, m
     results = []
     for place in (torch.device(device.name), torch.device("cpu")):
         seed_everything(0, verbose=False)
-        monkeypatch.setattr("lit_rl_datamodules.replay.buffer.place_buffer", lambda *args, place=place: place)
+        monkeypatch.setattr("lit_rl_datamodules.replay.storage.place_buffer", lambda *args, place=place: place)
         make = partial(rich, cls, total_timesteps=48), partial(task_for, cls)
         model = fit(make[0](), make[1](), callbacks=[saves := SaveEach()], **device.trainer)
         assert model.replay.device == place
