@@ -6,6 +6,7 @@ from lit_rl.algorithms.pomo import POMO
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.algorithms.sac import SAC
 from lit_rl.algorithms.td3 import TD3
+from lit_rl.core.algorithm import load as load  # TEMPORARY
 from lit_rl.core.loading import BUNDLED
 
 __all__ = ["DDPG", "DQN", "POMO", "PPO", "SAC", "TD3"]
