@@ -27,6 +27,7 @@ from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.choice import set_networks
 from lit_rl.returns import advantages
 from lit_rl_datamodules import Collector, Rollout, checks
+from lit_rl_datamodules.collection.minibatches import Minibatches
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
 
 MAX_BATCH = 10**9
@@ -130,7 +131,7 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     def learn(self, rollout: Rollout) -> None:
         samples = self.estimate(rollout)
         (update,), history = self.updates, []
-        for rows in self.minibatches(len(samples.action)):
+        for rows in self.minibatches():
             stats = update(samples, rows, unless=None if self.target_kl is None else self.moved_too_far)
             if not stats:
                 break
@@ -164,11 +165,10 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
         observation = tree_map(lambda a: a[:size], seen)
         return Samples(observation, mask, action, log_prob, value, advantage, advantage + value, valid)
 
-    def minibatches(self, size: int) -> Iterator[Tensor]:
-        """Row numbers. Each epoch has every row exactly once."""
+    def minibatches(self) -> Iterator[Tensor]:
+        """The row numbers of each minibatch of each epoch."""
         for _ in range(self.n_epochs):
-            rows = torch.randperm(size, generator=self.generator).to(self.device)
-            yield from rows.tensor_split(self._minibatch_count()) if self._shares() else rows.split(self.batch_size)
+            yield from self._sampler.shuffled(self.batch_size, self._sharing_ranks(), self.generator, self.device)
 
     def loss(self, batch: Samples) -> tuple[Tensor, Stats]:
         """The negative of equation 9, and what to log."""
@@ -240,37 +240,27 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     def policy(self) -> Policy[Density]:
         return self.networks.policy
 
+    def _sharing_ranks(self) -> int:
+        """How many ranks share the default sizes. None do once a `batch_size` is given or assigned."""
+        return self.trainer.world_size if "batch_size" in self.default_sizes else 1
+
     def envs_wanted(self) -> int:
-        self._sharing_ranks = self.trainer.world_size if "batch_size" in self.default_sizes else 1
-        self._own_envs = max(1, self.default_num_envs // self._sharing_ranks)
-        return self._own_envs
+        return max(1, self.default_num_envs // self._sharing_ranks())
 
     def dataset(self, collector: Collector) -> Iterable[Rollout]:
-        alone = num_envs = collector.envs.num_envs
-        if getattr(self.datamodule, "num_envs", None) is None and num_envs == self._own_envs:
-            alone = self.default_num_envs
+        num_envs, ranks = collector.envs.num_envs, self._sharing_ranks()
+        left_open = getattr(self.datamodule, "num_envs", None) is None and num_envs == self.envs_wanted()
+        envs_alone = self.default_num_envs if left_open else num_envs
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
-        self.share_size("n_steps", max(1, num_envs * self._sharing_ranks / alone), MIN_SHARED_STEPS)
-        self._rollout_size = num_envs * self.n_steps
-        self._rollout_alone = alone * self.default_sizes.get("n_steps", self.n_steps)
-        limits.check_minibatch(self._rollout_size // self._minibatch_count(), self, self.device)
+        self.share_size("n_steps", max(1, num_envs * ranks / envs_alone), MIN_SHARED_STEPS)
+        steps_alone = self.default_sizes.get("n_steps", self.n_steps)
+        self._sampler = Minibatches(num_envs * self.n_steps, envs_alone * steps_alone)
+        limits.check_minibatch(self._sampler.size // self._sampler.per_pass(self.batch_size, ranks), self, self.device)
         return self.rollouts(collector, self.n_steps)
 
-    def _shares(self) -> bool:
-        """Whether several ranks share the default minibatch. A callback may assign another."""
-        return self._sharing_ranks > 1 and "batch_size" in self.default_sizes
-
-    def _minibatch_count(self) -> int:
-        """In one pass over a rollout. Ranks that share make at least as many for each step as one would alone."""
-        if not self._shares():
-            return math.ceil(self._rollout_size / self.batch_size)
-        alone = math.ceil(self._rollout_alone / self.batch_size)
-        wanted = math.ceil(alone * self._rollout_size * self._sharing_ranks / self._rollout_alone)
-        return max(1, min(wanted, self._rollout_size // 2))  # a single advantage cannot be standardised
-
     def planned_updates(self) -> float:
-        cycles = self.total_timesteps / (self._rollout_size * self.trainer.world_size)
-        return cycles * self.n_epochs * self._minibatch_count()
+        cycles = self.total_timesteps / (self._sampler.size * self.trainer.world_size)
+        return cycles * self.n_epochs * self._sampler.per_pass(self.batch_size, self._sharing_ranks())
 
     def configure_optimizers(self) -> Optimizer:
         actor = list(self.policy.parameters())

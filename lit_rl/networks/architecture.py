@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lit_rl.networks.encoders import default_encoder, example, is_grid, is_image
-from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, Activation, Block, PreciseLinear, layer_norm_block, plain_block
+from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, Activation, Block, PreciseLinear, plain_block
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
 from lit_rl_datamodules import InputError, checks
@@ -42,7 +42,6 @@ class Architecture:
     encoder: NetworkFactory | None = None
     actor: NetworkFactory | None = None
     critic: NetworkFactory | None = None
-    layer_norm: bool = False
     blocks: Mapping[str, Block] = field(default_factory=dict)
     """What the hidden layers of a part are made of, where it is not a linear layer and the activation."""
     parts: Sequence[str] = ("shared", "pi", "vf")
@@ -56,8 +55,6 @@ class Architecture:
 
     def __post_init__(self) -> None:
         self.net_arch = copy.deepcopy(self.net_arch)  # the caller may change its list before the networks are built
-        if self.layer_norm:
-            self.blocks = {"qf": layer_norm_block}
         self.make = Maker()
         """Every call of a user's factory goes through this."""
         # The encoder can be shared only by two built-in networks that read the same observation.

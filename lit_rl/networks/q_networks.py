@@ -1,7 +1,5 @@
 """The networks of the off-policy algorithms."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
 from lit_rl.networks.architecture import Architecture
@@ -10,12 +8,8 @@ from lit_rl.networks.critics import Critics
 from lit_rl.networks.heads import full_precision
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.off_policy_heads import Bounded, EpsilonGreedy
-from lit_rl.networks.targets import Targets, target_of
+from lit_rl.networks.targets import target_of
 from lit_rl_datamodules.spaces import Space, Tree
-
-
-def follower(target: nn.Module, live: nn.Module) -> Callable[[float], None]:
-    return Targets([(target, live)]).move
 
 
 @built_in

@@ -198,8 +198,8 @@ def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle
     class Alternates(PPO):
         sign = 1
 
-        def minibatches(self, size):
-            for rows in super().minibatches(size):
+        def minibatches(self):
+            for rows in super().minibatches():
                 self.sign = -self.sign
                 yield rows
 

@@ -13,7 +13,7 @@ from torch import nn
 import lit_rl
 from helpers import Batches, Memory, fit, saved, small, task, task_for, trainer, weights
 from lit_rl import DDPG, DQN, SAC, TD3, InputError
-from lit_rl.networks.replay_heads import Deterministic, EpsilonGreedy, TanhGaussian
+from lit_rl.networks.off_policy_heads import Deterministic, EpsilonGreedy, TanhGaussian
 from lit_rl.off_policy.exploration import ActionNoise
 from toys import Counter, Encoder, Linear, Masked, Reach, Sampler, Table, vector
 

@@ -1,1 +1,0 @@
-from lit_rl.networks.off_policy_heads import *  # noqa: F403

@@ -1,1 +1,0 @@
-from lit_rl.networks.unused_arguments import *  # noqa: F403
