@@ -76,7 +76,7 @@ class Replay:
         layout += [(action.shape, action.dtype), *((torch.Size(), t) for t in (fields.dtype, torch.int32, torch.int32))]
         self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + 1)
         self.device = place_buffer(self.nbytes, action.device, ranks_here)
-        self._learner_device = None if action.device == self.device else action.device
+        self._learner_device = None if action.is_cpu else action.device
         if self.capacity > MAX_SLOTS:
             raise InputError(f"`buffer_size` must be below {MAX_SLOTS - num_envs:,}.")
         # The system gives memory only to the pages that are written, so an empty buffer costs nothing.

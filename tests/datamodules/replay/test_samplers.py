@@ -5,7 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from lit_rl import InputError
+from helpers import SaveEach, fit, same, small, task_for
+from lit_rl import DQN, InputError
 from lit_rl_datamodules import Replay, Sampler
 from lit_rl_datamodules.adapters.base import Ending
 from lit_rl_datamodules.collection.rollout import Step
@@ -88,3 +89,37 @@ def test_missing_errors_and_negative_priorities_are_refused(errors, message):
     minibatches.sample(2, np.random.default_rng(0))
     with pytest.raises(InputError, match=message):
         minibatches.feed_back(errors)
+
+
+class Counts(Hardest):
+    """Mixes all that a sampler can use: the newest, random and prioritised ids, weights, and a state of its own."""
+
+    calls = 0
+
+    def choose(self, count, generator):
+        self.calls += 1
+        parts = self.replay.newest(1), self.replay.random(1, generator), super().choose(count - 2, generator)
+        return np.concatenate(parts)
+
+    def weights(self, ids):
+        return 1 / (self.priorities[ids] + self.calls % 5 + 1)
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class OwnSampler(DQN):
+    def sampler(self, replay):
+        return Counts(replay)
+
+
+def test_a_run_with_a_users_sampler_resumes_exactly():
+    def run(*args, **kwargs):
+        return fit(small(OwnSampler, total_timesteps=40, n_steps=2, buffer_size=20), task_for(DQN), *args, **kwargs)
+
+    whole = run(callbacks=[saves := SaveEach()])
+    assert whole.minibatches.sampler.calls == whole.global_step > 0
+    assert same(whole, run(saves.paths[-4]))
