@@ -1,6 +1,7 @@
 """The names that `lit_rl` offers."""
 
 from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
+from lit_rl.core.agent import Agent
 from lit_rl.core.algorithm import Algorithm, load
 from lit_rl.curves.figure import plot_curves
 from lit_rl.curves.summary import learning_curves
@@ -33,6 +34,7 @@ __all__ = [
     "PPO",
     "SAC",
     "TD3",
+    "Agent",
     "Algorithm",
     "Cycle",
     "EnvDataModule",

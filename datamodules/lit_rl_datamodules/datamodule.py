@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
@@ -30,7 +29,6 @@ from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.source import Spaces
-from lit_rl_datamodules.spaces import Tree
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.packing import pack, unpack
 from lit_rl_datamodules.support.plain import UNSAVED, supply_again
@@ -60,8 +58,8 @@ class Collects(Protocol):
     generator: torch.Generator
     env_seed: int
 
-    def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
-        """The actor to evaluate, given a collector's inputs."""
+    def exploit(self, collector: Collector) -> Actor:
+        """The actor to evaluate, given a collector that has just been reset."""
 
     def collect_with(self, collector: Collector) -> Iterable[Any]:
         """The dataset to train on."""

@@ -9,7 +9,7 @@ from jsonargparse import ArgumentParser
 
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.loading import add_model_flags, given, load_model
-from lit_rl.playback.episodes import play, saved_task
+from lit_rl.playback.episodes import play, saved_datamodule
 from lit_rl_datamodules import Episode
 from lit_rl_datamodules.adapters.rendering import drawing
 from lit_rl_datamodules.checks import Count
@@ -20,7 +20,7 @@ def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     checkpoint = read_checkpoint(options.ckpt_path)
     with drawing():  # the user's module may import a renderer
-        model, datamodule = load_model(checkpoint, options), saved_task(checkpoint, given(options.data))
+        model, datamodule = load_model(checkpoint, options), saved_datamodule(checkpoint, given(options.data))
     settings = {name: options[name] for name in ("output", "episodes", "seed", "max_steps", "fps")}
     try:
         played = play(model, task=datamodule, deterministic=not options.stochastic, on_episode=_report, **settings)

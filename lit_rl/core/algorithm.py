@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
 
 from lit_rl.checkpoints.format import Checkpoint, WeightsNote
 from lit_rl.checkpoints.migration import NOTE_DEFAULTS
 from lit_rl.core import limits, loading
-from lit_rl.core.acting import Acting
+from lit_rl.core.acting import Acting, actor_for
+from lit_rl.core.agent import Agent, Predictor
 from lit_rl.core.arguments import Kind, OptionalSize, Size, argument, takes_arguments
 from lit_rl.core.configurable import Configurable
 from lit_rl.core.metrics import Report, log_evaluation
@@ -28,7 +28,7 @@ from lit_rl.runs.continuation import is_dev_run
 from lit_rl.runs.learner import Budget, Diverged, Phase, is_finite
 from lit_rl_datamodules import Actor, Collector, DataSource, Episode, InputError, RolloutDataset, checks
 from lit_rl_datamodules.source import Spaces
-from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
+from lit_rl_datamodules.spaces import Space, describe, restore, same_layout
 from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.support.plain import supply_again
 from lit_rl_datamodules.support.ranks import sum_over_ranks
@@ -78,6 +78,7 @@ class Algorithm(Configurable):
         self.schedules = Schedules()
         self.scheduled = self.schedules.tensors
         self._run = Run()
+        self._predictor: Predictor | None = None
         for name in loading.of_kind(self, Kind.SCHEDULE):
             if (given := getattr(self, name)) is not None:
                 self.add_schedule(name, given)
@@ -188,7 +189,14 @@ class Algorithm(Configurable):
             A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy.
         """
         self.check_built()
-        return self.policy.predict(observation, deterministic, action_mask)
+        if self._predictor is None or self._predictor.policy is not self.policy:
+            self._predictor = Predictor(self.policy)
+        return self._predictor.predict(observation, deterministic, action_mask)
+
+    def agent(self, deterministic: bool = True) -> Agent:
+        """An object that acts through episodes with this model, and holds what the policy remembers of them."""
+        self.check_built()
+        return Agent(self.policy, deterministic)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -245,9 +253,6 @@ class Algorithm(Configurable):
                 f"{owner} observes {observation_space} and acts in {action_space}."
             )
 
-    def check_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:  # TEMPORARY
-        self.use_spaces(Spaces(observation_space, action_space, owner))
-
     def check_built(self) -> None:
         if self.spaces is None:
             raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
@@ -301,11 +306,9 @@ class Algorithm(Configurable):
         self.report.log_cycle(self.trainer, self.env_steps, self.schedules.latest, self._run.log_every)
         self.schedules.apply(self.budget, self.trainer.optimizers)
 
-    def exploit(self, observation: Tree, mask: Tensor | None) -> Actor:
+    def exploit(self, collector: Collector) -> Actor:
         """The `Actor` that validation and testing play with."""
-        if mask is None and self.policy.needs_mask:
-            raise InputError("The model was trained with action masks, but the evaluation environment has none.")
-        return self.policy.actor_for(observation, mask)
+        return actor_for(self.policy, collector)
 
     def validation_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
         log_evaluation(self, episodes, "val", self.env_steps)

@@ -8,7 +8,8 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from lit_rl.exporting.interface import Standalone, sizes_to_try
+from lit_rl.core.agent import Predictor
+from lit_rl.exporting.interface import Standalone, larger_view
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, categories, is_float
 from lit_rl_datamodules.spaces.masks import MASK_KEY
@@ -24,9 +25,9 @@ WIDE = 1e3
 
 
 def made_up(module: Standalone) -> list[list[NDArray[Any]]]:
-    """`ROWS` rows of each input, for each size to try. They are the same on every call."""
+    """`ROWS` rows of each input, for larger sets too if the policy reads those. They are the same on every call."""
     types = [port.dtype for port in module.signature.inputs]
-    batches = [_batch(Standalone(policy)) for policy in sizes_to_try(module.policy)]
+    batches = [_batch(Standalone(policy)) for policy in dict.fromkeys([larger_view(module.policy), module.policy])]
     return [[array.astype(dtype) for array, dtype in zip(batch, types, strict=True)] for batch in batches]
 
 
@@ -35,7 +36,7 @@ def _batch(module: Standalone) -> list[NDArray[Any]]:
     arrays: list[NDArray[Any]] = []
     masks: list[NDArray[Any]] = []
     for leaf in module.leaves:
-        if module.reads_mask and leaf.path[0] == MASK_KEY:
+        if module.policy.reads_mask and leaf.path[0] == MASK_KEY:
             masks.append(rng.integers(2, size=(ROWS, *leaf.shape)))
             arrays.append(masks[-1])
         else:
@@ -63,7 +64,9 @@ def check(module: Standalone, run: Runner, batches: Sequence[Sequence[NDArray[An
     """Refuse a file that acts otherwise than `predict`, on a batch or on one row."""
     for batch in ([array[:rows] for array in arrays] for arrays in batches for rows in (ROWS, 1)):
         observation, *mask = arguments = module.arguments(batch)
-        wanted = module.policy.predict(observation, True, *mask).numpy().astype(module.signature.output.dtype)
+        wanted = (
+            Predictor(module.policy).predict(observation, True, *mask).numpy().astype(module.signature.output.dtype)
+        )
         got = run(batch)
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype) or not _agree(module, arguments, wanted, got):
             raise InputError(
@@ -85,8 +88,7 @@ def _agree(module: Standalone, arguments: tuple[Any, ...], wanted: NDArray[Any],
         return bool((gaps <= share * np.maximum(np.abs(wanted), policy.head.radius.view(space.shape).numpy())).all())
     # Either of two choices that are equally good up to rounding will do.
     observation, flags = module.prepare(*arguments)
-    constant, changing = policy.split(observation)
-    outputs = policy.outputs(policy.encode(constant), changing, flags)
+    outputs = policy.outputs(policy.start(observation).encoding, observation, flags)
     shape, starts = (len(got), -1) if space.shape else (-1,), torch.tensor(categories(space)[1])
     best, chosen = (
         policy.head.evaluate(outputs, flags, torch.tensor(action).long().reshape(shape) - starts)[0]

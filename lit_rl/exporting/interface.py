@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets.pointer_policy import AnySizePolicy
-from lit_rl_datamodules.spaces import Space, Tree, leaves, nest
-from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces import Space, Tree, nest
+from lit_rl_datamodules.spaces.masks import MASK_KEY
 from lit_rl_datamodules.spaces.precision import exact_dtype
 
 BATCH = "batch"
@@ -39,9 +38,8 @@ class Standalone(nn.Module):
 
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__()
-        self.policy, self.leaves, self.masks = policy, leaves(policy.observation_space), MaskFormat(policy.action_space)
-        self.reads_mask = self.masks.is_in(policy.observation_space)
-        self.takes_mask = policy.needs_mask and not self.reads_mask
+        self.policy, self.leaves, self.masks = policy, policy.leaves, policy.masks
+        self.takes_mask = policy.needs_mask and not policy.reads_mask
         self.action_dtype = torch.from_numpy(np.empty(0, policy.action_space.dtype)).dtype
         parts = [(_name(leaf.path, policy.observation_space), leaf.space) for leaf in self.leaves]
         if self.takes_mask:
@@ -50,25 +48,25 @@ class Standalone(nn.Module):
         for name, space in [*parts, ("action", policy.action_space)]:
             name = unused(name, [port.name for port in ports])
             ports.append(Port(name, tuple(map(int, space.shape or ())), str(space.dtype)))
-        if larger := _larger(policy):
-            for index, (own, other) in enumerate(zip(self.leaves, leaves(larger.observation_space), strict=True)):
-                sizes = zip(own.shape, other.shape, strict=True)
-                ports[index] = ports[index]._replace(shape=tuple(int(a) if a == b else None for a, b in sizes))
-        self.signature = Signature(ports[:-1], ports[-1])
-        self.any_size = larger is not None
+        larger = larger_view(policy)
+        for index, (own, other) in enumerate(zip(self.leaves, larger.leaves, strict=True)):
+            sizes = zip(own.shape, other.shape, strict=True)
+            ports[index] = ports[index]._replace(shape=tuple(int(a) if a == b else None for a, b in sizes))
+        self.signature, self.any_size = Signature(ports[:-1], ports[-1]), larger is not policy
 
     def forward(self, observation: Tree, action_mask: Tensor | None = None) -> Tensor:
-        return self.policy.act(*self.prepare(observation, action_mask))[1].to(self.action_dtype)
+        observation, mask = self.prepare(observation, action_mask)
+        return self.policy.step(observation, mask, self.policy.start(observation), None)[0].to(self.action_dtype)
 
     def prepare(self, observation: Tree, action_mask: Tensor | None = None) -> tuple[Tree, Tensor | None]:
-        """The observations and the flags as `Policy.act` takes them."""
+        """The observations and the mask as `Policy.step` takes them."""
         anchor = self.policy.anchor
         parts = [leaf.of(observation).to(exact_dtype(leaf.space, anchor.dtype, anchor.device)) for leaf in self.leaves]
         if self.any_size:
             # This tells the tracer that all parts have one batch, of which it would otherwise demand two rows.
             parts = [part.expand(parts[0].shape[0], *part.shape[1:]) for part in parts]
             action_mask = observation[MASK_KEY] != 0
-        elif self.reads_mask:
+        elif self.policy.reads_mask:
             # Behind a leading axis of 1, `write` does not count the rows, which would fix their number.
             flags = anchor.new_zeros(1, parts[0].shape[0], self.masks.width, dtype=torch.bool)
             self.masks.write(observation[MASK_KEY], flags)
@@ -84,16 +82,10 @@ class Standalone(nn.Module):
         return nest(self.policy.observation_space, values), *values[len(self.leaves) :]
 
 
-def sizes_to_try(policy: Policy[Any]) -> list[Policy[Any]]:
-    """The policy, after a view of it for larger sets if it reads sets of any size."""
-    return [policy] if (larger := _larger(policy)) is None else [larger, policy]
-
-
-def _larger(policy: Policy[Any]) -> Policy[Any] | None:
-    if not isinstance(policy, AnySizePolicy):
-        return None
-    grown = {leaf.path[0]: np.empty([size + 2 for size in leaf.shape]) for leaf in leaves(policy.observation_space)}
-    return None if (larger := policy.sized_for(grown)) is policy else larger
+def larger_view(policy: Policy[Any]) -> Policy[Any]:
+    """A view of the policy for larger sets, or itself if it does not read sets of any size."""
+    grown = {leaf.path[0]: np.empty([size + 2 for size in leaf.shape]) for leaf in policy.leaves if leaf.path}
+    return policy.sized_for(grown)
 
 
 def unused(name: str, taken: Collection[str | None]) -> str:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lit_rl.algorithms import load
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.core.algorithm import Algorithm, load
+from lit_rl.core.algorithm import Algorithm
 from lit_rl.exporting.checking import check, made_up
 from lit_rl.exporting.formats import FORMATS, to_onnx, trace
 from lit_rl.exporting.interface import Signature, Standalone
@@ -41,6 +42,8 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
         import_extra(name)
     model = model if isinstance(model, Algorithm) else load(model)
     model.check_built()
+    if model.policy.is_recurrent:
+        raise InputError("This policy remembers earlier steps, which an exported file cannot. Use `model.agent()`.")
     with isolate_rng(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         module = Standalone(copy.deepcopy(model.policy).cpu().requires_grad_(False)).eval()
         contents = _convert(module, suffixes)

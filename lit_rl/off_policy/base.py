@@ -33,7 +33,6 @@ from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl.networks.targets import Targets
 from lit_rl.off_policy.explorer import ReplayExplorer
 from lit_rl.runs.continuation import is_dev_run
-from lit_rl.runs.learner import Diverged
 from lit_rl_datamodules import (
     Collector,
     PrioritizedSampler,
@@ -49,16 +48,6 @@ from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
 from lit_rl_datamodules.replay.storage import Fields
 from lit_rl_datamodules.support.ranks import gather
-
-
-class _Old:  # TEMPORARY
-    def __init__(self, model: Any) -> None:
-        self.model, self.progress, self.done = model, self, model.counters
-        self.before_step = lambda steps: model._run.between_steps()  # noqa: SLF001
-        self.acting, self.diverged = lambda collector: model.acting, lambda: Diverged.near(model.env_steps)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)
 
 
 class Objective(NamedTuple):
@@ -260,7 +249,18 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         if is_dev_run(self.trainer):  # its one cycle should reach an update
             self.counters.first_step, self.counters.waited = -self.learning_starts - 1, self.pace.every * ranks
         self.acting = Acting(self.policy, collector)
-        self._explorer = ReplayExplorer(_Old(self), collector, self.replay)
+        self._explorer = ReplayExplorer(
+            acting=self.acting,
+            replay=self.replay,
+            networks=self.networks,
+            reward_normalizer=self.reward_normalizer,
+            gamma=self.gamma,
+            counters=self.counters,
+            learning_starts=self.learning_starts,
+            generator=self.generator,
+            draw_noise=self.exploration_noise,
+            before_step=self._run.between_steps,
+        )
         return ReplayDataset(
             collector,
             self._explorer,

@@ -1,85 +1,109 @@
 """What acts for an off-policy algorithm, and keeps its normalisers up to date."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from lit_rl.core.acting import Acting
+from lit_rl.networks.architecture import Networks
 from lit_rl.networks.heads import BoxHead
-from lit_rl_datamodules import Collector, Replay
+from lit_rl.networks.normalizers import RewardNormalizer
+from lit_rl.runs.learner import Diverged
+from lit_rl_datamodules import Replay
 from lit_rl_datamodules.collection.rollout import Step
+from lit_rl_datamodules.replay.pace import Counters
 from lit_rl_datamodules.spaces.values import is_finite
 from lit_rl_datamodules.support.arrays import Array
-
-if TYPE_CHECKING:
-    from lit_rl.off_policy.base import OffPolicy
 
 STATISTICS_STEPS = 256
 """The normalisers take in a rank's steps in blocks of about this many, and sooner at the start of a run."""
 
 
+@dataclass(eq=False, kw_only=True)
 class ReplayExplorer:
-    """Acts at random until `learning_starts`, and then with the policy and the algorithm's noise."""
+    """Acts at random until `learning_starts`, and then with the policy and the algorithm's noise.
 
-    def __init__(self, model: OffPolicy[Any], collector: Collector, replay: Replay) -> None:
-        self._model, self._collector, self._replay = model, collector, replay
-        if not model.env_steps:
-            model.networks.standardise_huge(collector.inputs[0])
-        self._acting = model.acting(collector)
-        self._head, rows = model.policy.head, collector.envs.num_envs
-        self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
-        """The latest step's. It starts from 0 in each episode."""
-        self._floats = isinstance(self._head, BoxHead)
+    Args:
+        acting: The policy in its training environments.
+        replay: Where their steps are stored.
+        networks: Their observation normalisers are updated from those steps.
+        reward_normalizer: Likewise, if there is one.
+        gamma: The discount of the returns that it follows.
+        counters: How far the run is.
+        learning_starts: Steps over all ranks that act at random.
+        generator: The source of those actions.
+        draw_noise: From the latest step's [N, ...] noise, which is 0 as an episode begins, to the next, in place.
+        before_step: Called at each moment from which the run could be resumed.
+    """
+
+    acting: Acting
+    replay: Replay
+    networks: Networks[Any]
+    reward_normalizer: RewardNormalizer | None
+    gamma: float
+    counters: Counters
+    learning_starts: int
+    generator: torch.Generator
+    draw_noise: Callable[[NDArray[Any]], NDArray[Any]]
+    before_step: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        collector, rows, self._head = self.acting.collector, self.acting.rows, self.acting.policy.head
+        self._noise = self.acting.state.noise = torch.zeros(
+            rows, *self._head.noise_shape, dtype=collector.dtype
+        ).numpy()
+        self._floats, self._is_recurrent = isinstance(self._head, BoxHead), self.acting.policy.is_recurrent
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
         self._unseen = 0
         self.largest_reward = 0.0
-        """Of this rank's steps, so it is known before replay can draw it."""
+        """The largest of this rank's steps. It is known before replay can draw it."""
         collector.on_new_episodes.append(self._begin)
+        if not self.counters.steps:
+            self.networks.standardise_huge(collector.inputs[0])
 
     def _begin(self) -> None:
         """Count the episodes in progress as truncated, as when validation has used the training environments."""
-        self._replay.begin(self._collector.arrays)
-        self._noise[:] = 0
+        self.replay.begin(self.acting.collector.arrays)
 
     def prepare(self) -> None:
         """Take in what may have changed in the policy since the last cycle."""
-        self._sample = self._acting.sampler()
-        self._normalizes = self._model.networks.keeps_statistics or self._model.reward_normalizer is not None
+        self._sample = self.acting.sampler()
+        self._normalizes = self.networks.keeps_statistics or self.reward_normalizer is not None
 
     def act(self) -> Sequence[Array]:
-        model = self._model
-        if before_step := model.progress.before_step:
-            before_step(model.done.steps)
-        if model.done.steps < model.pace.learning_starts:
-            sample = self._head.uniform(len(self._noise), self._collector.inputs[1], model.generator)
-            return sample, self._head.to_env(sample)
-        result = self._sample(model.exploration_noise(self._noise))
-        if self._floats and not is_finite(result[0]):  # before an environment acts on it
-            raise model.diverged()
+        self.before_step()
+        if self.counters.steps < self.learning_starts:
+            if self._is_recurrent:  # its state must follow the episode, though its choice is not used
+                self._sample(self._noise)
+            sample = self._head.uniform(len(self._noise), self.acting.collector.inputs[1], self.generator)
+            return self._head.to_env(sample), sample
+        result = self._sample(self.draw_noise(self._noise))
+        if self._floats and not is_finite(result[1]):  # found here, so that no environment is blamed for it
+            raise Diverged.near(self.counters.steps)
         return result
 
     def observe(self, step: Step) -> None:
-        ended = [ending.row for ending in step.endings] if step.endings else []
-        if ended or step.idle:
-            self._noise[ended + step.idle] = 0
         self.largest_reward = max(self.largest_reward, *step.reward.tolist())
         if self._normalizes:
             row = self._block[self._unseen]
             row[0], row[1:] = step.reward, 0
-            row[1, ended], row[2, step.idle] = 1, 1
+            row[1, [ending.row for ending in step.endings]], row[2, step.idle] = 1, 1
             self._unseen += 1
-            ticks = self._model.done.ticks
+            ticks = self.counters.ticks
             if self._unseen == len(self._block) or (ticks < len(self._block) and ticks.bit_count() == 1):
                 self._update_normalizers()
 
     def _update_normalizers(self) -> None:
-        model, block, self._unseen = self._model, self._block[: self._unseen], 0
-        model.networks.update_normalizers(self._replay.latest(int((block[:, 2] == 0).sum())))
-        if model.reward_normalizer is not None:
-            reward, ended, idle = torch.from_numpy(block).to(model.policy.anchor).unbind(1)
-            model.reward_normalizer.update(reward, ended != 0, idle == 0, model.gamma)
+        block, self._unseen = self._block[: self._unseen], 0
+        self.networks.update_normalizers(self.replay.latest(int((block[:, 2] == 0).sum())))
+        if self.reward_normalizer is not None:
+            reward, ended, idle = torch.from_numpy(block).to(self.acting.policy.anchor).unbind(1)
+            self.reward_normalizer.update(reward, ended != 0, idle == 0, self.gamma)
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}
@@ -90,7 +114,7 @@ class ReplayExplorer:
         if continues:
             self._noise[:] = state["noise"].numpy()
         else:
-            self._replay.begin(self._collector.arrays)
+            self._begin()
         # Whether or not this rank's episodes go on, its normalisers must stay in step with the other ranks'.
         if state["block"].shape[1:] == self._block.shape[1:]:
             self._unseen = len(state["block"])

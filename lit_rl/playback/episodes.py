@@ -9,15 +9,19 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lit_rl.core.algorithm import Algorithm, load
+from lit_rl.algorithms import load
+from lit_rl.checkpoints.format import Checkpoint
+from lit_rl.core.acting import actor_for
+from lit_rl.core.algorithm import Algorithm
 from lit_rl.networks.policy import Policy
 from lit_rl.playback.screens import Screen, WindowClosed, no_window, video_file, window
-from lit_rl_datamodules import Actor, Collector, EnvDataModule, Episode, InputError, checks
+from lit_rl_datamodules import Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.adapters.base import seed_globals
 from lit_rl_datamodules.adapters.factory import EnvFactory, different_tasks
 from lit_rl_datamodules.adapters.rendering import Camera, drawing, has_display
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, Source, read_checkpoint
+from lit_rl_datamodules.source import Spaces
+from lit_rl_datamodules.support.checkpoint_file import Source, read_checkpoint
 
 
 def play(
@@ -59,17 +63,17 @@ def play(
         stack.enter_context(drawing())
         if not isinstance(model, Algorithm):
             checkpoint = read_checkpoint(model)
-            model, task = load(checkpoint), task or saved_task(checkpoint, {})
-        task = task or _last_task(model)
-        task.take_changes()
-        first = task.eval_seed if seed is None else checks.count("seed", seed, 0, 2**32)
-        camera = Camera(task.eval_factory, task.eval_seed)
+            model, task = load(checkpoint), task or saved_datamodule(checkpoint, {})
+        datamodule = task or last_datamodule(model)
+        datamodule.take_changes()
+        first = datamodule.eval_seed if seed is None else checks.count("seed", seed, 0, 2**32)
+        camera = Camera(datamodule.eval_factory, datamodule.eval_seed)
         stack.enter_context(closing(camera.envs))
-        rate = fps or camera.fps
+        policy, cap, rate = policy_for(model, camera), max_steps or datamodule.eval_max_steps, fps or camera.fps
         screen = stack.enter_context(window(camera.name, rate) if output is None else video_file(output, rate))
         with suppress(WindowClosed):
             for number in range(first, first + episodes):
-                played.append(film(model, camera, screen, number, max_steps or task.eval_max_steps, deterministic))
+                played.append(film(policy, camera, screen, number, cap, deterministic))
                 if on_episode:
                     on_episode(number, played[-1])
     if max_steps is None and (cut := next((episode for episode in played if episode.capped), None)):
@@ -79,50 +83,44 @@ def play(
     return played
 
 
+def policy_for(model: Algorithm, camera: Camera) -> Policy[Any]:
+    """The model's policy in evaluation mode, if it can act in the camera's environment."""
+    model.check_built()
+    model.use_spaces(Spaces(camera.envs.observation_space, camera.envs.action_space, camera.name))
+    return model.policy.eval()
+
+
 def film(
-    model: Algorithm, camera: Camera, screen: Screen, seed: int, max_steps: int | None, deterministic: bool = True
+    policy: Policy[Any], camera: Camera, screen: Screen, seed: int, max_steps: int | None, deterministic: bool = True
 ) -> Episode:
     """Play the episode with this seed, and show its first state and each one after. It seeds the global generators."""
-    envs = camera.envs
-    model.check_built()
-    model.check_spaces(envs.observation_space, envs.action_space, envs.name)
-    policy, cap = model.policy.eval(), max_steps or envs.step_cap
-    collector = Collector(envs, policy.anchor.device, policy.anchor.dtype)
+    collector = Collector(camera.envs, policy.anchor.device, policy.anchor.dtype)
     seed_globals(seed)
     with collector.plain_modes():
         collector.reset(seed, [0])
-        act = model.exploit(*collector.inputs)
-        if not deterministic:
-            act = _sampler(policy, collector, torch.Generator().manual_seed(seed))
+        act = actor_for(policy, collector, None if deterministic else torch.Generator().manual_seed(seed))
         screen(camera.frame())
-        for _, ended in collector.episodes(act, cap):
-            screen(camera.frame())
-            if ended:
-                return ended[0]
-    return collector.cut_off(0)
+        return collector.play(act, max_steps or camera.envs.step_cap, lambda step: screen(camera.frame()))[0]
 
 
-def _sampler(policy: Policy[Any], collector: Collector, generator: torch.Generator) -> Actor:
-    act = policy.actor_for(*collector.inputs)
-    return lambda: act(policy.noise(collector.envs.num_envs, generator))
-
-
-def saved_task(checkpoint: dict[str, Any], data: Mapping[str, Any]) -> EnvDataModule:
+def saved_datamodule(source: Source, data: Mapping[str, Any]) -> EnvDataModule:
     """A checkpoint's task. `env` replaces its evaluation environment, and `env_kwargs` update that one's keywords."""
-    saved, changes = checkpoint[DATA_KEY], dict(data)
+    checkpoint = Checkpoint.read(source)
+    saved, changes = checkpoint.data_arguments, dict(data)
     if "env" in data:
-        other = different_tasks(checkpoint[KEY]["task"], EnvFactory(data["env"], None, []).identity)
+        other = different_tasks(checkpoint.header["task"], EnvFactory(data["env"], None, []).identity)
         dropped = ["env_kwargs"] if other else []
         dropped += ["eval_env", "eval_env_kwargs"] if other or saved["eval_env"] else []
         changes = dict.fromkeys(dropped) | changes
         saved = saved | dict.fromkeys(dropped)
     for name in ("env_kwargs", "eval_env_kwargs") if "env_kwargs" in data else ():
         changes[name] = (saved[name] if isinstance(saved[name], dict) else {}) | data["env_kwargs"]
-    return EnvDataModule.load_from_checkpoint(checkpoint, **changes)
+    return EnvDataModule.load_from_checkpoint(checkpoint.entries, **changes)
 
 
-def _last_task(model: Algorithm) -> EnvDataModule:
-    try:
-        return model.task
-    except RuntimeError, InputError:  # it has no Trainer
-        raise InputError("Give the checkpoint, or a `task` such as `EnvDataModule('CartPole-v1')`.") from None
+def last_datamodule(model: Algorithm) -> EnvDataModule:
+    """The environments that the model runs with, or last ran with."""
+    with suppress(RuntimeError, InputError):  # it may have no Trainer
+        if isinstance(datamodule := model.datamodule, EnvDataModule):
+            return datamodule
+    raise InputError("Give the checkpoint, or a `task` such as `EnvDataModule('CartPole-v1')`.")

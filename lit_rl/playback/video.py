@@ -10,10 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.playback.episodes import film
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.playback.episodes import film, last_datamodule, policy_for
 from lit_rl.playback.screens import ffmpeg, preview, video_file
 from lit_rl.runs.callbacks.record import run_folder
-from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.adapters.rendering import Camera, drawing
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.support.paths import local_path
@@ -52,14 +53,15 @@ class ValidationVideo(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Draw once now, so that a run that cannot be recorded ends before it has cost anything."""
-        if not pl_module.task.validates:
+        if not (datamodule := last_datamodule(pl_module)).validates:
             raise InputError("`ValidationVideo` records validation, which is off. See `eval_episodes` and `eval_env`.")
-        if pl_module.task.eval_num_envs == 0:
+        if datamodule.eval_num_envs == 0:
             raise InputError("`ValidationVideo` needs an environment of its own, which `eval_num_envs=0` rules out.")
         if trainer.is_global_zero:
             ffmpeg()
             with isolate_rng(), drawing():
-                film(pl_module, self._open(pl_module), lambda frame: None, pl_module.task.eval_seed, max_steps=1)
+                camera = self._open(datamodule)
+                film(policy_for(pl_module, camera), camera, lambda frame: None, datamodule.eval_seed, max_steps=1)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         waits = trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs
@@ -81,17 +83,17 @@ class ValidationVideo(Callback):
                     raise
                 rank_zero_warn(f"Training goes on without {name}: {error}")
 
-    def _open(self, model: Any) -> Camera:
+    def _open(self, datamodule: EnvDataModule) -> Camera:
         # It stays open, because closing one environment can shut down the renderer that others draw with.
-        self._camera = self._camera or Camera(model.task.eval_factory, model.task.eval_seed)
+        self._camera = self._camera or Camera(datamodule.eval_factory, datamodule.eval_seed)
         return self._camera
 
-    def _record(self, model: Any, path: Path) -> None:
-        camera, task = self._open(model), model.task
-        cap = min(self.max_steps, task.eval_max_steps or self.max_steps)
+    def _record(self, model: Algorithm, path: Path) -> None:
+        camera = self._open(datamodule := last_datamodule(model))
+        policy, cap = policy_for(model, camera), min(self.max_steps, datamodule.eval_max_steps or self.max_steps)
         with video_file(path, camera.fps) as screen:
-            for seed in range(task.eval_seed, task.eval_seed + self.episodes):
-                film(model, camera, screen, seed, cap)
+            for seed in range(datamodule.eval_seed, datamodule.eval_seed + self.episodes):
+                film(policy, camera, screen, seed, cap)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         camera, self._camera = self._camera, None

@@ -9,12 +9,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_rl.core.algorithm import Algorithm, load
+from lit_rl.algorithms import load
+from lit_rl.checkpoints.format import Checkpoint
+from lit_rl.core.agent import Agent
+from lit_rl.core.algorithm import Algorithm
 from lit_rl_datamodules import EnvDataModule, InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
-from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, Source, read_checkpoint
+from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.tasks.base import Batch, follow, joined, moved
 
 type PathLike = str | os.PathLike[str]
@@ -68,9 +71,9 @@ class Solver:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InputError(f"The device {device} cannot be used: {error}") from None
-        checkpoint = read_checkpoint(checkpoint_path)
+        checkpoint = Checkpoint.read(checkpoint_path)
         task = _saved_task(checkpoint, data)
-        return cls((model or load(checkpoint)).to(device), task)
+        return cls((model or load(checkpoint.entries)).to(device), task)
 
     def read(self, *paths: PathLike) -> list[Problem]:
         """The problems in these files. A malformed or infeasible one raises `InputError`."""
@@ -90,7 +93,7 @@ class Solver:
         checks.choice("decoding", decoding, "augmented", "starts", "greedy")
         task, anchor, started = self.task, self.policy.anchor, time.perf_counter()
         instance = moved(problem.instance, anchor.device, anchor.dtype)
-        self.policy.predict(task.observe(instance, task.reset(instance)))  # refuses sizes that it cannot read
+        Agent(self.policy).act(task.observe(instance, task.reset(instance)))  # refuses sizes that it cannot read
         versions = task.augment(instance) if decoding == "augmented" else [instance]
         mask = self._player.first_view(instance)[1]
         distinct = task.distinct_starts and decoding != "greedy" and mask is not None
@@ -139,23 +142,25 @@ class Solver:
         return [*best.values()]
 
     def _best_episodes(self, instance: Batch, grouping: Grouping) -> Iterator[tuple[float, Tensor]]:
+        """The highest returns that differ in their first five digits, each with the actions that earn it."""
         kept = [(turn.action, turn.reward, turn.live) for turn in self._player.play(instance, grouping)]
         actions, rewards, live = map(torch.stack, zip(*kept, strict=True))
-        rows = {float(f"{total:.5g}"): row for total, row in zip(*_ascending(rewards.sum(0)), strict=True)}
+        totals, order = rewards.sum(0).sort(stable=True)
+        rows = {float(f"{total:.5g}"): row for total, row in zip(totals.tolist(), order.tolist(), strict=True)}
         for total, row in [*rows.items()][-FINALISTS:]:
             yield total, actions[live[:, row], row].cpu()
 
 
-def _saved_task(checkpoint: dict[str, Any], data: dict[str, Any]) -> TensorTask:
+def _saved_task(checkpoint: Checkpoint, data: dict[str, Any]) -> TensorTask:
     """The checkpoint's task, with the changes in `data`."""
     if unused := data.keys() - {"env", "env_kwargs", "wrappers"}:
         raise InputError(f"Solving has no use for `{min(unused)}`. It takes `env`, `env_kwargs` and `wrappers`.")
-    saved, given = checkpoint[DATA_KEY].get("env_kwargs"), data.get("env_kwargs") or {}
+    saved, given = checkpoint.data_arguments.get("env_kwargs"), data.get("env_kwargs") or {}
     saved = saved if isinstance(saved, dict) else {}
     if "env_kwargs" in data:
         data = data | {"env_kwargs": saved | given}
-    module = EnvDataModule.load_from_checkpoint(checkpoint, eval_env=None, eval_env_kwargs=None, **data)
-    envs = module.factory.open(1, 0)
+    datamodule = EnvDataModule.load_from_checkpoint(checkpoint.entries, eval_env=None, eval_env_kwargs=None, **data)
+    envs = datamodule.factory.open(1, 0)
     envs.close()
     if not isinstance(envs, TensorEnvs):
         raise InputError(f"Solving needs a tensor task without wrappers, which {envs.name} is not.")
@@ -167,18 +172,13 @@ def _saved_task(checkpoint: dict[str, Any], data: dict[str, Any]) -> TensorTask:
     return envs.task
 
 
-def _ascending(values: Tensor) -> tuple[list[float], list[int]]:
-    ordered, rows = values.sort(stable=True)
-    return ordered.tolist(), rows.tolist()
-
-
 def _sampled(
     versions: Sequence[Batch], samples: int, width: int, generator: torch.Generator
 ) -> list[tuple[Grouping, Sequence[Batch]]]:
     """Groups that share exactly `samples` episodes among the versions."""
     each, rest = divmod(samples, len(versions))
     most = max(1, CHUNK_OUTPUTS // (width * len(versions)))
-    groups = [(Grouping(min(most, each - done), generator), versions) for done in range(0, each, most)]
+    groups = [(Grouping(min(most, each - drawn), generator), versions) for drawn in range(0, each, most)]
     return [*groups, (Grouping(1, generator), versions[:rest])]
 
 

@@ -106,20 +106,20 @@ def test_a_batch_is_encoded_once_unless_the_weights_change_after_it_is_collected
 @pytest.mark.parametrize("size", [None, 3, 9])
 def test_distinct_starts_are_the_legal_ones(wrappers, size):
     model = small(POMO, total_timesteps=8, starts="distinct", group_size=size)
-    starts, decide = [], PointerPolicy.decide
+    starts, step = [], PointerPolicy.step
 
-    def watched(policy, memory, changing, *rest):
-        sample, action = decide(policy, memory, changing, *rest)
-        if (changing["context"][:, 2] == 1).all() and (changing["context"][:, 1] == 0).all():
-            starts.append(action.view(len(memory.keys), -1))
-        return sample, action
+    def watched(policy, observation, mask, state, noise):
+        result = step(policy, observation, mask, state, noise)
+        if (observation["context"][:, 2] == 1).all() and (observation["context"][:, 1] == 0).all():
+            starts.append(result[0].view(len(state.encoding.keys), -1))
+        return result
 
     class Heavy(CVRP):
         def generate(self, count, rng):
             return (made := super().generate(count, rng)) | {"demand": made["demand"].sign() * 9}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PointerPolicy, "decide", watched)
+        patch.setattr(PointerPolicy, "step", watched)
         (groups,) = batches(model, task(Heavy(4, 9), num_envs=8, wrappers=wrappers))
     assert groups.total_reward.shape == (8, size or 4)
     for row in torch.cat(starts, 1).tolist():

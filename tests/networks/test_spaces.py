@@ -14,7 +14,8 @@ from gymnasium.vector.utils import batch_space
 import lit_rl
 from helpers import Batches, fit, saved, small, task
 from lit_rl import InputError
-from lit_rl.networks.lowering import lower
+from lit_rl.engine.compile.lowering import lower
+from lit_rl_datamodules.collection.state import EpisodeState
 from lit_rl_datamodules.spaces import describe, restore
 from toys import Masked, Sampler, vector
 
@@ -132,7 +133,7 @@ def test_predict_sees_every_change_to_the_networks():
         change()
         assert model.predict(row) != before
         np.testing.assert_allclose(model.predict(row), model.predict(torch.tensor(row)), atol=1e-6)
-    assert deepcopy(model.policy).predict(row) == model.predict(row)
+    assert deepcopy(model).predict(row) == model.predict(row)
 
 
 def test_threads_can_share_predict():
@@ -148,12 +149,13 @@ def test_threads_can_share_predict():
 def test_the_lowered_policy_is_the_same_function(actions, options):
     policy = fit(small(**options), task(partial(Sampler, VECTOR, actions))).policy
     rows, mask = torch.zeros(50, 3), torch.ones(50, 3).bool() if isinstance(actions, Discrete) else None
-    lowered = lower(partial(policy.act, rows, mask), policy, policy.head.noise((50,)))
+    step = partial(EpisodeState(policy, 50).step, rows, mask)
+    lowered = lower(step, policy, policy.head.noise((50,)))
     rows.normal_(0, 5)
     if mask is not None:
         mask[::2, 0] = False
     noise = policy.head.noise((50,))
-    for got, expected in zip(lowered(noise.numpy()), policy.act(rows, mask, noise), strict=True):
+    for got, expected in zip(lowered(noise.numpy()), step(noise), strict=True):
         np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
 
 

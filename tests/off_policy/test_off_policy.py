@@ -11,8 +11,9 @@ from lightning import Callback, seed_everything
 from torch import nn
 
 import lit_rl
-from helpers import Batches, Memory, fit, saved, small, task, task_for, trainer, weights
+from helpers import Batches, Memory, collector, fit, saved, small, task, task_for, trainer, weights
 from lit_rl import DDPG, DQN, SAC, TD3, InputError
+from lit_rl.core.acting import Acting
 from lit_rl.networks.off_policy_heads import Deterministic, EpsilonGreedy, TanhGaussian
 from lit_rl.off_policy.exploration import ActionNoise
 from toys import Counter, Encoder, Linear, Masked, Reach, Sampler, Table, vector
@@ -296,9 +297,10 @@ def test_only_the_critics_see_critic_keys():
 )
 def test_acting_through_numpy_equals_the_network(cls, options):
     policy = fit(small(cls, **options), task_for(cls)).policy
-    seen, noise = torch.randn(9, *policy.observation_space.shape), policy.head.noise((9,))
-    fast = policy.sampler(seen, None)(noise.numpy())
-    for array, tensor in zip(fast, policy.act(seen, None, noise), strict=True):
+    source, noise = collector(task_for(cls).factory.name, 9), policy.head.noise((9,))
+    seen = source.inputs[0].normal_()
+    fast = Acting(policy, source).sampler()(noise.numpy())
+    for array, tensor in zip(fast, policy.step(seen, None, policy.start(seen), noise)[:2], strict=True):
         assert isinstance(array, np.ndarray)
         assert np.allclose(array, tensor.detach(), atol=1e-5)
 

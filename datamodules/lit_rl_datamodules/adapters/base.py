@@ -41,10 +41,13 @@ class Envs(ABC):
 
     Observations, masks and actions stay on the environments' own device. Rewards and endings come to the
     host, where episodes are counted.
+
+    A row is live while an episode runs in it, and idle otherwise. A row becomes idle when its episode ends if the
+    caller wants no more than that one, or if the adapter `pauses_after_end`. It is for `_step` to bring it back.
     """
 
     pauses_after_end = False
-    """Whether the step after an episode's end only resets that environment."""
+    """Whether a row is idle for a step or more after each episode, and shows its last observation meanwhile."""
     harmless = False
     """Whether it is known that any number of copies can run, and that its seed alone decides an episode."""
     ignores_seed = False
@@ -70,26 +73,51 @@ class Envs(ABC):
         self.mask_source: str | None = None
         self.seen: list[Tensor] = []
         """[N, ...] for each leaf of the observation, then [N, choices] if there are masks."""
+        self.idle: list[int] = []
+        """The rows whose next step counts for nothing. A change makes a new list, so callers may keep the old one."""
+        self.restarts = True
+        """Whether a row gets another episode after its first."""
+
+    @property
+    def live(self) -> Sequence[int]:
+        """The rows that are not `idle`, in order."""
+        return sorted(set(range(self.num_envs)).difference(self.idle)) if self.idle else range(self.num_envs)
 
     @property
     def step_cap(self) -> int:
         """Where an episode that must end is given up, by default."""
         return max(MAX_STEPS, self.time_limit or 0)
 
-    @abstractmethod
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
         """Start new episodes, with the seed `seed + row`. This may replace the tensors in `seen`.
 
-        With `only`, the caller wants one episode from each of these rows and ignores all else.
+        With `only`, the caller wants one episode from each of these rows, and the others are idle.
         """
+        self.restarts = only is None
+        self.idle = [] if only is None else sorted(set(range(self.num_envs)).difference(only))
+        self._reset(seed)
 
-    @abstractmethod
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        """Apply [N, ...] actions, update `seen` in place and return the rewards and the endings by row.
+        """Apply [N, ...] actions, update `seen` in place and return the [N] rewards and the live rows' endings.
 
         Raises:
             BadValue: Storing would change something that an environment returned. `reset` does the same.
         """
+        idle = self.idle
+        rewards, endings = self._step(actions)
+        if endings and (self.pauses_after_end or not self.restarts):
+            ignored = set(idle)
+            endings = [ending for ending in endings if ending.row not in ignored]
+            self.idle = self.idle + [ending.row for ending in endings]
+        return rewards, endings
+
+    @abstractmethod
+    def _reset(self, seed: int) -> None:
+        """The work of `reset`. It may leave out the idle rows."""
+
+    @abstractmethod
+    def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        """The work of `step`. It may leave out the idle rows, and takes those that begin an episode out of `idle`."""
 
     @abstractmethod
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -123,6 +151,7 @@ class Envs(ABC):
         """Release what this object created."""
 
     def _find_mask(self, info: Mapping[str, Any], has_method: bool) -> str | None:
+        """Where the masks come from, given the `info` of a reset."""
         if not self.masks.width:
             return None
         if self.masks.is_in(self.observation_space):
@@ -168,6 +197,7 @@ def _check_parts(space: Space, value: Any, field: str) -> None:
 
 
 def part_of(observation: Any, leaf: Leaf) -> Any:
+    """`leaf.of`, with an error to which the collector adds the place."""
     try:
         return leaf.of(observation)
     except InputError as error:

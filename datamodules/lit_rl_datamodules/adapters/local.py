@@ -73,16 +73,12 @@ class LocalEnvs(Envs):
         self._slots: list[_Slot] = []
         self._direct = _Slot(self.leaves[0], "", None, [], None, frozenset())
         """The only slot, where an observation is one array and there is no mask. Otherwise nothing fits it."""
-        self._running: list[int] = []
-        self._restarts = True
         self._journal: Journal | None = None
 
-    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
-        self._restarts = only is None
-        self._running = list(range(self.num_envs) if only is None else only)
-        replays = only is None and not_saved(self.envs[0]) and not any(map(not_replayable, self.envs))
+    def _reset(self, seed: int) -> None:
+        replays = self.restarts and not_saved(self.envs[0]) and not any(map(not_replayable, self.envs))
         self._journal = Journal(self.envs) if replays else None
-        for row in self._running:
+        for row in self.live:
             env = self.envs[row]
             if self._journal:
                 self._journal.note_reset(row, seed + row)
@@ -119,14 +115,14 @@ class LocalEnvs(Envs):
         if len(seen) == 1 and not self.leaves[0].path:
             self._direct = self._slots[0]
 
-    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+    def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
         rewards, endings, envs, ndarray = np.zeros(self.num_envs), [], self.envs, np.ndarray
         _, _, store, cells, shape, fits = self._direct
         if journal := self._journal:
             journal.note_step(batch)
         try:
-            for row in self._running:
+            for row in self.live:
                 result = envs[row].step(batch[row])
                 try:
                     observation, reward, terminated, truncated, info = result
@@ -156,9 +152,6 @@ class LocalEnvs(Envs):
             self.unscaled = rewards.copy()
             for row, tap in self._taps.items():
                 self.unscaled[row : row + 1] = tap.take()
-        if endings and not self._restarts:
-            ended = {ending.row for ending in endings}
-            self._running = [row for row in self._running if row not in ended]
         return rewards, endings
 
     def _wrong_step(self, result: Any) -> InputError:
@@ -173,7 +166,7 @@ class LocalEnvs(Envs):
         ending = Ending(row, terminated, [array[row, ...].copy() for array in self._arrays], numeric(info))
         if self._journal:
             self._journal.note_reset(row)
-        if self._restarts:
+        if self.restarts:
             try:
                 self._write(row, *self.envs[row].reset())
             except BadValue as error:
@@ -224,6 +217,8 @@ class LocalEnvs(Envs):
         return [{"own": own_state(env), "episode": episode} for env, episode in zip(self.envs, episodes, strict=True)]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        """Environments that cannot save an episode play it again from the journal."""
+
         def load() -> None:
             for env, state in zip(self.envs, states, strict=True):
                 load_own_state(env, state["own"])

@@ -55,14 +55,13 @@ class TensorEnvs(Envs):
         """How often `set_attr` or `call` may have changed the task."""
         self._baselines: dict[int, list[float] | None] = {}
         """The baseline's costs for each seed of an evaluation."""
-        self._latest: tuple[int | None, Batch] = None, {}
+        self._latest: tuple[int, Batch] = -1, {}
         """The latest evaluation's seed and instances, which the next will most likely need again."""
 
-    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
+    def _reset(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
         """The source of training instances."""
-        self._seed = None if only is None else seed
-        if only is None:
+        if self.restarts:
             self.instance = self.draw(self.num_envs)
         else:
             if self._latest[0] != seed:
@@ -107,6 +106,7 @@ class TensorEnvs(Envs):
         return tuple(parts), pairs
 
     def advance(self, instance: Batch, state: Batch, action: Tensor) -> Stepped:
+        """Apply [N, ...] actions, without restarting the episodes that they end."""
         state, reward, terminated = self.task.step(instance, state, action)
         check_outcome(self.task, self.num_envs, reward, terminated)
         (seen, pairs), flags = self._observe(instance, state), terminated.bool()
@@ -122,6 +122,7 @@ class TensorEnvs(Envs):
     # The episodes in progress
 
     def running(self) -> Running:
+        """A copy of the episodes, for steps that are taken outside this object. `go_on_from` takes their result."""
         copies = tree_map(own_copy, (self.instance, self.states))
         return Running(copies[0], copies[1], torch.tensor(self._ages, device=self.device))
 
@@ -129,7 +130,7 @@ class TensorEnvs(Envs):
         self._ages = on_host(running.age, np.int64)
         self._take(running.instance, running.state)
 
-    def step(self, actions: Array | Stepped) -> tuple[NDArray[np.float64], list[Ending]]:
+    def _step(self, actions: Array | Stepped) -> tuple[NDArray[np.float64], list[Ending]]:
         if not isinstance(actions, Stepped):
             actions = self.advance(self.instance, self.states, as_tensor(actions).to(self.device, copy=True))
         task, (self.states, reward, flags, seen, changed) = self.task, actions
@@ -147,7 +148,7 @@ class TensorEnvs(Envs):
     def _endings(self, rows: list[int], terminated: NDArray[np.bool_]) -> list[Ending]:
         finals = [writable(tensor[rows]) for tensor in self.seen]
         info = self._infos(self.instance, self.states)
-        if "cost" in info and (baseline := self._baseline_costs()):
+        if "cost" in info and not self.restarts and (baseline := self._baseline_costs()):
             ratios = [cost / other if other else np.nan for cost, other in zip(info["cost"], baseline, strict=True)]
             info |= {"baseline_cost": baseline, "cost_ratio": ratios}
         return [
@@ -167,15 +168,13 @@ class TensorEnvs(Envs):
         return {key: np.resize(values, rows).tolist() for key, values in columns.items()}
 
     def _baseline_costs(self) -> list[float] | None:
-        if self._seed is None:
-            return None
-        if self._seed not in self._baselines:
+        if (seed := self._latest[0]) not in self._baselines:
             rule = self.task.baseline(self.instance)
-            self._baselines[self._seed] = rule and follow(self.task, self.instance, rule).info["cost"].tolist()
-        return self._baselines[self._seed]
+            self._baselines[seed] = rule and follow(self.task, self.instance, rule).info["cost"].tolist()
+        return self._baselines[seed]
 
     def _restart(self, done: torch.Tensor, count: int) -> None:
-        if self._seed is None:  # an evaluation ignores what follows, and keeps its instances
+        if self.restarts:  # otherwise the row is idle from here on, and an evaluation keeps its instances
             fresh = self.replacements(count)
             self.instance = tree_map(lambda old, new: old.index_put((done,), new), self.instance, fresh)
         self._begin(self.instance, choose(done, self.task.reset(self.instance), self.states))
@@ -188,7 +187,8 @@ class TensorEnvs(Envs):
             raise error.at(error.row, reset=True) from None
 
     def _take(self, instance: Batch, state: Batch) -> dict[int, tuple[Tensor, Tensor]]:
-        # With one layout and no two names for a tensor, one graph serves every step, and a resumed run too.
+        # Compiled code is specialised on strides and on which inputs are the same tensor. Contiguous copies let one
+        # graph serve every step, also in a resumed run.
         self.instance, self.states = tree_map(own_copy, (instance, state))
         seen, pairs = self._observe(instance, state)
         self._write(seen)

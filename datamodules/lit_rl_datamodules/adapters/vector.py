@@ -48,7 +48,7 @@ class VectorEnvs(Envs):
         self._members_rescale = any(each.rescales_rewards for each in facts)
         self.time_limit = max(filter(None, [time_limit(env), *(each.time_limit for each in facts)]), default=None)
 
-    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
+    def _reset(self, seed: int) -> None:
         result = self.env.reset(seed=seed)
         self._check_reset(result)
         observation, info = result
@@ -59,13 +59,10 @@ class VectorEnvs(Envs):
         self._write(observation, info)
         self._take_unscaled(np.zeros(self.num_envs))
 
-    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+    def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         device = self.seen[0].device
-        given = (
-            torch.asarray(actions, device=device, copy=True)
-            if self._tensors
-            else on_host(actions, self.action_space.dtype)
-        )
+        dtype = self.action_space.dtype
+        given = torch.asarray(actions, device=device, copy=True) if self._tensors else on_host(actions, dtype)
         result = self.env.step(given)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise InputError(f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`.")
@@ -77,6 +74,8 @@ class VectorEnvs(Envs):
             self._check_finals(observation, info, int(done.argmax()))
         self._write(observation, info)
         self._take_unscaled(rewards)
+        if self.restarts:
+            self.idle = []  # in next-step mode, this step has reset the rows that were idle
         endings = []
         for row in np.flatnonzero(done).tolist():
             try:
@@ -98,6 +97,7 @@ class VectorEnvs(Envs):
         return storable(array, (self.num_envs,), np.dtype(dtype), field).astype(dtype)
 
     def _take_unscaled(self, rewards: NDArray[np.float64]) -> None:
+        """Find the rewards from before any wrapper rescaled them, be it around the vector or around its members."""
         if self._tap:
             self.unscaled = rewards = np.zeros(self.num_envs) + self._tap.take()
         if self.members and self._members_rescale:
@@ -116,10 +116,9 @@ class VectorEnvs(Envs):
         elif MASK_KEY in info and self.masks.width:
             mask = self._mask_from(info)
             mask = self._each(mask) if getattr(mask, "dtype", None) == np.dtype(object) else mask
-        elif self.mask_source:
-            self.seen[-1][rows] = False  # right where all episodes ended; elsewhere the collector objects
-            return
         else:
+            if self.mask_source:  # only an episode that has ended may lack a mask, which the collector checks
+                self.seen[-1][rows] = False
             return
         if isinstance(mask, Tensor) and mask.is_floating_point():
             mask = as_array(mask, "the action mask")  # its values are checked on the host
@@ -156,10 +155,8 @@ class VectorEnvs(Envs):
         info = self._row_of(infos, row) if isinstance(infos, Mapping) else infos[row] or {}
         for index, leaf in enumerate(self.leaves):
             final[index] = _like(_final_part(last, leaf, row), final[index], leaf).clone()
-        if self.mask_source == "observation" and _is_listed(last):
-            self.masks.write(last[row][MASK_KEY], final[-1])
-        elif self.mask_source == "observation":
-            self.masks.write(last[MASK_KEY][row], final[-1])
+        if self.mask_source == "observation":
+            self.masks.write(last[row][MASK_KEY] if _is_listed(last) else last[MASK_KEY][row], final[-1])
         elif self.mask_source and MASK_KEY in info:
             self.masks.write(info[MASK_KEY], final[-1])
         elif self.mask_source:
@@ -173,7 +170,7 @@ class VectorEnvs(Envs):
             if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][row]):
                 continue
             shape = (len(values),) if isinstance(values, list | tuple) else tuple(getattr(values, "shape", ()))
-            own[key] = values[row] if shape[:1] == (self.num_envs,) else values  # or it holds for all
+            own[key] = values[row] if shape[:1] == (self.num_envs,) else values  # else one value for all rows
         return own
 
     @property

@@ -41,12 +41,12 @@ class WorkerEnvs(Envs):
             self.close()
             raise
 
-    def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
+    def _reset(self, seed: int) -> None:
         def arguments(start: int, end: int) -> tuple[Any, ...]:
-            own = None if only is None else [row - start for row in only if start <= row < end]
+            own = None if self.restarts else [row - start for row in self.live if start <= row < end]
             return start, seed + start, own, self.dtype
 
-        started = [reply for reply in self._each(_reset, arguments) if reply]
+        started = [reply for reply in self._each(_reset_part, arguments) if reply]
         self.ignores_seed = any(ignores for _, ignores in started)
         if not self.seen:
             self.mask_source = started[0][0]
@@ -57,37 +57,30 @@ class WorkerEnvs(Envs):
             parts = [([tensor[start:end] for tensor in shared], self.mask_source) for start, end in self._rows]
             self._processes.each(LocalEnvs.write_into, parts, shares=True)
 
-    def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+    def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
-        rewards, groups, unscaled = zip(*self._each(_step, lambda start, end: (start, batch[start:end])), strict=True)
+        replies = self._each(_step_part, lambda start, end: (start, batch[start:end]))
+        rewards, groups, unscaled = zip(*replies, strict=True)
         if any(part is not None for part in unscaled):
             parts = [own if part is None else part for own, part in zip(rewards, unscaled, strict=True)]
             self.unscaled = np.concatenate(parts)
-        return np.concatenate(rewards), [
-            ending._replace(row=start + ending.row)
-            for (start, _), endings in zip(self._rows, groups, strict=True)
-            for ending in endings
-        ]
+        return np.concatenate(rewards), [ending for endings in groups for ending in endings]
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return [value for part in self._each(_call, lambda *_: (name, args, kwargs)) for value in part]
+        return self._joined(_call, name, args, kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
-        return [value for part in self._each(LocalEnvs.get_attr, lambda *_: (name,)) for value in part]
+        return self._joined(LocalEnvs.get_attr, name)
 
     def set_attr(self, name: str, value: Any) -> None:
         self._each(LocalEnvs.set_attr, lambda *_: (name, value))
 
     def state(self) -> list[Any]:
-        return [state for part in self._each(_state, lambda *_: ()) for state in part]
+        return self._joined(_state)
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
-        parts = self._each(_restore, lambda start, end: (states[start:end], episodes))
-        return {
-            start + row: total
-            for (start, _), part in zip(self._rows, parts, strict=True)
-            for row, total in part.items()
-        }
+        parts = self._each(_restore, lambda start, end: (start, states[start:end], episodes))
+        return {row: total for part in parts for row, total in part.items()}
 
     def close(self) -> None:
         self._processes.close()
@@ -96,12 +89,19 @@ class WorkerEnvs(Envs):
         """Run `function(envs, *arguments(start, end))` in every worker at once."""
         return self._processes.each(function, [arguments(*rows) for rows in self._rows])
 
+    def _joined(self, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """Join the lists that `function(envs, *arguments)` gives in the workers."""
+        return [value for part in self._each(function, lambda *_: arguments) for value in part]
+
+
+# What follows runs in the workers. `start` is the number of a worker's first row among all rows.
+
 
 def _facts(envs: LocalEnvs) -> tuple[Any, ...]:
     return (envs.observation_space, envs.action_space), envs.time_limit, envs.harmless
 
 
-def _reset(envs: LocalEnvs, start: int, seed: int, only: Sequence[int] | None, dtype: torch.dtype) -> Any:
+def _reset_part(envs: LocalEnvs, start: int, seed: int, only: Sequence[int] | None, dtype: torch.dtype) -> Any:
     envs.dtype = dtype
     seed_globals(seed)  # forked workers would otherwise draw the same numbers
     try:
@@ -111,11 +111,12 @@ def _reset(envs: LocalEnvs, start: int, seed: int, only: Sequence[int] | None, d
     return None if only == [] else (envs.mask_source, envs.ignores_seed)
 
 
-def _step(envs: LocalEnvs, start: int, actions: NDArray[Any]) -> tuple[Any, ...]:
+def _step_part(envs: LocalEnvs, start: int, actions: NDArray[Any]) -> tuple[Any, ...]:
     try:
-        return *envs.step(actions), envs.unscaled
+        rewards, endings = envs.step(actions)
     except BadValue as error:
         raise error.at(start + error.row) from None
+    return rewards, [ending._replace(row=start + ending.row) for ending in endings], envs.unscaled
 
 
 def _call(envs: LocalEnvs, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -127,8 +128,8 @@ def _state(envs: LocalEnvs) -> list[Any]:
     return [first | {"globals": global_generators()}, *others]
 
 
-def _restore(envs: LocalEnvs, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+def _restore(envs: LocalEnvs, start: int, states: Sequence[Any], episodes: bool) -> dict[int, float]:
     returns = envs.restore(states, episodes)
     if episodes and "globals" in states[0]:
         set_global_generators(states[0]["globals"])
-    return returns
+    return {start + row: total for row, total in returns.items()}

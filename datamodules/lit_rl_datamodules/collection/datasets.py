@@ -15,7 +15,6 @@ from torch.utils.data import IterableDataset
 from lit_rl_datamodules.adapters.base import seed_globals
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.rollout import Episode, Rollout
-from lit_rl_datamodules.spaces import Tree
 
 
 @dataclass
@@ -42,7 +41,8 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     """
 
     collector: Collector
-    exploit: Callable[[Tree, Tensor | None], Actor]
+    exploit: Callable[[Collector], Actor]
+    """Gives the actor for a collector that has just been reset."""
     episodes: int
     seed: int
     max_steps: int
@@ -57,7 +57,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     _opening: list[Tensor] | None = field(default=None, init=False)
     """The first observation of the first evaluation."""
     _moves_on: bool = field(default=False, init=False)
-    """Whether episodes have differed though their seeds showed no effect."""
+    """Whether episodes have differed though their seeds showed no effect, as when each reset loads the next file."""
     _announced: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
                         varied_starts |= not self._is_first(self._reset(self.seed + first, rows))
                     else:
                         self._rewind(self.seed + first, rows)
-                    episodes = self.collector.play(self.exploit(*self.collector.inputs), rows, self.max_steps)
+                    episodes = self.collector.play(self.exploit(self.collector), self.max_steps)
                     played.update(zip((first + row for row in rows), episodes, strict=True))
         seeds_work = varied_starts and not self.collector.envs.ignores_seed
         self._moves_on = not seeds_work and len({each[:2] for each in played.values()}) > 1

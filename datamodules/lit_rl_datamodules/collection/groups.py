@@ -16,8 +16,9 @@ from lit_rl_datamodules.adapters.base import TRAINING_SEEDS
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collection.collector import Collector
-from lit_rl_datamodules.collection.playing import GroupActor, Grouping, TaskPlayer, Turn, play_envs
+from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer, Turn, play_envs
 from lit_rl_datamodules.collection.rollout import Episode
+from lit_rl_datamodules.collection.state import PolicyLike
 from lit_rl_datamodules.spaces import Tree, tensors_of, tree_map
 from lit_rl_datamodules.tasks.base import Batch, joined, reversed_axes
 
@@ -40,7 +41,7 @@ class Decisions(NamedTuple):
     """[B, R] False for padding."""
 
     def pieces(self, rows: int, padded: bool) -> Iterator[Decisions]:
-        """Up to `rows` of each instance's at a time, or if `padded` just so many, column-major."""
+        """Column-major pieces with up to `rows` decisions of each instance. If `padded`, each has exactly so many."""
 
         def cut(part: Tensor) -> Tensor:
             piece = reversed_axes(part[:, first : first + rows].transpose(0, 1))  # [..., B, rows]
@@ -108,18 +109,18 @@ class GroupDataset(IterableDataset[Groups]):
 
     Args:
         collector: The training environments. Their number is how many instances are played at once.
-        actor: The policy.
+        policy: What acts.
         generator: The source of its noise, and of the seeds of Gymnasium environments.
         instances: Groups in a batch.
         size: Episodes in a group. By default one for each legal first action, or `SAMPLED_SIZE`.
         distinct: Start from distinct actions. By default a tensor task decides, and other groups are sampled.
         length: Batches in an epoch.
         wrap: Compiles a step of a tensor task.
-        encode: Encodes a tensor task's instances, in place of the actor's own method.
+        encode: Encodes a tensor task's instances, in place of the policy's own method.
     """
 
     collector: Collector
-    actor: GroupActor
+    policy: PolicyLike
     generator: torch.Generator
     instances: int
     size: int | None
@@ -131,7 +132,7 @@ class GroupDataset(IterableDataset[Groups]):
     def __post_init__(self) -> None:
         envs = self.collector.envs
         encode = self.encode if envs.num_envs >= self.instances else None
-        self._player = TaskPlayer(envs.task, self.actor, self.wrap, encode) if isinstance(envs, TensorEnvs) else None
+        self._player = TaskPlayer(envs.task, self.policy, self.wrap, encode) if isinstance(envs, TensorEnvs) else None
         self._distinct = bool(
             self._player and self._player.task.distinct_starts if self.distinct is None else self.distinct
         )
@@ -177,7 +178,7 @@ class GroupDataset(IterableDataset[Groups]):
             if grouping is None:
                 self.collector.reset(seed, range(self.collector.envs.num_envs))
                 grouping = self._grouping(self.collector.inputs[1])
-            constant, turns, returns = play_envs(self.collector, self.actor, seed, grouping)
+            constant, turns, returns = play_envs(self.collector, self.policy, seed, grouping)
             waves.append(replace(Groups.of(constant, turns, grouping.size, self._single), unscaled=returns))
         return _joined(waves, self.instances)
 

@@ -1,9 +1,9 @@
 """Whole episodes, several for each instance, of a tensor task or of Gymnasium environments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -12,25 +12,11 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.base import MAX_STEPS
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collection.collector import Collector
+from lit_rl_datamodules.collection.rollout import Step
+from lit_rl_datamodules.collection.state import EpisodeState, PolicyLike, State
 from lit_rl_datamodules.spaces import Space, Tree, tensors_of, tree_map
 from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.tasks.base import Batch, TensorTask, check_outcome, choose, column_major, device_of, rows_of
-
-
-class GroupActor(Protocol):
-    """A policy that acts in several episodes of each of `B` instances. Those of one instance are adjacent rows."""
-
-    def split(self, observation: Tree) -> tuple[Tree, Tree]:
-        """The part of an observation that stays the same during an episode, and the rest."""
-
-    def encode(self, constant: Tree) -> Tree:
-        """What to remember of the [B, ...] constant parts."""
-
-    def decide(self, memory: Tree, changing: Tree, flags: Tensor | None, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Samples, and the actions that they stand for."""
-
-    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
-        """Noise for one call of `decide`."""
 
 
 class Turn(NamedTuple):
@@ -70,35 +56,40 @@ class TaskPlayer:
     """Plays a tensor task. A step of the policy and of the simulator is one function, which `wrap` may compile."""
 
     task: TensorTask
-    actor: GroupActor
+    policy: PolicyLike
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda method: method
     encode: Callable[[Tree], Tree] | None = None
-    """In place of the actor's own."""
+    """In place of the policy's own."""
+
+    def __post_init__(self) -> None:
+        self._masks = MaskFormat(self.task.action_space)
+        self._masked = self._masks.is_in(self.task.observation_space)
 
     def first_view(self, instance: Batch) -> tuple[Tree, Tensor | None]:
         """The constant part of the instances' observations, and their first masks."""
         observation = self.task.observe(instance, self.task.reset(instance))
-        return self.actor.split(observation)[0], _flags(self._mask(observation))
+        return self.policy.split(observation)[0], _flags(self._mask(observation))
 
     def play(self, instance: Batch, grouping: Grouping) -> Iterator[Turn]:
         """The steps until every episode has ended. Consume them without gradients."""
         constant, first_mask = self.first_view(instance)
-        memory = (self.encode or self.actor.encode)(constant)
+        encoding = (self.encode or self.policy.encode)(constant)
         rows, device = rows_of(instance) * grouping.size, device_of(instance)
         repeated = tree_map(lambda part: column_major(part.repeat_interleave(grouping.size, 0)), instance)
-        # One layout, and no two names for a tensor, so that the first step needs no graph of its own.
+        # These copies have the strides of a step's results, so the first step needs no compiled graph of its own.
         state = tree_map(_own, self.task.reset(repeated))
         seen, mask = tree_map(_own, self._view(repeated, state))
         mask = _flags(mask)
         if grouping.distinct:
             mask = grouping.starts(first_mask, rows_of(instance), self.task.action_space, device).flatten(0, 1)
             mask = _own(mask)
-        live = torch.ones(rows, dtype=torch.bool, device=device)
+        live, carry = torch.ones(rows, dtype=torch.bool, device=device), self.policy.zero_carry(rows)
         for step in range(self.task.max_steps or MAX_STEPS):
             if mask is not None and self._stuck(mask):
                 raise InputError(f"{type(self.task).__name__}: the action mask at step {step} allows no action.")
-            noise = None if grouping.greedy else self.actor.noise(rows, grouping.generator)
-            state, view, outcome, goes_on = self._advance(memory, repeated, state, seen, mask, live, noise)
+            noise = None if grouping.greedy else self.policy.noise(rows, grouping.generator)
+            inputs = State(encoding, carry), repeated, state, seen, mask, live, noise
+            carry, state, view, outcome, goes_on = self._advance(*inputs)
             yield Turn._make([seen, mask, *outcome, live])
             seen, mask, live = view[0], _flags(view[1]), goes_on
             if not live.any():
@@ -106,45 +97,41 @@ class TaskPlayer:
         else:
             if not self.task.max_steps:
                 raise _endless(type(self.task).__name__)
-        if constant:  # one episode of each instance will tell
+        if constant:  # to save time, only one episode of each instance is checked
             first = tree_map(lambda part: part[:: grouping.size], (repeated, state))
-            _check_constant(type(self.task).__name__, constant, self.actor.split(self.task.observe(*first))[0])
+            _check_constant(type(self.task).__name__, constant, self.policy.split(self.task.observe(*first))[0])
 
     @cached_property
     def _advance(self) -> Callable[..., Any]:
         return self.wrap(self._step)
 
     def _step(
-        self, memory: Tree, instance: Batch, state: Batch, seen: Tree, mask: Any, live: Tensor, noise: Tensor | None
+        self, policy_state: State, instance: Batch, state: Batch, seen: Tree, mask: Any, live: Tensor, noise: Any
     ) -> tuple[Any, ...]:
-        sample, action = self.actor.decide(memory, seen, mask, noise)
+        action, sample, policy_state = self.policy.step(seen, mask, policy_state, noise)
         stepped, reward, terminated = self.task.step(instance, state, action)
         check_outcome(self.task, live.shape[0], reward, terminated)
         goes_on = live & ~terminated.bool()
         # An episode that has ended repeats its last step, in which all is still legal.
         state = tree_map(column_major, choose(goes_on, stepped, state))
         view = tree_map(column_major, self._view(instance, state))
-        return state, view, (sample, action, torch.where(live, reward, 0.0)), goes_on
+        return policy_state.carry, state, view, (sample, action, torch.where(live, reward, 0.0)), goes_on
 
     def _view(self, instance: Batch, state: Batch) -> tuple[Tree, Tensor | None]:
         observation = self.task.observe(instance, state)
-        return self.actor.split(observation)[1], self._mask(observation)
+        return self.policy.split(observation)[1], self._mask(observation)
 
     def _mask(self, observation: Tree) -> Tensor | None:
         return observation[MASK_KEY] if self._masked else None
 
     def _stuck(self, mask: Tensor) -> bool:
-        if self.task.action_space.shape == ():  # of whatever size these instances are, and ten times as fast
+        if self.task.action_space.shape == ():  # this suits instances of any size, and is ten times as fast
             return not mask.view(torch.uint8).amax(1).all()
         return bool(self._masks.stuck(mask).any())
 
-    def __post_init__(self) -> None:
-        self._masks = MaskFormat(self.task.action_space)
-        self._masked = self._masks.is_in(self.task.observation_space)
-
 
 def play_envs(
-    collector: Collector, actor: GroupActor, seed: int, grouping: Grouping
+    collector: Collector, policy: PolicyLike, seed: int, grouping: Grouping
 ) -> tuple[Tree, list[Turn], Tensor]:
     """A group for each environment, which `seed` resets for each episode.
 
@@ -155,9 +142,7 @@ def play_envs(
     rows = range(envs.num_envs)
     collector.reset(seed, rows)
     first = tree_map(torch.clone, collector.inputs)
-    constant = actor.split(first[0])[0]
-    with torch.no_grad():
-        memory = actor.encode(constant)
+    constant, state = policy.split(first[0])[0], collector.keep_state_for(policy)
     starts = grouping.starts(first[1], len(rows), envs.action_space, collector.device) if grouping.distinct else None
     for index in range(grouping.size):
         if index:
@@ -168,7 +153,7 @@ def play_envs(
                 "Its `reset` must call `super().reset(seed=seed)` and draw only from `self.np_random`."
             )
         start = None if starts is None else starts[:, index]
-        turns, totals = _play_once(collector, actor, memory, start, grouping.generator)
+        turns, totals = _play_once(collector, policy, state, start, grouping.generator)
         passes.append(turns)
         returns.append(totals)
     length = max(map(len, passes))
@@ -178,37 +163,33 @@ def play_envs(
 
 
 def _play_once(
-    collector: Collector, actor: GroupActor, memory: Tree, start: Tensor | None, generator: torch.Generator
+    collector: Collector, policy: PolicyLike, state: EpisodeState, start: Tensor | None, generator: torch.Generator
 ) -> tuple[list[Turn], list[float]]:
-    envs = collector.envs
-    totals = [0.0] * envs.num_envs
-    turns: list[Turn] = []
-    live = torch.ones(envs.num_envs, dtype=torch.bool, device=collector.device)
-    chosen: list[Any] = []
-    constant = tree_map(torch.clone, actor.split(collector.inputs[0])[0])
+    """The steps and the returns of one episode in each environment. The mask `start` replaces the first."""
+    envs, turns = collector.envs, list[Turn]()
+    constant = tree_map(torch.clone, policy.split(collector.inputs[0])[0])
 
     @torch.no_grad()
-    def act() -> Sequence[Tensor]:
+    def act() -> tuple[Tensor, Tensor]:
         observation, mask = collector.inputs
-        now, changing = actor.split(observation)
-        if constant:
-            _check_constant(envs.name, *tree_map(lambda part: part[live], (constant, now)))
+        now, changing = policy.split(observation)
+        live = torch.ones(envs.num_envs, dtype=torch.bool, device=collector.device)
+        live[envs.idle] = False
+        _check_constant(envs.name, *tree_map(lambda part: part[live], (constant, now)))
         seen, mask = tree_map(torch.clone, (changing, mask))
         if start is not None:
             mask = start if not turns else torch.ones_like(start) if mask is None else mask
-        chosen[:] = seen, mask, *actor.decide(memory, seen, mask, actor.noise(envs.num_envs, generator))
-        return chosen[2:]
+        action, sample = state.step(observation, mask, policy.noise(envs.num_envs, generator))
+        turns.append(Turn(seen, mask, sample, action, live.new_zeros(envs.num_envs, dtype=collector.dtype), live))
+        return action, sample
 
-    for rewards, ended in collector.episodes(act, envs.step_cap):
-        reward = torch.from_numpy(rewards).to(collector.device, collector.dtype)
-        turns.append(Turn._make([*chosen, torch.where(live, reward, 0.0), live]))
-        live = live.clone()
-        live[list(ended)] = False
-        for row, episode in ended.items():
-            totals[row] = episode.total_reward
-    if live.any():
+    def note_rewards(step: Step) -> None:
+        turns[-1].reward.copy_(torch.from_numpy(step.reward).to(collector.dtype)).masked_fill_(~turns[-1].live, 0)
+
+    episodes = collector.play(act, envs.step_cap, note_rewards)
+    if any(episode.capped for episode in episodes):
         raise _endless(envs.name)
-    return turns, totals
+    return turns, [episode.total_reward for episode in episodes]
 
 
 def _check_constant(name: str, first: Tree, now: Tree) -> None:
@@ -221,7 +202,7 @@ def _check_constant(name: str, first: Tree, now: Tree) -> None:
 
 
 def _flags(mask: Tensor | None) -> Tensor | None:
-    """Done outside the compiled step, whose code for writing Booleans is ten times slower."""
+    """A mask as Booleans. The compiled step leaves this out, because its code for writing them is ten times slower."""
     return None if mask is None else mask.bool()
 
 

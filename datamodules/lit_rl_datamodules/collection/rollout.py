@@ -36,11 +36,11 @@ class Step(NamedTuple):
     episodes: list[Episode]
     """One for each of `endings`."""
     idle: list[int]
-    """The rows in which a next-step vector environment reset instead of stepping."""
+    """The rows that were not live, whose samples and rewards count for nothing. See `Envs.idle`."""
 
 
 class Trace(NamedTuple):
-    """Steps that were taken without the collector. Each tensor is [T, N, ...], or [N, ...] for a single step."""
+    """Steps that compiled code took by itself. Each tensor is [T, N, ...], or [N, ...] for a single step."""
 
     seen: tuple[Tensor, ...]
     """What `sample` was chosen on, in the order of `Envs.seen`."""
@@ -67,7 +67,7 @@ class Cycle:
     truncated: Tensor
     """[T, N] Set only where the step did not also terminate."""
     valid: Tensor | None
-    """[T, N] False where a next-step vector environment reset instead of stepping. None for the others."""
+    """[T, N] False where a row was idle, as while a next-step vector environment resets. None if no row can be."""
     episodes: list[Episode]
     """The `K` episodes, in the order of `done.nonzero()`."""
     steps: int
@@ -75,6 +75,7 @@ class Cycle:
 
     @staticmethod
     def of(steps: Sequence[Step], envs: Envs) -> Cycle:
+        """Stack consecutive steps."""
         reward = np.array([step.reward for step in steps]).reshape(len(steps), envs.num_envs)
         terminated, truncated, idle = np.zeros((3, *reward.shape), bool)
         for index, step in enumerate(steps):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import full_precision
-from lit_rl.networks.layers import BYTES_PER_WEIGHT
+from lit_rl.networks.layers import BYTES_PER_WEIGHT, built_in
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.support.memory import check_fits
 from lit_rl_datamodules.tasks.base import stored
@@ -77,6 +77,7 @@ class _Rectify(torch.autograd.Function):
         return gradients[0] * ctx.saved_tensors[0].sign()
 
 
+@built_in
 class Rectifier(nn.Module):
     """ReLU. For the stock one the compiler saves Booleans, which take longer to write than a layer takes to compute."""
 
@@ -87,6 +88,7 @@ class Rectifier(nn.Module):
         return input.relu()
 
 
+@built_in
 class SetNorm(nn.Module):
     """Standardises each feature over the members of one set, so that no instance depends on another."""
 
@@ -100,6 +102,7 @@ class SetNorm(nn.Module):
         return centred * ((centred.square().mean(1, keepdim=True) + 1e-5).rsqrt() * self.weight) + self.bias
 
 
+@built_in
 class Layer(nn.Module):
     """Multi-head attention and a feed-forward part, each with a skip connection (Kool et al. 2019, equations 2, 3).
 
@@ -133,6 +136,7 @@ class Layer(nn.Module):
         return features.view(*features.shape[:2], self.heads, -1).transpose(1, 2)
 
 
+@built_in
 class SetEncoder(nn.Module):
     """Self-attention over nodes and, if there are agents, over these too, with cross-attention both ways."""
 

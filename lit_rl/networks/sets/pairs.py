@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.networks.architecture import Architecture, Networks
 from lit_rl.networks.heads import Density, full_precision
-from lit_rl.networks.layers import MLP
+from lit_rl.networks.layers import MLP, built_in
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.sets.attention import Rectifier
 from lit_rl.networks.sets.pointer_policy import AnySizePolicy, Pointer
@@ -26,15 +26,13 @@ def pair_features(space: Any, action_space: Space) -> tuple[int, int] | None:
     """The features of a pair and of the context, if the spaces suit this policy."""
     if not isinstance(space, spaces.Dict) or set(space) != {PAIR_KEY, "context", MASK_KEY}:
         return None
-    (sizes, starts), pairs, context = (
-        categories(action_space),
-        space[PAIR_KEY].shape or (),
-        space["context"].shape or (),
-    )
+    sizes, starts = categories(action_space)
+    pairs, context = space[PAIR_KEY].shape or (), space["context"].shape or ()
     fits = action_space.shape == (2,) and not any(starts) and list(pairs[:-1]) == list(sizes) and len(context) == 1
     return (pairs[-1], context[0]) if fits and space[MASK_KEY].shape == (sum(sizes),) else None
 
 
+@built_in
 class PairHead(Density):
     """One categorical distribution over [B, N, M] logits, so that the second choice depends on the first."""
 
@@ -47,17 +45,18 @@ class PairHead(Density):
         return self.joint.noise(batch, generator)
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        pair = self.joint.sample(outputs.flatten(1), _both(mask, outputs).flatten(1), noise)
+        pair = self.joint.sample(outputs.flatten(1), _legal_pairs(mask, outputs).flatten(1), noise)
         return torch.stack([pair // outputs.shape[2], pair % outputs.shape[2]], 1)
 
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         pair = sample[:, 0] * outputs.shape[2] + sample[:, 1]
-        return self.joint.evaluate(outputs.flatten(1), _both(mask, outputs).flatten(1), pair)
+        return self.joint.evaluate(outputs.flatten(1), _legal_pairs(mask, outputs).flatten(1), pair)
 
     def to_env(self, sample: Tensor) -> Tensor:
         return sample
 
 
+@built_in
 class PairNetwork(nn.Module):
     """An MLP for each pair. Its later layers also read the means of the pair's row, its column and all legal pairs."""
 
@@ -84,23 +83,22 @@ class PairNetwork(nn.Module):
         return (hidden * self.last.weight[0]).sum(3), summary
 
 
+@built_in
 class PairPolicy(AnySizePolicy):
     """Its `encoder` is the `PairNetwork`."""
 
     def __init__(self, space: Any, action_space: Space, widths: Sequence[int]) -> None:
         self.features = pair_features(space, action_space)
         assert self.features is not None
-        head, normalizer = (
-            PairHead(int(np.prod(space[PAIR_KEY].shape[:2]))),
-            ObservationNormalizer(space, enabled=False),
-        )
+        head = PairHead(int(np.prod(space[PAIR_KEY].shape[:2])))
+        normalizer = ObservationNormalizer(space, enabled=False)
         super().__init__(space, action_space, normalizer, PairNetwork(*self.features, widths), nn.Identity(), head)
 
     def serves(self, observation_space: Space, action_space: Space) -> bool:
         return pair_features(observation_space, action_space) == self.features
 
-    def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
-        logits: Tensor = self.encoder(self.rounded(changing), flags)[0]
+    def outputs(self, encoding: Tree, observation: Tree, mask: Tensor | None) -> Tensor:
+        logits: Tensor = self.encoder(self.rounded(observation), mask)[0]
         return logits
 
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
@@ -113,6 +111,7 @@ class PairPolicy(AnySizePolicy):
         return spaces.Dict([*parts.items()]), spaces.MultiDiscrete(list(sizes))
 
 
+@built_in
 class PairNetworks(Networks[Density]):
     """The pair policy, and for PPO a value function of its summary and the context."""
 
@@ -131,6 +130,7 @@ class PairNetworks(Networks[Density]):
         return logits, full_precision(self.critic(torch.cat([summary, observation["context"]], 1)).squeeze(1))
 
 
-def _both(mask: Tensor | None, outputs: Tensor) -> Tensor:
+def _legal_pairs(mask: Tensor | None, outputs: Tensor) -> Tensor:
+    """[B, N, M] flags from a [B, N + M] mask."""
     assert mask is not None
     return mask[:, : outputs.shape[1], None] & mask[:, None, outputs.shape[1] :]

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import ILLEGAL, full_precision
+from lit_rl.networks.layers import built_in
 from lit_rl.networks.sets.attention import Rectifier, SetEncoder, Sizes
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, categories, is_float
@@ -70,7 +71,7 @@ class Layout(NamedTuple):
         return cls(*((space[key].shape or (1,))[-1] if key in space.spaces else 0 for key in cls._fields))
 
 
-class Memory(NamedTuple):
+class Encoding(NamedTuple):
     """All that the decoder needs of `B` instances with `N` nodes."""
 
     queries: Tensor
@@ -85,6 +86,7 @@ class Memory(NamedTuple):
     """[B, features, N, 1] Each node's own weights for its `node_state`."""
 
 
+@built_in
 class Columns(nn.Linear):
     """A linear layer for [features, R] or [B, features, R]."""
 
@@ -93,6 +95,7 @@ class Columns(nn.Linear):
         return output if self.bias is None else output + self.bias.unsqueeze(1)
 
 
+@built_in
 class PointerNetwork(nn.Module):
     """Encodes the constant keys once. A query from the other keys then attends to the legal nodes and scores them.
 
@@ -117,7 +120,7 @@ class PointerNetwork(nn.Module):
             )
             self.state_by_node, self.state_by_query = nn.Linear(width, widths[-1]), nn.Linear(width, widths[-1], False)
 
-    def encode(self, constant: Mapping[str, Tensor]) -> Memory:
+    def encode(self, constant: Mapping[str, Tensor]) -> Encoding:
         nodes, agents = self.encoder(constant["nodes"], constant.get("agents"), constant.get("positions"))
         width = nodes.shape[-1]
         keys, values, pointers, *queries = self.project(nodes).split(width, -1)
@@ -132,7 +135,7 @@ class PointerNetwork(nn.Module):
             by_query = self.state_by_query.weight.expand(nodes.shape[0], -1, -1)
             pointers = torch.cat([pointers, by_query.to(pointers.dtype)], 1)
             weights = self.state_by_node(nodes).mT.unsqueeze(-1).contiguous()
-        return Memory(
+        return Encoding(
             torch.cat(queries, 1).mT.contiguous(),
             (keys / math.sqrt(width / self.heads)).contiguous(),
             values.mT.contiguous(),
@@ -140,33 +143,33 @@ class PointerNetwork(nn.Module):
             weights,
         )
 
-    def decode(self, memory: Memory, changing: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
+    def decode(self, encoding: Encoding, changing: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
         """For [B * R, ...] rows, the [B * R, N] logits, which are not yet masked, and a [B, width, R] summary."""
-        batch, _, count, _ = memory.keys.shape
-        query = torch.bmm(memory.queries, self._selection(memory, changing, mask))
-        scores = memory.keys @ query.unflatten(1, (self.heads, -1))  # [B, heads, N, R]
+        batch, _, count, _ = encoding.keys.shape
+        query = torch.bmm(encoding.queries, self._selection(encoding, changing, mask))
+        scores = encoding.keys @ query.unflatten(1, (self.heads, -1))  # [B, heads, N, R]
         scores = scores + _columns(column_major(torch.where(mask, 0.0, ILLEGAL)), batch).unsqueeze(1)
-        summary = query + _attend(memory.values, scores).flatten(1, 2)
+        summary = query + _attend(encoding.values, scores).flatten(1, 2)
         if self.feed_forward is not None:
             summary = summary + self.feed_forward(summary)
-        pointed = full_precision(torch.bmm(memory.pointers, summary)).transpose(0, 1)
+        pointed = full_precision(torch.bmm(encoding.pointers, summary)).transpose(0, 1)
         logits = pointed[:count]  # [N, B, R]
-        if memory.weights is not None:
+        if encoding.weights is not None:
             state = self.state_layers(changing["node_state"].permute(2, 1, 0).flatten(1))  # [features, N * B * R]
-            weights = memory.weights.movedim(0, 2) + pointed[count:].unsqueeze(1)
+            weights = encoding.weights.movedim(0, 2) + pointed[count:].unsqueeze(1)
             logits = logits + (state.view_as(weights) * weights).sum(0) / math.sqrt(4 * state.shape[0])
         return stored(self.clip * logits.tanh()).flatten(1).T, summary
 
-    def _selection(self, memory: Memory, changing: Mapping[str, Tensor], mask: Tensor) -> Tensor:
+    def _selection(self, encoding: Encoding, changing: Mapping[str, Tensor], mask: Tensor) -> Tensor:
         """[B, Q, R] weights of the queries' parts. A product with these is faster to differentiate than a gather."""
-        layout, (batch, _, count, _) = self.layout, memory.keys.shape
-        ones = memory.queries.new_ones(batch, 1, mask.shape[0] // batch)
+        layout, (batch, _, count, _) = self.layout, encoding.keys.shape
+        ones = encoding.queries.new_ones(batch, 1, mask.shape[0] // batch)
         parts = []
         if layout.focus:
             nodes = torch.arange(count, device=mask.device).unsqueeze(1)
             parts.append((_columns(changing["focus"], batch).unsqueeze(2) == nodes).flatten(1, 2))
         if layout.agent:
-            agents = memory.queries.shape[2] - layout.focus * count - layout.context - 1
+            agents = encoding.queries.shape[2] - layout.focus * count - layout.context - 1
             parts.append(changing["agent"].view(batch, 1, -1) == torch.arange(agents, device=mask.device).unsqueeze(1))
         if layout.context:
             parts.append(_columns(changing["context"], batch))

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,17 @@ from torch import Tensor, nn
 
 from lit_rl.networks.architecture import Networks
 from lit_rl.networks.heads import Categorical, Density, full_precision
-from lit_rl.networks.layers import MLP
-from lit_rl.networks.modes import evaluating
+from lit_rl.networks.layers import MLP, built_in
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
-from lit_rl.networks.sets.pointer import CONSTANT_KEYS, SHAPES, Layout, Memory, PointerNetwork
+from lit_rl.networks.sets.pointer import CONSTANT_KEYS, SHAPES, Encoding, Layout, PointerNetwork
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.spaces import Space, Tree
 from lit_rl_datamodules.spaces.masks import MASK_KEY
-from lit_rl_datamodules.support.arrays import Array, like
 
 
+@built_in
 class Pointer(Categorical):
     """One choice among however many there are, sampled from one uniform number."""
 
@@ -51,21 +50,7 @@ class AnySizePolicy(Policy[Density], ABC):
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
         """The spaces that have this observation's sizes, unless its own do."""
 
-    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
-        return Policy.forward(self.sized_for(observation), observation, action_mask, noise)
-
-    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
-        if self.training:
-            with evaluating(self):
-                return self.predict(observation, deterministic, action_mask)
-        return Policy.predict(self.sized_for(observation), observation, deterministic, action_mask)
-
-    def sampler(self, observation: Tree, flags: Tensor | None) -> Callable[[Array], Sequence[Array]]:
-        act = self.actor_for(observation, flags)
-        return lambda noise: act(like(noise, self.anchor))
-
     def sized_for(self, observation: Any) -> Policy[Density]:
-        """A view of the policy for this observation's sizes, or itself if it has them."""
         if not isinstance(observation, Mapping) or not (both := self.spaces_for(observation)):
             return self
         sized = copy.copy(self)
@@ -73,6 +58,7 @@ class AnySizePolicy(Policy[Density], ABC):
         return sized
 
 
+@built_in
 class PointerPolicy(AnySizePolicy):
     """Its `encoder` is the `PointerNetwork`."""
 
@@ -94,31 +80,12 @@ class PointerPolicy(AnySizePolicy):
         constant = {key: part for key, part in observation.items() if key in CONSTANT_KEYS}
         return constant, {key: part for key, part in observation.items() if key not in (*CONSTANT_KEYS, MASK_KEY)}
 
-    def encode(self, constant: Tree) -> Memory:
+    def encode(self, constant: Tree) -> Encoding:
         return self.encoder.encode(self.rounded(constant))
 
-    def outputs(self, memory: Tree, changing: Tree, flags: Tensor | None) -> Tensor:
-        assert flags is not None
-        return self.encoder.decode(memory, self.rounded(changing), flags)[0]
-
-    def memory_for(self, observation: Tree) -> Callable[[], Tree]:
-        constant = self.split(observation)[0]
-        with torch.no_grad():
-            known, memory = tree_map(torch.clone, constant), self.encode(constant)
-
-        def recall() -> Tree:
-            # Only a row whose constant part has changed, as at a new episode, is encoded again.
-            new = torch.stack([(constant[key] != known[key]).flatten(1).any(1) for key in known]).any(0)
-            if new.any():
-                parts = tree_map(lambda part: part[new], constant)
-                tree_map(lambda old, part: old.index_put_((new,), part), (known, memory), (parts, self.encode(parts)))
-            return memory
-
-        return recall
-
-    def actor_for(self, observation: Tree, flags: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
-        recall, changing = self.memory_for(observation), self.split(observation)[1]
-        return torch.inference_mode()(lambda noise=None: self.decide(recall(), changing, flags, noise))
+    def outputs(self, encoding: Tree, observation: Tree, mask: Tensor | None) -> Tensor:
+        assert mask is not None
+        return self.encoder.decode(encoding, self.rounded(self.split(observation)[1]), mask)[0]
 
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
         space: Any = self.observation_space
@@ -143,6 +110,7 @@ def _resized(key: str, space: Any, counts: Mapping[str, int]) -> Space:
     return spaces.Box(-np.inf, np.inf, [counts.get(axis, n) for axis, n in zip(SHAPES[key], space.shape, strict=True)])
 
 
+@built_in
 class PointerNetworks(Networks[Density]):
     """The pointer policy, and for PPO a value function of its decoder's summary."""
 

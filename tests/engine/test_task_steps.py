@@ -10,8 +10,8 @@ from torch._dynamo.utils import counters
 
 from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
-from lit_rl.core.acting import Acting
 from lit_rl.engine.compile.kernels import addmm, mm, tanh
+from lit_rl.engine.compile.task_steps import TaskSteps
 from lit_rl_envs.routing.tsp import TSP
 
 WHOLE = "_scan"
@@ -56,13 +56,13 @@ class Walk(TensorTask):
 
 
 def graphs(monkeypatch):
-    """The names of the methods of `Acting` that get compiled."""
+    """The names of the methods of `TaskSteps` that get compiled."""
     from lit_rl.engine.compile.compiler import Compiler
 
     names, original = [], Compiler._compile  # noqa: SLF001
 
     def noted(self, method, *args):
-        names.extend([method.__name__] if isinstance(method.__self__, Acting) else [])
+        names.extend([method.__name__] if isinstance(method.__self__, TaskSteps) else [])
         return original(self, method, *args)
 
     monkeypatch.setattr(Compiler, "_compile", noted)
@@ -166,13 +166,13 @@ def test_a_curriculum_reaches_the_compiled_steps(traced):
 
 
 def test_the_loop_for_a_gpu_follows_the_rules(traced, monkeypatch):
-    compile, names, batches = Acting.compile, graphs(monkeypatch), Batches()
+    make, names, batches = TaskSteps.__init__, graphs(monkeypatch), Batches()
 
-    def with_loop(self, updates):
-        compile(self, updates)
+    def with_loop(self, *args):
+        make(self, *args)
         self._fused_scan = self._loop
 
-    monkeypatch.setattr(Acting, "compile", with_loop)
+    monkeypatch.setattr(TaskSteps, "__init__", with_loop)
     fit(small(total_timesteps=256, compile=True), task(Walk()), callbacks=[batches])
     check_rollouts(batches.seen)
     assert names == ["_turn"]
@@ -189,7 +189,7 @@ def test_a_run_whose_steps_become_eager_resumes_exactly(fault, traced, monkeypat
             small(total_timesteps=128, compile=True), task(Walk(0, fault)), path, callbacks=[Raises(), *callbacks]
         )
 
-    monkeypatch.setattr("lit_rl.core.acting.MAX_CHANGES", 1)
+    monkeypatch.setattr("lit_rl.engine.compile.task_steps.MAX_CHANGES", 1)
     whole = run(None, saves := SaveEach())
     assert all(same(whole, run(path)) for path in saves.paths[:2])
     assert ("Data-dependent" if fault else "keeps changing the task") in messages.text

@@ -1,0 +1,78 @@
+"""The acting step as collection sees it, and the state that it carries through an episode."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lit_rl_datamodules.spaces import Tree, tree_map
+
+
+class State(NamedTuple):
+    """What a policy knows of its episodes beside their present observations. For most policies both parts are empty."""
+
+    encoding: Tree
+    """[B, ...] Of the observations' part that stays the same. It is made again when that or the weights change."""
+    carry: Tree
+    """[N, ...] What each step hands to the next, such as a recurrent layer's output. It starts from zeros."""
+
+
+class PolicyLike(Protocol):
+    """A policy that acts in `N` episodes of `B` instances. Those of one instance are adjacent rows."""
+
+    def split(self, observation: Tree) -> tuple[Tree, Tree]:
+        """The part of an observation that stays the same during an episode, and the rest."""
+
+    def encode(self, constant: Tree) -> Tree:
+        """`State.encoding`, from the [B, ...] constant parts."""
+
+    def zero_carry(self, rows: int) -> Tree:
+        """`State.carry` as an episode begins."""
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        """Noise for one `step`."""
+
+    def step(
+        self, observation: Tree, mask: Tensor | None, state: State, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, State]:
+        """The actions, the samples that they stand for, and the next state."""
+
+
+class EpisodeState:
+    """Holds the state of `rows` episodes between a policy's steps. Its owner clears a row when an episode begins."""
+
+    def __init__(self, policy: PolicyLike, rows: int) -> None:
+        self._policy, self.rows, self.carry = policy, rows, policy.zero_carry(rows)
+        self.noise: NDArray[Any] | None = None
+        """[N, ...] The latest step's noise, where exploration draws the next from it."""
+        self.forget_encoding()
+
+    def step(self, observation: Tree, mask: Tensor | None, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take the policy's step and keep its state. Return the actions and the samples."""
+        action, sample, state = self._policy.step(observation, mask, self.current(observation), noise)
+        self.carry = state.carry
+        return action, sample
+
+    def current(self, observation: Tree) -> State:
+        """The state in which to act on these observations. Only a row whose constant part is new is encoded."""
+        constant, known = self._policy.split(observation)[0], self._encoded
+        if any(key not in known or known[key].shape != part.shape for key, part in constant.items()):
+            self._encoded, self._encoding = tree_map(torch.clone, constant), self._policy.encode(constant)
+        elif known and (new := torch.stack([(constant[k] != known[k]).flatten(1).any(1) for k in known]).any(0)).any():
+            parts = tree_map(lambda part: part[new], constant)
+            fresh = parts, self._policy.encode(parts)
+            tree_map(lambda old, part: old.index_put_((new,), part), (known, self._encoding), fresh)
+        return State(self._encoding, self.carry)
+
+    def forget_encoding(self) -> None:
+        """Call this when the weights may have changed."""
+        self._encoded: Tree = {}
+        self._encoding: Tree = {}
+
+    def clear(self, rows: list[int]) -> None:
+        """Begin new episodes in these rows."""
+        # This makes new tensors, since the carry may share its memory with actions that the caller has kept.
+        self.carry = tree_map(lambda part: part.index_fill(0, torch.tensor(rows).to(part.device), 0), self.carry)
+        if self.noise is not None:
+            self.noise[rows] = 0
