@@ -45,7 +45,8 @@ class Rescue:
     ) -> None:
         self._trainer, self._continuation, self._write, self._channel = trainer, continuation, write, channel
         self._model, self._began, self._points = learner(trainer.lightning_module), time.time(), 0
-        self._spent_at_start = self._spent_in_whole_cycles = self._model.budget.spent
+        self._spent_at_start = self._model.budget.spent
+        self.note_cycle()
         self.between_cycles = False
         """Whether the latest cycle has ended and the next has not begun."""
         self.take_point()
@@ -53,7 +54,9 @@ class Rescue:
         self._point.trainer.loops = continuation.loops or self._point.trainer.loops
 
     def note_cycle(self) -> None:
-        self.between_cycles, self._spent_in_whole_cycles = True, self._model.budget.spent
+        """Call this as soon as a cycle has ended."""
+        self.between_cycles = True
+        self._whole_spent, self._whole_steps = self._model.budget.spent, self._model.env_steps
 
     @property
     def point_is_due(self) -> bool:
@@ -118,7 +121,7 @@ class Rescue:
     def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
         in_environments = is_error and _comes_from_environments(exception)
         failed = in_environments and not self._validating
-        if is_error and self._channel is None and self._point.spent < self._spent_in_whole_cycles:
+        if is_error and self._channel is None and self._point.spent < self._whole_spent:
             failed |= not self._catch_up()
         state = self._point.go_back(self._trainer)
         state["failed"] = failed
@@ -139,6 +142,7 @@ class Rescue:
                 self.take_point()
                 return True
         # The weights and the replay are sound, and what environments save of themselves is only moments old.
+        self._model.env_steps = self._whole_steps  # the broken cycle will be played again
         self._point = RestorePoint(self._trainer, self._point.snapshot)
         if not self.between_cycles:
             self._point.trainer.before_cycle()
