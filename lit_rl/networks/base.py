@@ -9,6 +9,7 @@ from torch import nn
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.encoders import CNN, Grid
 from lit_rl.networks.heads import Head
+from lit_rl.networks.layers import built_in
 from lit_rl.networks.moments import Moments
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.policy import Policy
@@ -16,6 +17,7 @@ from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, Tree
 
 
+@built_in
 class Networks[H: Head](nn.Module):
     """A policy, and the normaliser of what only critics see. Subclasses add the critics."""
 
