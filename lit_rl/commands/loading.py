@@ -5,8 +5,8 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 
 from lit_rl import algorithms
+from lit_rl.checkpoints.arguments import CODE
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.arguments import CODE
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.support.names import import_named

@@ -5,9 +5,10 @@ from argparse import Namespace
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from lit_rl import algorithms
+from lit_rl.checkpoints.arguments import CODE
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.arguments import CODE
+from lit_rl.core.arguments import Kind
+from lit_rl.core.loading import BUNDLED, of_kind, training_only
 from lit_rl.runs.earlier import changed_arguments
 from lit_rl_datamodules import InputError, checks
 
@@ -41,10 +42,10 @@ def changed_in_vain(model: Algorithm, saved: Mapping[str, Any]) -> set[str]:
     changed = changed_arguments(saved, model.arguments)
     if model.compile_choice is not True:  # a flag that turns compilation off is obeyed, as evaluation has none
         changed.discard("compile")
-    if type(model) not in vars(algorithms).values():  # a user's own class may act by any other argument
-        return changed & {*model.training_arguments, model.budget.argument}
+    if type(model) not in BUNDLED.values():  # a user's own class may act by any other argument
+        return changed & {*training_only(type(model)), model.budget.argument}
     networks = (name for code in CODE.keys() - {"optimizer"} for name in (code, f"{code}_kwargs"))
-    return changed - {*model.fixed_arguments, *networks, "num_threads"}
+    return changed - {*of_kind(model, Kind.WEIGHTS), *networks, "num_threads"}
 
 
 def check_options(options: Any) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rl.checkpoints import models as checkpoints
+from lit_rl.checkpoints.format import Checkpoint, Header
 from lit_rl.commands.configs import peek_config
 from lit_rl.commands.refusals import refuse_training_flags
 from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.loading import class_to_load
 from lit_rl.runs.callbacks.config import beginning_of
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.earlier import Earlier, same_file
 from lit_rl.runs.run_dir import RunDir
 from lit_rl_datamodules import InputError, checks
-from lit_rl_datamodules.support.checkpoint_file import KEY, RUN_KEY, read_checkpoint
 from lit_rl_datamodules.support.plain import UNSAVED
 
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
@@ -51,9 +51,9 @@ class Start:
         source = "ckpt_path" if named.get("ckpt_path") else "init_from"
         self.path = str(named.get(source) or "")
         """The checkpoint's path. It is empty if the run starts from nothing."""
+        self.checkpoint = Checkpoint.read(self.path) if self.path else Checkpoint({})
         if self.path:
-            self.checkpoint = read_checkpoint(self.path)
-            self.checkpoint.pop(RUN_KEY, None)
+            self.checkpoint.ranks = None  # the replay is large, and the Trainer reads the file again
             # The path comes last, where a config's null cannot cancel it.
             self.flags = [*self._saved_flags(), *self.flags, f"--{source}={self.path}"]
 
@@ -81,10 +81,10 @@ class Start:
 
     def _saved_flags(self) -> list[str]:
         """Flags for the few saved settings that the parser needs."""
-        checkpoint, header, model = self.checkpoint, self.checkpoint[KEY], self._named.get("model")
+        checkpoint, header, model = self.checkpoint, self.checkpoint.header, self._named.get("model")
         flags = [f"--data.env={UNSAVED}"]  # the parser requires a value, and the saved one takes its place later
         if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-            cls = checkpoints.algorithm_class(checkpoint, Algorithm, Algorithm)  # type: ignore[type-abstract]
+            cls = class_to_load(checkpoint, Algorithm, any_will_do=True)  # type: ignore[type-abstract]
             flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
         if not self._named.get("ckpt_path"):
             return flags
@@ -93,7 +93,7 @@ class Start:
             flags += _device_flags(header)
         if header["seed"] is not None:
             flags.append(f"--seed_everything={int(header['seed'])}")
-        for state in checkpoint.get("callbacks", {}).values():
+        for state in checkpoint.callbacks.values():
             choice = state.get("choice", {}) if isinstance(state, dict) else {}
             if choice.get("monitor", DEFAULT_MONITOR) != DEFAULT_MONITOR or choice.get("mode") == "min":
                 flags += [f"--best.monitor={choice['monitor']}", f"--best.mode={choice['mode']}"]
@@ -109,7 +109,7 @@ class Start:
 
     def keep_seed(self, options: Any, given: object) -> None:
         """A run that continues takes its generators from the checkpoint, so a seed that is `given` must be its own."""
-        saved = self.checkpoint[KEY]["seed"]
+        saved = self.checkpoint.header["seed"]
         if type(given) is int and given != saved:
             began = "without a known seed" if saved is None else f"with the seed {saved}"
             raise InputError(
@@ -140,7 +140,7 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
     return named
 
 
-def _device_flags(header: dict[str, Any]) -> list[str]:
+def _device_flags(header: Header) -> list[str]:
     """The saved run's devices, if this machine has them. Several machines need their launcher's flags."""
     kind, devices = header.get("accelerator", "cpu"), int(header["devices"])
     available = {"cpu": os.cpu_count() or 1, "cuda": torch.cuda.device_count()}.get(kind, 0)

@@ -15,13 +15,13 @@ from lightning import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_rl import algorithms
 from lit_rl.commands import COMMANDS, refusals, results
 from lit_rl.commands.errors import as_message
 from lit_rl.commands.model_name import ModelName
 from lit_rl.commands.start import Start
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.core.arguments import keywords
+from lit_rl.core.loading import BUNDLED
 from lit_rl.internals import PlainCLI
 from lit_rl.runs.callbacks.episodes import SaveEpisodes
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
@@ -29,8 +29,6 @@ from lit_rl.runs.callbacks.record import run_folder
 from lit_rl.runs.lock import claim
 from lit_rl.runs.trainer import make_trainer
 from lit_rl_datamodules import EnvDataModule, InputError, checks
-from lit_rl_datamodules.adapters.factory import different_tasks
-from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, KEY, MODEL_KEY
 from lit_rl_datamodules.support.plain import UNSAVED
 
 _OTHER_SAVERS = r"""Be aware that when using `ckpt_path`.*: \[("(Best|Last|ModelCheckpoint)\{[^}]*\}"(, )?)+\]"""
@@ -100,30 +98,29 @@ class CLI(PlainCLI):
         made = self.config_init[self._method]
         self.model, self.datamodule = made.model, made.data
         if self._method != "fit":
-            unused = refusals.changed_in_vain(self.model, self.start.checkpoint[MODEL_KEY])
+            unused = refusals.changed_in_vain(self.model, self.start.checkpoint.arguments)
             refusals.refuse_training_flags(self._method, self.flags, unused)
         self.trainer = self.instantiate_trainer(**made.trainer)
 
     @as_message()  # the parser would bury the error in one of its own
     def _make_model(self, cls: type[Algorithm], **kwargs: Any) -> Algorithm:
-        if unknown := kwargs.keys() - keywords(cls) if cls in vars(algorithms).values() else None:
+        if unknown := kwargs.keys() - keywords(cls) if cls in BUNDLED.values() else None:
             raise InputError(f"{cls.__name__} has no argument `{min(unknown)}`.")  # the parser passes any `dict_kwargs`
         if not self.start.path:
             return cls(**kwargs)
         load = cls.init_from if self.options.init_from else cls.load_from_checkpoint
-        chosen = self._chosen("model.init_args", kwargs, self.start.checkpoint[MODEL_KEY])
-        return load(self.start.checkpoint, **chosen | (self.options.model.get("dict_kwargs") or {}))
+        chosen = self._chosen("model.init_args", kwargs, self.start.checkpoint.arguments)
+        return load(self.start.checkpoint.entries, **chosen | (self.options.model.get("dict_kwargs") or {}))
 
     def _make_datamodule(self, cls: type[EnvDataModule], **kwargs: Any) -> EnvDataModule:
         if not self.start.path:
             return cls(**kwargs)
-        checkpoint = self.start.checkpoint
-        saved = checkpoint[DATA_KEY]
+        checkpoint, saved = self.start.checkpoint, self.start.checkpoint.data_arguments
         chosen = self._chosen("data", kwargs, saved)
         if "env" in chosen and self.options.init_from:
             return cls(**chosen)
-        datamodule = cls.load_from_checkpoint(checkpoint, **chosen)
-        changed = "env_kwargs" in chosen or different_tasks(checkpoint[KEY]["task"], datamodule.factory.identity)
+        datamodule = cls.load_from_checkpoint(checkpoint.entries, **chosen)
+        changed = "env_kwargs" in chosen or "env" in datamodule.changes(checkpoint.header, saved)[0]
         for name in ("eval_env", "eval_env_kwargs"):
             if changed and self._method != "fit" and saved[name] and name not in chosen:
                 raise InputError(f"The saved `{name}` would override your flags. Set --data.{name}, if only to null.")
@@ -166,7 +163,7 @@ class CLI(PlainCLI):
         return make_trainer(folder, config, monitor, options.best.mode, options.snapshot_every, **settings)
 
     def fit(self, **kwargs: Any) -> None:
-        self.start.checkpoint = {}  # its tensors keep the old file open
+        self.start.checkpoint.entries.clear()  # its tensors keep the old file open
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _OTHER_SAVERS)
             self.trainer.fit(weights_only=True, **kwargs)

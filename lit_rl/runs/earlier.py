@@ -5,10 +5,10 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.runs.layout import BEST, CONFIG, EARLIER, LAST, METRICS, SNAPSHOTS, STATUS
 from lit_rl.runs.status import read_status
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.support.checkpoint_file import read_checkpoint
 from lit_rl_datamodules.support.paths import exists, local_path, locate, read_bytes
 from lit_rl_datamodules.support.plain import UNSAVED
 
@@ -40,7 +40,7 @@ class Earlier:
         if run is None or run != own:
             return False
         if LAST in self._work:
-            return bool(steps >= read_checkpoint(self.last)["state_dict"]["_extra_state"]["env_steps"])
+            return bool(steps >= Checkpoint.read(self.last).weights["_extra_state"]["env_steps"])
         return not self.status.get("last") or steps >= self.status["env_steps"]
 
     def check_room(self, ckpt_path: str | None = None) -> None:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_rl.checkpoints.writing import write_whole
 from lit_rl.runs.layout import AXES, METRICS, SECONDS, STEPS, UNDONE, Row, parse_row, strict_json
+from lit_rl.runs.learner import learner
 from lit_rl_datamodules.support.paths import local_path, read_bytes
 
 
@@ -28,7 +29,7 @@ class RowLogger(DummyLogger):
     def __init__(self, folder: str, trainer: Trainer, saved: Mapping[str, Any]) -> None:
         super().__init__()
         self._path, self._undone = f"{folder}/{METRICS}", f"{folder}/{UNDONE}"
-        self._model = cast(Any, trainer.lightning_module)
+        self._model = learner(trainer.lightning_module)
         # With these, joining the Trainer's loggers changes neither its `log_dir` nor a progress bar's "v_num".
         self._save_dir, self._version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
         self._closed: list[Row] = []

@@ -7,9 +7,9 @@ from lightning import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_rl.runs.callbacks.config import SaveConfig
-from lit_rl.runs.callbacks.keepers import Best, Last
+from lit_rl.runs.callbacks.keepers import Best, Last, Snapshots
 from lit_rl.runs.callbacks.record import Record
-from lit_rl.runs.callbacks.snapshots import Snapshots
+from lit_rl.runs.continuation import is_dev_run
 from lit_rl.runs.layout import CHECKPOINTS
 from lit_rl.runs.versions import new_folder
 from lit_rl_datamodules.checks import Count
@@ -33,22 +33,20 @@ def make_trainer(
         options["default_root_dir"] = root = f"{folder}/"
         if options.get("logger") in (None, True):
             options["logger"] = _FolderLogger(root, name="", version="")
-    record, given = Record(folder), options.pop("callbacks", None) or []
+    checkpoints = folder and f"{folder}/{CHECKPOINTS}"
+    best, last = Best(monitor, mode, checkpoints), Last(checkpoints)
+    record, given = Record(folder, best, last), options.pop("callbacks", None) or []
     # `Record` comes first, because it claims the folder before anything else writes there.
     callbacks = [record, SaveConfig(record, config), *(given if isinstance(given, list | tuple) else [given])]
     if snapshot_every is not None:
         callbacks.append(Snapshots(snapshot_every, record))
-    checkpoints = folder and f"{folder}/{CHECKPOINTS}"
-    # `Best` comes before `Last`, so that last.ckpt knows the best score.
-    keepers = [Best(monitor, mode, checkpoints), Last(checkpoints)]
     if folder or options.get("enable_checkpointing") is not False:
-        callbacks += keepers
+        callbacks += [best, last]  # in this order, last.ckpt knows the best score
     trainer = Trainer(callbacks=callbacks, **options)
     # Rank 0 chooses the folder before the other ranks start. Lightning then tells them where the checkpoints go.
-    if not folder and not options.get("fast_dev_run") and (chosen := new_folder(trainer)):
+    if not folder and not is_dev_run(trainer) and (chosen := new_folder(trainer)):
         record.folder = chosen
-        for keeper in keepers:
-            keeper.dirpath = f"{chosen}/{CHECKPOINTS}"
+        best.dirpath = last.dirpath = f"{chosen}/{CHECKPOINTS}"
     return trainer
 
 

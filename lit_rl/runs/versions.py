@@ -1,5 +1,6 @@
 """The folder of a run that was given none: a new `version_N`, also when several runs start at once."""
 
+from contextlib import suppress
 from itertools import count
 
 from lightning import Trainer
@@ -45,8 +46,6 @@ def _reserve_version(logger: CSVLogger | TensorBoardLogger) -> None:
         if not (folder := local_path(logger.log_dir)):
             return  # an object store has no folders to make
         folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        return
+            return

@@ -7,18 +7,13 @@ from typing import Any
 from lit_rl_datamodules.checks import InputError
 
 EXTRAS = {
-    "ale_py": "atari",
-    "cv2": "atari",
-    "Box2D": "box2d",
-    "mujoco": "mujoco",
-    "onnx": "onnx",
-    "onnx_ir": "onnx",
-    "onnxruntime": "onnx",
-    "onnxscript": "onnx",
-    "imageio_ffmpeg": "video",
-    "pygame": "video",
+    "atari": ("ale_py", "cv2"),
+    "box2d": ("Box2D",),
+    "mujoco": ("mujoco",),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "video": ("imageio_ffmpeg", "pygame"),
 }
-"""The extra of lit_rl that installs each top-level module."""
+"""The top-level modules that each of lit_rl's extras installs."""
 ONLY_FOR_3_14 = ("ale_py", "onnxruntime")
 """The modules that have no build for a later Python than 3.14."""
 
@@ -28,9 +23,8 @@ def advice(error: BaseException | None) -> str:
     while error and not isinstance(error, ImportError):
         error = error.__cause__
     module = (getattr(error, "name", None) or "").partition(".")[0]
-    if module not in EXTRAS:
+    if not (extra := next((name for name, modules in EXTRAS.items() if module in modules), None)):
         return ""
-    extra = EXTRAS[module]
     if module in ONLY_FOR_3_14 and sys.version_info >= (3, 15):
         return f"This needs Python 3.14 and the extra `{extra}`, because {module} has no build for a later Python."
     return f"This needs the extra `{extra}`: in lit_rl's folder, run `pip install '.[{extra}]'`."

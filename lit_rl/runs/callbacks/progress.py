@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from lit_rl import internals
 from lit_rl.notices import RANK_ZERO_LOGGERS
+from lit_rl.runs.learner import learner
 
 
 def in_place_of(callback: Callback) -> Callback:
@@ -30,11 +31,11 @@ def _is_stock_bar(callback: Callback) -> bool:
 class Headline(Callback):
     """Says what trains where. Lightning's table is mostly modes and FLOPs, which mean nothing here."""
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         size = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
         ranks = f"{trainer.world_size} ranks of " if trainer.world_size > 1 else ""
         rank_zero_info(
-            f"Training {type(pl_module).__name__} ({size:,} parameters) on {pl_module.task.factory.name}, "
+            f"Training {type(pl_module).__name__} ({size:,} parameters) on {learner(pl_module).datamodule.name}, "
             f"using {ranks}{trainer.strategy.root_device.type}"
         )
 
@@ -42,8 +43,8 @@ class Headline(Callback):
 class StepAxis(Callback):
     """Puts what `self.log` and Lightning's own callbacks log at `env_steps`. It must precede those that log."""
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        internals.set_log_step(trainer, pl_module.env_steps)
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        internals.set_log_step(trainer, learner(pl_module).env_steps)
 
     on_train_batch_start = on_train_batch_end = on_train_epoch_start
 
@@ -65,13 +66,14 @@ class StepBar(ProgressBar):
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         """The bar opens here, because a continued run still prints messages after `on_train_start`."""
         if self._enabled and self._bar is None:
+            budget = learner(pl_module).budget
             self._bar = tqdm(
-                total=pl_module.budget.total,
-                initial=pl_module.budget.spent,
-                unit=f" {pl_module.budget.unit}",
+                total=budget.total,
+                initial=budget.spent,
+                unit=f" {budget.unit}",
                 unit_scale=True,
                 dynamic_ncols=True,
                 mininterval=0.2 if sys.stderr.isatty() else 10.0,
@@ -81,12 +83,13 @@ class StepBar(ProgressBar):
 
     on_train_batch_start = on_train_epoch_start  # a run may continue in the middle of an epoch
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if self._bar is not None:
             metrics = {name: f"{value:.5g}" for name, value in trainer.progress_bar_metrics.items()}
             self._bar.set_postfix(metrics, refresh=False)
-            self._bar.total = max(pl_module.budget.total, pl_module.budget.spent)
-            self._bar.update(pl_module.budget.spent - self._bar.n)
+            budget = learner(pl_module).budget
+            self._bar.total = max(budget.total, budget.spent)
+            self._bar.update(budget.spent - self._bar.n)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_batch_end(trainer, pl_module)

@@ -10,12 +10,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.checkpoints.writing import write_whole
-from lit_rl.runs.callbacks.keepers import Best, Last
+from lit_rl.runs.continuation import is_dev_run
 from lit_rl.runs.earlier import Earlier
 from lit_rl.runs.layout import SECONDS, STATUS, STEPS, strict_json
+from lit_rl.runs.learner import learner
 from lit_rl.runs.lock import claim
 from lit_rl.runs.rows import RowLogger
 from lit_rl.runs.status import outcome, read_status
@@ -23,10 +26,8 @@ from lit_rl.runs.versions import logger_folder
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import local_path
 
-RECORD_KEY = "lit_rl_record"
-"""The checkpoint's entry with the id of the run, the seconds so far and the open row."""
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
-"""The least time between two updates of the files."""
+"""The least time between two updates of the files, on this machine and at a URL."""
 _SEEN_BY_A_PARENT = (ProcessExitedException, ProcessRaisedException, KeyboardInterrupt)
 """Under `ddp_spawn`, only the ranks' parent is told of an exception."""
 _RUN_OF: WeakKeyDictionary[LightningModule, str] = WeakKeyDictionary()
@@ -39,81 +40,87 @@ class Record(Callback):
     It refuses to overwrite another run. A start that is refused, or has nothing to train, leaves the folder as it is.
 
     Args:
-        folder: The run's folder. The default is that of the first logger.
+        folder: The run's folder. None stands for that of the first logger.
+        best: The callback whose file the status names as the best.
+        last: The one whose file it names as the last.
     """
 
-    def __init__(self, folder: str | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | None, best: ModelCheckpoint, last: ModelCheckpoint) -> None:
+        self.folder, self._best, self._last = folder, best, last
         self.continues = False
         """Whether the run is the one that the folder already held."""
-        self._made = time.time()
-        self._run: str
-        self._held: ExitStack | None = None
+        self._created = time.time()
+        self._run_id: str
+        self._lock: ExitStack | None = None
+        """Holds the folder's lock, and whatever else is undone when the run ends."""
         self._rows: RowLogger | None = None
         self._saved: dict[str, Any] = {}
-        self._due = 0.0
+        """From the checkpoint that the run continues: its id, its seconds so far and its open row."""
+        self._next_update = 0.0
         self._pace: deque[tuple[float, int]] = deque(maxlen=300)
         """The time and the budget spent at the latest updates."""
 
     @property
     def active(self) -> bool:
         """Whether this process writes to the folder now."""
-        return self._held is not None
+        return self._lock is not None
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and self._open(trainer) and self._earlier.is_free:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and self._claim(trainer) and self._earlier.is_free:
             self._write_status(trainer, "training")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._saved = checkpoint.get(RECORD_KEY, {})
+        self._saved = Checkpoint(checkpoint).record
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refusal = None
         try:
             if self.active:
-                self._enter(os.fspath(trainer.ckpt_path) if trainer.ckpt_path else None, pl_module)
+                self._admit(os.fspath(trainer.ckpt_path) if trainer.ckpt_path else None, pl_module)
         except InputError as error:
             refusal = str(error)
-        if refusal := trainer.strategy.broadcast(refusal):
+        if refusal := trainer.strategy.broadcast(refusal):  # every rank must stop, or the others would wait for rank 0
             raise InputError(refusal)
 
-    def _enter(self, ckpt_path: str | None, model: Any) -> None:
-        run = self._saved.get("run") if ckpt_path else _RUN_OF.get(model)
-        self.continues = self._earlier.is_continued_by(ckpt_path, run, model.env_steps)
+    def _admit(self, ckpt_path: str | None, pl_module: LightningModule) -> None:
+        """Continue the folder's run, or make room for a new one. Anything else raises `InputError`."""
+        run_id = self._saved.get("run") if ckpt_path else _RUN_OF.get(pl_module)
+        self._first_step = learner(pl_module).env_steps
+        self.continues = self._earlier.is_continued_by(ckpt_path, run_id, self._first_step)
         if self.continues:
-            self._run = run or self._earlier.status.get("run") or self._run
+            self._run_id = run_id or self._earlier.status.get("run") or self._run_id
         else:
             self._earlier.check_room(ckpt_path)
             self._earlier.set_aside()
-        self._start = model.env_steps
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if not self._held:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._lock:
             return
-        _RUN_OF[pl_module] = self._run
-        if self._earlier.status.get("state") == "completed" and pl_module.budget.spent >= pl_module.budget.total:
-            return
+        _RUN_OF[pl_module] = self._run_id
+        budget = learner(pl_module).budget
+        if self._earlier.status.get("state") == "completed" and budget.spent >= budget.total:
+            return  # nothing is left to train, so the files stay as they are
         self._rows = RowLogger(str(self.folder), trainer, self._saved)
-        self._held.callback(setattr, trainer, "loggers", trainer.loggers)
+        self._lock.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [*trainer.loggers, self._rows]
         if not self._earlier.is_free:
             self._write_status(trainer, "training")
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        if self._rows and (now := time.monotonic()) >= self._due:
-            self._due = now + self._period
-            self._pace.append((now, pl_module.budget.spent))
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if self._rows and (now := time.monotonic()) >= self._next_update:
+            self._next_update = now + self._period
+            self._pace.append((now, learner(pl_module).budget.spent))
             self._rows.flush()
-            with suppress(PermissionError):  # on Windows a reader holds it up, which must not end the run
+            with suppress(PermissionError):  # on Windows a reader can block the file, which must not end the run
                 self._write_status(trainer, "training")
 
     on_train_epoch_start = on_train_batch_end  # validation and saving may have taken long
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._rows:
-            checkpoint[RECORD_KEY] = self._rows.state() | {"run": self._run}
+            Checkpoint(checkpoint).record = self._rows.state() | {"run": self._run_id}
         elif pl_module in _RUN_OF:  # a save after the run
-            checkpoint[RECORD_KEY] = {"run": _RUN_OF[pl_module]}
+            Checkpoint(checkpoint).record = {"run": _RUN_OF[pl_module]}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end(trainer, "completed")
@@ -124,44 +131,45 @@ class Record(Callback):
         # What goes wrong here must not hide the exception. The folder may be full, or another process's.
         with suppress(OSError, InputError):
             if self.active or not isinstance(exception, _SEEN_BY_A_PARENT):
-                self._open(trainer)  # an environment can fail before `setup`
+                self._claim(trainer)  # an environment can fail before `setup`
                 self._end(trainer, *outcome(exception), refused=isinstance(exception, InputError))
             elif self.folder and trainer.is_global_zero:
-                _conclude(self.folder, self._made, *outcome(exception))
+                _conclude(self.folder, self._created, *outcome(exception))
 
-    def _open(self, trainer: Trainer) -> bool:
-        if not self._held and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+    def _claim(self, trainer: Trainer) -> bool:
+        """On rank 0, lock the folder and look at what it holds. Return whether this process now writes to it."""
+        if not self._lock and trainer.is_global_zero and not is_dev_run(trainer):
             self.folder = self.folder or run_folder(trainer)
             self._period = LOCAL_SECONDS if local_path(self.folder) else REMOTE_SECONDS
-            self._held, self._saved, self._due = claim(self.folder), {}, 0.0
-            self._earlier, self._run, self.continues = Earlier(self.folder), uuid.uuid4().hex, False
+            self._lock, self._saved, self._next_update = claim(self.folder), {}, 0.0
+            self._earlier, self._run_id, self.continues = Earlier(self.folder), uuid.uuid4().hex, False
             self._pace.clear()
         return self.active
 
     def _end(self, trainer: Trainer, state: str, error: str | None = None, refused: bool = False) -> None:
-        if not self._held:
+        """Write the last rows and status, and unlock. A start that was `refused` puts the earlier status back."""
+        if not self._lock:
             return
-        with self._held:
-            self._held.callback(self._forget)
+        with self._lock:
+            self._lock.callback(self._forget)
             if not (self._rows or self._earlier.is_free):
                 return  # the status is still that of the earlier run
-            model: Any = trainer.lightning_module
+            steps = learner(trainer.lightning_module).env_steps
             try:
                 if self._rows:
                     self._rows.flush(ending=True)
             finally:
-                if refused and self.continues and self._earlier.status and model.env_steps == self._start:
+                if refused and self.continues and self._earlier.status and steps == self._first_step:
                     write_whole(f"{self.folder}/{STATUS}", self._earlier.status_file)
                 else:
                     self._write_status(trainer, state, error)
 
     def _forget(self) -> None:
-        self._held = self._rows = None
+        self._lock = self._rows = None
 
     def _write_status(self, trainer: Trainer, state: str, error: str | None = None) -> None:
-        model: Any = trainer.lightning_module
+        model = learner(trainer.lightning_module)
         rows, budget = self._rows, model.budget
-        savers: dict[type, Any] = {type(saver): saver for saver in trainer.checkpoint_callbacks}
         status = {
             "state": state,
             "error": error,
@@ -170,13 +178,13 @@ class Record(Callback):
             "budget": {"unit": budget.unit, "spent": budget.spent, "total": budget.total},
             SECONDS: rows.seconds if rows else None,
             "seconds_left": self._seconds_left(budget.total) if state == "training" else None,
-            "best": _best(savers.get(Best)),
-            "last": (Last in savers and savers[Last].best_model_path) or None,
+            "best": _describe_best(self._best),
+            "last": self._last.best_model_path or None,
             "metrics": rows.latest if rows else {},
             "accelerator": trainer.strategy.root_device.type,
             "ranks": trainer.world_size,
             "precision": trainer.precision,
-            "run": self._run,
+            "run": self._run_id,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "updated": round(time.time(), 3),
@@ -184,7 +192,7 @@ class Record(Callback):
         write_whole(f"{self.folder}/{STATUS}", strict_json(status, indent=2))
 
     def _seconds_left(self, total: int) -> float | None:
-        """At the pace of the last few minutes. The first cycle, which may compile, does not count."""
+        """The time left at the pace of the last few minutes. The first cycle, which may compile, does not count."""
         if len(self._pace) < 3:
             return None
         (then, before), (now, spent) = self._pace[1], self._pace[-1]
@@ -204,8 +212,8 @@ def run_folder(trainer: Any) -> str:
     return logger_folder(trainer.logger, trainer.default_root_dir) if trainer.logger else str(trainer.default_root_dir)
 
 
-def _best(saver: Best | None) -> dict[str, Any] | None:
-    if saver is None or saver.best_model_score is None:
+def _describe_best(saver: ModelCheckpoint) -> dict[str, Any] | None:
+    if saver.best_model_score is None:
         return None
     score = float(saver.best_model_score)
     return {"path": saver.best_model_path, "monitor": saver.monitor, "mode": saver.mode, "score": score}

@@ -12,7 +12,7 @@ from lit_rl_datamodules.support import extras
 
 def test_each_named_extra_exists():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert set(extras.EXTRAS.values()) == project["optional-dependencies"].keys() - {"test", "dev", "benchmark"}
+    assert set(extras.EXTRAS) == project["optional-dependencies"].keys() - {"test", "dev", "benchmark"}
 
 
 @pytest.mark.parametrize(
