@@ -101,6 +101,10 @@ class Checkpoint:
         """From a path, a URL, an open file or a dict, which is left as it is."""
         return cls(read_checkpoint(source))
 
+    @property
+    def env_steps(self) -> int:
+        return int(self.weights["_extra_state"]["env_steps"])
+
     def complete(self, header: Header, arguments: Mapping[str, Any], source: DataSource) -> None:
         """Add our entries to what Lightning has gathered, and leave nothing in it that a safe load would refuse."""
         self.entries[KEY] = {"format": FORMAT, **header, **source.description()}

@@ -40,7 +40,7 @@ class Earlier:
         if run is None or run != own:
             return False
         if LAST in self._work:
-            return bool(steps >= Checkpoint.read(self.last).weights["_extra_state"]["env_steps"])
+            return steps >= Checkpoint.read(self.last).env_steps
         return not self.status.get("last") or steps >= self.status["env_steps"]
 
     def check_room(self, ckpt_path: str | None = None) -> None:
