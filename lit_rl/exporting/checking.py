@@ -12,6 +12,7 @@ from lit_rl.core.agent import Predictor
 from lit_rl.exporting.interface import Standalone, larger_view
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, categories, is_float
+from lit_rl_datamodules.spaces.actions import BoxCodec, ChoiceCodec
 from lit_rl_datamodules.spaces.masks import MASK_KEY
 
 type Runner = Callable[[Sequence[NDArray[Any]]], NDArray[Any]]
@@ -85,13 +86,14 @@ def _agree(module: Standalone, arguments: tuple[Any, ...], wanted: NDArray[Any],
         if not is_float(space):  # a half may be rounded either way
             return bool(gaps.max() <= 1 and gaps.mean() <= 1 / ROWS)
         share = max(10 * TOLERANCE, float(np.finfo(wanted.dtype).eps))
-        return bool((gaps <= share * np.maximum(np.abs(wanted), policy.head.radius.view(space.shape).numpy())).all())
+        return bool(
+            (gaps <= share * np.maximum(np.abs(wanted), BoxCodec(space).radius.view(space.shape).numpy())).all()
+        )
     # Either of two choices that are equally good up to rounding will do.
     observation, flags = module.prepare(*arguments)
     outputs = policy.outputs(policy.start(observation).encoding, observation, flags)
-    shape, starts = (len(got), -1) if space.shape else (-1,), torch.tensor(categories(space)[1])
+    codec = ChoiceCodec(space)
     best, chosen = (
-        policy.head.evaluate(outputs, flags, torch.tensor(action).long().reshape(shape) - starts)[0]
-        for action in (wanted, got)
+        policy.head.evaluate(outputs, flags, codec.encode(torch.tensor(action)))[0] for action in (wanted, got)
     )
     return bool((best - chosen <= TOLERANCE * outputs.flatten(1).abs().amax(1)).all())

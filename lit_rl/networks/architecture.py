@@ -127,11 +127,3 @@ class Architecture:
         if unused := [key for key, parameter in network.named_parameters() if is_lazy(parameter)]:
             raise InputError(f"`{name}` never calls its lazy {unused[0]} in evaluation mode. Give that layer a size.")
         return tuple(output.shape[1:])
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Networks":
-        raise AttributeError(name)
-    from lit_rl.networks.base import Networks
-
-    return Networks

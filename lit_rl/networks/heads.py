@@ -82,10 +82,6 @@ class Categorical(Density):
         self.n_inputs = sum(self.codec.choices)
         self.noise_shape = (self.n_inputs,)
 
-    @property
-    def start(self) -> Tensor:
-        return self.codec.start
-
     def logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         """[B, *noise_shape], with the choices of a component along the last axis."""
         outputs = full_precision(outputs)
@@ -148,10 +144,6 @@ class BoxHead(Head):
         self.codec = BoxCodec(space)
         self.n_inputs = self.n_actions = self.codec.size
         self.noise_shape = (self.n_actions,)
-
-    @property
-    def radius(self) -> Tensor:
-        return self.codec.radius
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
         return torch.randn(*batch, *self.noise_shape, generator=generator)

@@ -28,11 +28,3 @@ def is_built_in(network: nn.Module) -> bool:
 def count_units(network: nn.Module) -> int:
     """About how many numbers its trained layers put out for one row. Each unit has one bias."""
     return sum(p.numel() for name, p in network.named_parameters() if p.requires_grad and name.endswith("bias"))
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("MLP", "BYTES_PER_WEIGHT"):
-        raise AttributeError(name)
-    from lit_rl.networks import mlp
-
-    return getattr(mlp, name)

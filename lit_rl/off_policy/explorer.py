@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from lit_rl.core.acting import Acting
-from lit_rl.networks.architecture import Networks
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import BoxHead
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.runs.learner import Diverged

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import full_precision
-from lit_rl.networks.layers import BYTES_PER_WEIGHT, built_in
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.mlp import BYTES_PER_WEIGHT
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.support.memory import check_fits
 from lit_rl_datamodules.tasks.base import stored

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lit_rl.networks.architecture import Architecture, Networks
+from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Density
 from lit_rl.networks.sets.attention import Sizes
 from lit_rl.networks.sets.pairs import PairNetworks, pair_features

@@ -1,5 +1,6 @@
 """A policy that picks one of `N` things and one of `M` places for it together, whatever their numbers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,14 +10,17 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.architecture import Architecture, Networks
+from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Density, full_precision
-from lit_rl.networks.layers import MLP, built_in
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.mlp import MLP
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.sets.attention import Rectifier
 from lit_rl.networks.sets.pointer_policy import AnySizePolicy, Pointer
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, Tree, categories
+from lit_rl_datamodules.spaces.actions import ChoiceCodec
 from lit_rl_datamodules.spaces.masks import MASK_KEY
 
 PAIR_KEY = "pair_state"
@@ -36,8 +40,9 @@ def pair_features(space: Any, action_space: Space) -> tuple[int, int] | None:
 class PairHead(Density):
     """One categorical distribution over [B, N, M] logits, so that the second choice depends on the first."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, *sizes: int) -> None:
         super().__init__()
+        self.codec, count = ChoiceCodec(spaces.MultiDiscrete(list(sizes))), math.prod(sizes)
         self.joint = Pointer(spaces.Discrete(count))
         self.n_inputs, self.noise_shape = count, self.joint.noise_shape
 
@@ -51,9 +56,6 @@ class PairHead(Density):
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         pair = sample[:, 0] * outputs.shape[2] + sample[:, 1]
         return self.joint.evaluate(outputs.flatten(1), _legal_pairs(mask, outputs).flatten(1), pair)
-
-    def to_env(self, sample: Tensor) -> Tensor:
-        return sample
 
 
 @built_in
@@ -90,7 +92,7 @@ class PairPolicy(AnySizePolicy):
     def __init__(self, space: Any, action_space: Space, widths: Sequence[int]) -> None:
         self.features = pair_features(space, action_space)
         assert self.features is not None
-        head = PairHead(int(np.prod(space[PAIR_KEY].shape[:2])))
+        head = PairHead(*space[PAIR_KEY].shape[:2])
         normalizer = ObservationNormalizer(space, enabled=False)
         super().__init__(space, action_space, normalizer, PairNetwork(*self.features, widths), nn.Identity(), head)
 

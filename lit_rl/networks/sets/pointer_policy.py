@@ -10,9 +10,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.architecture import Networks
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Categorical, Density, full_precision
-from lit_rl.networks.layers import MLP, built_in
+from lit_rl.networks.layers import built_in
+from lit_rl.networks.mlp import MLP
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
@@ -74,7 +75,7 @@ class PointerPolicy(AnySizePolicy):
             layout = Layout.of(observation_space, action_space)
         except InputError:
             return False
-        return layout == self.encoder.layout and getattr(action_space, "start", 0) == int(self.head.start)  # type: ignore[arg-type]
+        return layout == self.encoder.layout and getattr(action_space, "start", 0) == int(self.head.codec.start)  # type: ignore[arg-type]
 
     def split(self, observation: Tree) -> tuple[Tree, Tree]:
         constant = {key: part for key, part in observation.items() if key in CONSTANT_KEYS}
@@ -97,7 +98,7 @@ class PointerPolicy(AnySizePolicy):
         if counts == own:
             return None
         parts = [(key, _resized(key, part, counts)) for key, part in space.items()]
-        return spaces.Dict(parts), spaces.Discrete(counts["N"], start=int(self.head.start))  # type: ignore[arg-type]
+        return spaces.Dict(parts), spaces.Discrete(counts["N"], start=int(self.head.codec.start))  # type: ignore[arg-type]
 
 
 def _resized(key: str, space: Any, counts: Mapping[str, int]) -> Space:
