@@ -56,7 +56,7 @@ class Acting:
         if self._compiled and (rollout := self._compiled.rollout(n_steps, blocks(), generator)):
             return rollout
         noise = (step for block in blocks() for step in writable(block))
-        return self.collector.collect(map(self.sampler(), noise).__next__, n_steps)
+        return self.collector.collect(map(self.sampler(), noise).__next__, n_steps)  # each call takes the next noise
 
     def sampler(self) -> Callable[[Array], Sequence[Array]]:
         """From one step's [N, ...] noise to what an `Actor` returns. Get a new one after the policy has changed."""

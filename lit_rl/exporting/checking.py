@@ -45,7 +45,7 @@ def _batch(module: Standalone) -> list[NDArray[Any]]:
     if module.takes_mask:
         masks.append(rng.random((ROWS, module.masks.width)) < 0.5)
         arrays.append(masks[-1])
-    for mask in masks:
+    for mask in masks:  # a row that allows nothing is made to allow everything
         mask[module.masks.stuck(module.prepare(*module.arguments(arrays))[1]).numpy()] = 1
     return arrays
 
@@ -86,14 +86,11 @@ def _agree(module: Standalone, arguments: tuple[Any, ...], wanted: NDArray[Any],
         if not is_float(space):  # a half may be rounded either way
             return bool(gaps.max() <= 1 and gaps.mean() <= 1 / ROWS)
         share = max(10 * TOLERANCE, float(np.finfo(wanted.dtype).eps))
-        return bool(
-            (gaps <= share * np.maximum(np.abs(wanted), BoxCodec(space).radius.view(space.shape).numpy())).all()
-        )
+        scale = np.maximum(np.abs(wanted), BoxCodec(space).radius.view(space.shape).numpy())
+        return bool((gaps <= share * scale).all())
     # Either of two choices that are equally good up to rounding will do.
-    observation, flags = module.prepare(*arguments)
-    outputs = policy.outputs(policy.start(observation).encoding, observation, flags)
-    codec = ChoiceCodec(space)
-    best, chosen = (
-        policy.head.evaluate(outputs, flags, codec.encode(torch.tensor(action)))[0] for action in (wanted, got)
-    )
+    observation, mask = module.prepare(*arguments)
+    outputs = policy.outputs(policy.start(observation).encoding, observation, mask)
+    samples = (ChoiceCodec(space).encode(torch.tensor(action)) for action in (wanted, got))
+    best, chosen = (policy.head.evaluate(outputs, mask, sample)[0] for sample in samples)
     return bool((best - chosen <= TOLERANCE * outputs.flatten(1).abs().amax(1)).all())

@@ -66,7 +66,8 @@ class Policy[H: Head](nn.Module):
             noise: [N, ...] From `noise`, or None for the most likely actions.
 
         Returns:
-            The [N, ...] actions, the head's samples that they stand for, and the next step's state.
+            The [N, ...] actions, the head's samples that they stand for, and the next step's state. That may not
+            share memory with `observation` or `mask`, which the environments overwrite.
         """
         head = self.head
         sample = head.sample(self.outputs(state.encoding, observation, mask), mask, noise)

@@ -91,10 +91,10 @@ def preview(path: Path) -> bytes:
     filters = f"fps='min(source_fps,{PREVIEW_FPS})':eof_action=pass,{scale},"
     filters += "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"
     line = [*ffmpeg(), "-t", str(PREVIEW_SECONDS), "-i", f"file:{path}", "-vf", filters, "-f", "gif", "-"]
-    done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
-    if done.returncode:
-        raise InputError(f"FFmpeg cannot read {path}: {done.stderr.decode(errors='replace').strip()[-600:]}")
-    return done.stdout
+    result = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+    if result.returncode:
+        raise InputError(f"FFmpeg cannot read {path}: {result.stderr.decode(errors='replace').strip()[-600:]}")
+    return result.stdout
 
 
 @contextmanager

@@ -134,7 +134,10 @@ class Collector:
                 history[index] = final[field]
         samples = [step.sample for step in steps]
         action = torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples))
-        return Rollout(*vars(Cycle.of(steps, envs)).values(), *self.split(seen), action, *self.split(last))
+        cycle, (observation, mask), final = vars(Cycle.of(steps, envs)), self.split(seen), self.split(last)
+        return Rollout(
+            **cycle, observation=observation, mask=mask, action=action, final_observation=final[0], final_mask=final[1]
+        )
 
     def account(self, trace: Trace, infos: Mapping[str, Sequence[float]]) -> Rollout:
         """Check and count steps that led to what the environments show now. `infos` has a value for each ending."""

@@ -67,8 +67,8 @@ class TaskPlayer:
 
     def first_view(self, instance: Batch) -> tuple[Tree, Tensor | None]:
         """The constant part of the instances' observations, and their first masks."""
-        observation = self.task.observe(instance, self.task.reset(instance))
-        return self.policy.split(observation)[0], _flags(self._mask(observation))
+        constant, _, mask = self._view(instance, self.task.reset(instance))
+        return constant, _flags(mask)
 
     def play(self, instance: Batch, grouping: Grouping) -> Iterator[Turn]:
         """The steps until every episode has ended. Consume them without gradients."""
@@ -78,11 +78,10 @@ class TaskPlayer:
         repeated = tree_map(lambda part: column_major(part.repeat_interleave(grouping.size, 0)), instance)
         # These copies have the strides of a step's results, so the first step needs no compiled graph of its own.
         state = tree_map(_own, self.task.reset(repeated))
-        seen, mask = tree_map(_own, self._view(repeated, state))
+        seen, mask = tree_map(_own, self._view(repeated, state)[1:])
         mask = _flags(mask)
         if grouping.distinct:
-            mask = grouping.starts(first_mask, rows_of(instance), self.task.action_space, device).flatten(0, 1)
-            mask = _own(mask)
+            mask = _own(grouping.starts(first_mask, rows_of(instance), self.task.action_space, device).flatten(0, 1))
         live, carry = torch.ones(rows, dtype=torch.bool, device=device), self.policy.zero_carry(rows)
         for step in range(self.task.max_steps or MAX_STEPS):
             if mask is not None and self._stuck(mask):
@@ -99,10 +98,11 @@ class TaskPlayer:
                 raise _endless(type(self.task).__name__)
         if constant:  # to save time, only one episode of each instance is checked
             first = tree_map(lambda part: part[:: grouping.size], (repeated, state))
-            _check_constant(type(self.task).__name__, constant, self.policy.split(self.task.observe(*first))[0])
+            _check_constant(type(self.task).__name__, constant, self._view(*first)[0])
 
     @cached_property
     def _advance(self) -> Callable[..., Any]:
+        """`wrap` is called at the first step, since the run's compiler is made after its dataset."""
         return self.wrap(self._step)
 
     def _step(
@@ -114,15 +114,13 @@ class TaskPlayer:
         goes_on = live & ~terminated.bool()
         # An episode that has ended repeats its last step, in which all is still legal.
         state = tree_map(column_major, choose(goes_on, stepped, state))
-        view = tree_map(column_major, self._view(instance, state))
+        view = tree_map(column_major, self._view(instance, state)[1:])
         return policy_state.carry, state, view, (sample, action, torch.where(live, reward, 0.0)), goes_on
 
-    def _view(self, instance: Batch, state: Batch) -> tuple[Tree, Tensor | None]:
+    def _view(self, instance: Batch, state: Batch) -> tuple[Tree, Tree, Tensor | None]:
+        """The constant and the changing part of the observations, and the masks as the task gives them."""
         observation = self.task.observe(instance, state)
-        return self.policy.split(observation)[1], self._mask(observation)
-
-    def _mask(self, observation: Tree) -> Tensor | None:
-        return observation[MASK_KEY] if self._masked else None
+        return *self.policy.split(observation), observation[MASK_KEY] if self._masked else None
 
     def _stuck(self, mask: Tensor) -> bool:
         if self.task.action_space.shape == ():  # this suits instances of any size, and is ten times as fast
@@ -215,6 +213,7 @@ def _after_end(turn: Turn) -> Turn:
 
 
 def _interleave(*parts: Tensor) -> Tensor:
+    """`G` tensors of [B, ...] as one of [B * G, ...], in which the episodes of an instance are adjacent."""
     return torch.stack(parts, 1).flatten(0, 1)
 
 

@@ -98,8 +98,7 @@ class Cycle:
         return self.terminated | self.truncated
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        moved = tree_map(lambda tensor: tensor.to(device, non_blocking=non_blocking), vars(self))
-        return replace(self, **moved)
+        return replace(self, **tree_map(lambda tensor: tensor.to(device, non_blocking=non_blocking), vars(self)))
 
 
 @dataclass

@@ -55,15 +55,20 @@ class EpisodeState:
         return action, sample
 
     def current(self, observation: Tree) -> State:
-        """The state in which to act on these observations. Only a row whose constant part is new is encoded."""
-        constant, known = self._policy.split(observation)[0], self._encoded
-        if any(key not in known or known[key].shape != part.shape for key, part in constant.items()):
+        """The state in which to act on these observations."""
+        if constant := self._policy.split(observation)[0]:
+            self._encode_changes(constant)
+        return State(self._encoding, self.carry)
+
+    def _encode_changes(self, constant: Tree) -> None:
+        """Encode only the rows whose constant part is new, as it is when an episode begins."""
+        known = self._encoded
+        if not known or any(known[key].shape != part.shape for key, part in constant.items()):
             self._encoded, self._encoding = tree_map(torch.clone, constant), self._policy.encode(constant)
-        elif known and (new := torch.stack([(constant[k] != known[k]).flatten(1).any(1) for k in known]).any(0)).any():
+        elif (new := torch.stack([(constant[key] != known[key]).flatten(1).any(1) for key in known]).any(0)).any():
             parts = tree_map(lambda part: part[new], constant)
             fresh = parts, self._policy.encode(parts)
             tree_map(lambda old, part: old.index_put_((new,), part), (known, self._encoding), fresh)
-        return State(self._encoding, self.carry)
 
     def forget_encoding(self) -> None:
         """Call this when the weights may have changed."""

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
 from lit_rl.networks.sets.pointer import CONSTANT_KEYS, SHAPES, Encoding, Layout, PointerNetwork
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.spaces import Space, Tree, categories
 from lit_rl_datamodules.spaces.masks import MASK_KEY
 
 
@@ -71,11 +72,10 @@ class PointerPolicy(AnySizePolicy):
         super().__init__(observation_space, action_space, normalizer, network, nn.Identity(), Pointer(action_space))
 
     def serves(self, observation_space: Space, action_space: Space) -> bool:
-        try:
-            layout = Layout.of(observation_space, action_space)
-        except InputError:
-            return False
-        return layout == self.encoder.layout and getattr(action_space, "start", 0) == int(self.head.codec.start)  # type: ignore[arg-type]
+        with suppress(InputError):
+            same_layout = Layout.of(observation_space, action_space) == self.encoder.layout
+            return same_layout and categories(action_space)[1] == categories(self.action_space)[1]
+        return False
 
     def split(self, observation: Tree) -> tuple[Tree, Tree]:
         constant = {key: part for key, part in observation.items() if key in CONSTANT_KEYS}
@@ -98,7 +98,7 @@ class PointerPolicy(AnySizePolicy):
         if counts == own:
             return None
         parts = [(key, _resized(key, part, counts)) for key, part in space.items()]
-        return spaces.Dict(parts), spaces.Discrete(counts["N"], start=int(self.head.codec.start))  # type: ignore[arg-type]
+        return spaces.Dict(parts), spaces.Discrete(counts["N"], start=categories(self.action_space)[1][0])
 
 
 def _resized(key: str, space: Any, counts: Mapping[str, int]) -> Space:
