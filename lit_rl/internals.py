@@ -1,8 +1,7 @@
 """Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -123,10 +122,13 @@ def registries(network: nn.Module) -> list[Mapping[Any, Any]]:
     return [vars(layer)[name] for layer in network.modules() for name in names]
 
 
-def tracing_gradients() -> AbstractContextManager[Any]:
-    """Let `torch.compile` trace `autograd.grad`. DDP's graph splitting cannot cope with that."""
-    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)
-    return patch
+def tracing_gradients(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a result of `torch.compile` trace `autograd.grad`, and keep DDP from splitting its graph, which would fail.
+
+    The two settings hold only during a call, and only in its thread.
+    """
+    patched: Callable[..., Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)(compiled)
+    return patched
 
 
 def scan(step: Any, carry: Any, inputs: Any) -> Any:

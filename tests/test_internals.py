@@ -63,8 +63,7 @@ def test_registries_are_live():
 def test_gradients_trace_and_a_failure_to_trace_is_recognised():
     weight = torch.ones(1, requires_grad=True)
     slope = torch.compile(lambda: torch.autograd.grad((3 * weight).sum(), weight), fullgraph=True, backend="eager")
-    with internals.tracing_gradients():
-        assert slope()[0] == 3
+    assert internals.tracing_gradients(slope)()[0] == 3
     with pytest.raises(internals.compile_error()):
         torch.compile(lambda x: 1 if x > 0 else 2, fullgraph=True, backend="eager")(weight)
 

@@ -1,4 +1,4 @@
-"""Optimisers whose rates follow schedules."""
+"""Makes optimisers whose rates follow schedules, and keeps their state fit for a fused step."""
 
 import inspect
 from annotationlib import Format
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn, optim
+import torch
+from torch import Tensor, nn, optim
 
-from lit_rl.engine.gradients import is_gapless
 from lit_rl_datamodules import InputError
 
 
@@ -22,7 +22,7 @@ def make_optimizer(
     if factory.func is optim.Adam:
         defaults["eps"] = adam_eps
     # A fused step walks each parameter's memory from end to end.
-    can_fuse = all(p.is_floating_point() and is_gapless(p) for _, parameters in groups for p in parameters)
+    can_fuse = all(p.is_floating_point() and _is_gapless(p) for _, parameters in groups for p in parameters)
     if factory.func in (optim.Adam, optim.AdamW) and can_fuse and not factory.keywords.get("foreach"):
         defaults["fused"] = True
     tables = [{"params": list(parameters), "schedule": name} for name, parameters in groups]
@@ -34,3 +34,17 @@ def make_optimizer(
     if closure and closure.default is closure.empty:
         raise InputError(f"`optimizer` {type(optimizer).__name__} evaluates the loss several times a step. Use Adam.")
     return optimizer
+
+
+def align_state(optimizer: optim.Optimizer) -> None:
+    """Give an optimiser's moments their parameters' strides, which may have changed since they were made or saved."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse
+            if is_moment and value.stride() != parameter.stride() and _is_gapless(parameter):
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _is_gapless(tensor: Tensor) -> bool:
+    """Whether its elements fill one block of memory, in any order."""
+    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()

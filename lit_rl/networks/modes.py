@@ -1,4 +1,4 @@
-"""Training and evaluation mode. They change only through `train()` and `eval()`, which a user's layer may override."""
+"""Training and evaluation mode, and the running statistics that layers keep in training mode."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,41 +9,33 @@ from torch import Tensor, distributed, nn
 from lit_rl_datamodules.spaces import Tree
 from lit_rl_datamodules.support.ranks import connected, sum_over_ranks
 
-_MODELESS = (
-    nn.Linear,
-    nn.Conv2d,
-    nn.ReLU,
-    nn.Tanh,
-    nn.LayerNorm,
-    nn.Identity,
-    nn.Flatten,
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ParameterList,
-)
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
 
 
 class TrainingMode:
-    """A reusable context in which networks train, except for their frozen BatchNorm. It leaves them evaluating.
+    """A reusable context in which networks train, except for their frozen BatchNorm. It leaves them evaluating."""
 
-    Args:
-        networks: What to switch.
-        whole: Also switch the built-in layers around a user's own, which costs time and changes no result.
-    """
-
-    def __init__(self, networks: Sequence[nn.Module], whole: bool = False) -> None:
-        self._parts = list(networks) if whole else [part for network in networks for part in _parts_with_modes(network)]
-        self._frozen = [layer for part in self._parts for layer in part.modules() if _tracks(layer) and _frozen(layer)]
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        layers = [layer for network in networks for layer in network.modules()]
+        self._frozen = [layer for layer in layers if _tracks_statistics(layer) and _is_frozen(layer)]
+        # PyTorch's own `train` only sets each layer's flag, yet takes as long as a small network's pass. Unless a
+        # layer changes what it does, the flags are set directly.
+        stock = all(map(_has_stock_modes, layers))
+        self._attributes, self._networks = ([*map(vars, layers)], ()) if stock else ((), networks)
 
     def __enter__(self) -> None:
-        for part in self._parts:
-            part.train()
+        for attributes in self._attributes:
+            attributes["training"] = True
+        for network in self._networks:
+            network.train()
         for layer in self._frozen:
             layer.eval()
 
     def __exit__(self, *error: object) -> None:
-        for part in self._parts:
-            part.eval()
+        for attributes in self._attributes:
+            attributes["training"] = False
+        for network in self._networks:
+            network.eval()
 
 
 @contextmanager
@@ -54,7 +46,7 @@ def evaluating(network: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer, mode in modes:  # parents come first, and set their children
+        for layer, mode in modes:  # A parent's `train` sets its children too, and parents come first.
             if layer.training != mode:
                 layer.train(mode)
 
@@ -62,11 +54,11 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def update_batch_norm(network: nn.Module, batches: Iterable[Tree]) -> None:
     """Show `batches` to the layers that keep running statistics, in training mode but without dropout."""
-    if all(_tracks(layer) and _frozen(layer) for layer in _layers_with_state(network)):
+    if all(_tracks_statistics(layer) and _is_frozen(layer) for layer in _layers_with_state(network)):
         return
     with TrainingMode([network]):
         for layer in network.modules():
-            if type(layer).__module__ == nn.Dropout.__module__:
+            if isinstance(layer, _DROPOUTS):
                 layer.eval()
         for batch in batches:
             network(batch)
@@ -78,7 +70,7 @@ def average_batch_norm(network: nn.Module) -> None:
     """Give every rank the mean of all ranks' BatchNorm statistics, and rank 0's other buffers, as DDP would."""
     for layer in _layers_with_state(network):
         for buffer in layer.buffers(recurse=False):
-            if not _tracks(layer):
+            if not _tracks_statistics(layer):
                 _take_from_first_rank(buffer)
             elif buffer.is_floating_point():
                 sum_over_ranks(buffer).div_(sum_over_ranks(buffer.new_ones(())))
@@ -90,26 +82,24 @@ def _take_from_first_rank(buffer: Tensor) -> None:
         buffer.copy_(sum_over_ranks(own.contiguous()))
 
 
-def _parts_with_modes(network: nn.Module) -> list[nn.Module]:
-    """The outermost layers that training mode may change."""
-    if _is_modeless(network):
-        return [part for child in network.children() for part in _parts_with_modes(child)]
-    return [network]
-
-
 def _layers_with_state(network: nn.Module) -> list[nn.Module]:
-    """The layers inside `network` whose buffers a pass in training mode may change."""
-    inner = (layer for layer in network.modules() if layer is not network and not _is_modeless(layer))
-    return [layer for layer in inner if list(layer.buffers(recurse=False))]
+    """The layers inside `network` whose buffers a pass in training mode may change: BatchNorm and a user's own."""
+    inner = (layer for layer in network.modules() if layer is not network and list(layer.buffers(recurse=False)))
+    return [
+        layer
+        for layer in inner
+        if _tracks_statistics(layer) or not type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl"))
+    ]
 
 
-def _is_modeless(layer: nn.Module) -> bool:
-    return type(layer) in _MODELESS or type(layer).__module__.startswith("lit_rl")
+def _has_stock_modes(layer: nn.Module) -> bool:
+    methods = "train", "eval", "__setattr__"
+    return all(getattr(type(layer), name) is getattr(nn.Module, name) and name not in vars(layer) for name in methods)
 
 
-def _tracks(layer: nn.Module) -> bool:
+def _tracks_statistics(layer: nn.Module) -> bool:
     return bool(getattr(layer, "track_running_stats", False))
 
 
-def _frozen(layer: nn.Module) -> bool:
+def _is_frozen(layer: nn.Module) -> bool:
     return not all(parameter.requires_grad for parameter in layer.parameters())

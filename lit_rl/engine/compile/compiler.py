@@ -1,8 +1,8 @@
-"""Whether and how updates are compiled."""
+"""Decides whether a run is compiled, compiles its functions, and falls back to running them eagerly."""
 
-import copy
 import hashlib
 import inspect
+import math
 import os
 import shutil
 import sys
@@ -38,7 +38,7 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 _SOURCES = inspect.getsource(internals), inspect.getsource(kernels), inspect.getsource(stored)
 _VERSION = hashlib.sha256("".join(_SOURCES).encode()).hexdigest()
-"""Of the code that decides what a traced graph compiles to, which the caches' keys leave out."""
+"""Joins the keys of PyTorch's caches, which cannot see that this code decides what a graph compiles to."""
 
 
 def update_size(network: torch.nn.Module, rows: int) -> float:
@@ -61,31 +61,30 @@ def planned_work(updates: float, layer_outputs: int, task_steps: float) -> float
 class Compiler:
     """Compiles functions, or runs them as they are.
 
-    `"auto"` goes by the planned work and never by a clock, so that one seed gives one result.
+    Compiled code rounds differently, so `"auto"` goes by the planned work and never by a clock: one seed then gives
+    one result.
 
     Args:
         choice: The algorithm's `compile`.
-        planned_updates: The whole run, counted in the smallest updates.
-        device: Where the updates run.
+        work: The run's `planned_work`.
+        device: Where the functions run.
+        subject: What messages call them.
     """
 
     backend = "inductor"
 
-    def __init__(self, choice: CompileChoice, planned_updates: float, device: torch.device) -> None:
-        self._insists, self._device = choice is True, device
-        self.active = self._insists or (choice == "auto" and planned_updates >= BREAK_EVEN_UPDATES)
+    def __init__(self, choice: CompileChoice, work: float, device: torch.device, subject: str = "updates") -> None:
+        self._insists, self._device, self._subject = choice is True, device, subject
+        self.active = self._insists or (choice == "auto" and work >= BREAK_EVEN_UPDATES)
         self._shortcuts: list[Shortcut] = []
-        self._trusted, self._subject = False, "updates"
+        self._trusted = False
         needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
             self._fail(f"the C++ compiler {needed} was not found")
 
     def for_steps(self) -> Compiler:
-        """One for a task's steps, which leaves the updates compiled if these do not trace."""
-        steps = copy.copy(self)
-        steps._insists, steps._shortcuts, steps._subject = False, [], "task's steps"  # noqa: SLF001
-        steps.recheck(trusted=False)  # a task is a user's code
-        return steps
+        """A second compiler for a task's steps, so that the updates stay compiled if the steps do not trace."""
+        return Compiler("auto", math.inf if self.active else 0, self._device, "task's steps")
 
     def give_up(self, reason: str) -> None:
         """Run eagerly from now on."""
@@ -94,25 +93,30 @@ class Compiler:
         self.active = False
 
     def recheck(self, trusted: bool | None = None) -> None:
-        """Check the next call of each function in full. If `trusted`, nothing it reads changes until the next time."""
+        """Make PyTorch check, at the next call of each function, that its graph still fits what the function reads.
+
+        Args:
+            trusted: Whether none of that can change before the next `recheck`, so that later calls need no check.
+                None keeps the last answer.
+        """
         self._trusted = self._trusted if trusted is None else trusted
         for shortcut in self._shortcuts:
             shortcut.forget(self._trusted)
 
     def cycle(self) -> AbstractContextManager[Any]:
-        """The context in which wrapped functions must be called. It is too slow to enter for each call."""
-        return internals.tracing_gradients() if self.active else nullcontext()
+        return nullcontext()
 
     def wrap[T](self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
         """A function that runs the bound `method`, compiled on its first call while this is `active`.
 
-        The results of a `differentiable` one keep their history. It is no CUDA graph, which would overwrite that.
+        A backward pass can go through the results of a `differentiable` one. It does not become a CUDA graph, whose
+        next run would overwrite the tensors that the backward pass needs.
         """
         attempt = self.attempt(method, differentiable)
         return lambda *inputs: method(*inputs) if (result := attempt(*inputs)) is None else result
 
     def attempt(self, method: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
-        """The same, except that it returns None in place of running eagerly."""
+        """Like `wrap`, except that the function returns None where it would run eagerly."""
         compiled: Callable[..., Any] | None = None
 
         def run(*inputs: Any) -> Any:
@@ -141,14 +145,14 @@ class Compiler:
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
         forms = kernels.DECOMPOSITIONS if self._device.type == "cpu" else {}
-        name = self.backend  # PyTorch keeps `backend` for good, so that must not hold this object
+        name = self.backend  # PyTorch never frees `backend`, which must therefore not refer to `self`.
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
                 return watch(internals.compile_graph(name, graph, examples, options, forms, _VERSION))
 
             compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
-            return types.MethodType(compiled, method.__self__)
+            return types.MethodType(internals.tracing_gradients(compiled), method.__self__)
 
         self._shortcuts.append(shortcut := Shortcut(compile))
         shortcut.forget(self._trusted)
