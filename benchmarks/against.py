@@ -1,4 +1,8 @@
-"""Time this checkout against another, in alternating runs, and print the medians. Run nothing else meanwhile."""
+"""Time this checkout against another. A ratio above 1 means that this one is faster. Run nothing else meanwhile.
+
+By default whole runs alternate, and their medians are compared. With `--turns`, both checkouts train at the same time
+and take turns cycle by cycle, which is quicker and less disturbed by drift, but leaves out rare costs such as saving.
+"""
 
 import argparse
 import statistics
@@ -6,22 +10,38 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from processes import HERE, run_script
-from workloads import WORKLOADS
+from turns import take_turns
+from workloads import POMO, WORKLOADS
+
+
+def by_runs(name: str, args: argparse.Namespace, cache: str) -> str:
+    job = ("pomo_runners.py", [args.mode, POMO[name]]) if name in POMO else ("runners.py", [name, args.mode])
+    runs = [[run_script(*job, cache, checkout=side)["rate"] for side in args.checkouts] for _ in range(args.repeats)]
+    ours, theirs = map(statistics.median, zip(*runs, strict=True))
+    return f"{ours:,.0f} | {theirs:,.0f} | {ours / theirs:.3f}"
+
+
+def by_turns(name: str, args: argparse.Namespace, cache: str) -> str:
+    """The runs are made far too long to end before the time is up."""
+    job = ("runners.py", [name, args.mode, "--scale=200"])
+    if name in POMO:
+        job = ("pomo_runners.py", [args.mode, POMO[name], "--batches=20000"])
+    rounds = take_turns(*job, cache, args.checkouts, args.turns)
+    low, median, high = statistics.quantiles([theirs / ours for ours, theirs in rounds], n=4)
+    return f"{len(rounds)} | {low:.2f} to {high:.2f} | {median:.3f}"
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="such as a `git worktree` of an earlier commit")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *POMO], default=[*WORKLOADS, *POMO])
     parser.add_argument("--mode", choices=("compiled", "eager"), default="compiled")
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    checkouts = HERE.parent, args.other.resolve()
-    print("| Workload | Steps/s | The other's | Ratio |\n|---|---|---|---|")
-    with TemporaryDirectory() as cache:
-        for name in args.workloads:
-            runs = [
-                [run_script("runners.py", [name, args.mode], cache, checkout=side)["rate"] for side in checkouts]
-                for _ in range(args.repeats)
-            ]
-            ours, theirs = map(statistics.median, zip(*runs, strict=True))
-            print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.3f} |", flush=True)
+    parser.add_argument("--repeats", type=int, default=5, help="whole runs of each checkout")
+    parser.add_argument("--turns", type=float, metavar="SECONDS", help="take turns for this long on each workload")
+    options = parser.parse_args()
+    options.checkouts = HERE.parent, options.other.resolve()
+    compare, columns = (by_turns, "Rounds | Quartiles") if options.turns else (by_runs, "Steps/s | The other's")
+    print(f"| Workload | {columns} | Ratio |\n|---|---|---|---|")
+    with TemporaryDirectory() as folder:
+        for workload in options.workloads:
+            print(f"| {workload} | {compare(workload, options, folder)} |", flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer, seed_everything
+from turns import Turn
 
 BATCH, WARM_UP = 64, 4
 ADAM = {"lr": 1e-4, "weight_decay": 1e-6}
@@ -17,12 +18,14 @@ ADAM = {"lr": 1e-4, "weight_decay": 1e-6}
 class Clock(Callback):
     """Notes when each batch ends."""
 
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
+    def __init__(self, turn: Turn | None = None) -> None:
+        self.started, self._turn = time.perf_counter(), turn
         self.marks: list[float] = []
 
     def on_train_batch_end(self, *args: Any) -> None:
         self.marks.append(time.perf_counter())
+        if self._turn:
+            self._turn.end()
 
 
 def run_ours(task: str, batches: int, clock: Clock, compile: bool) -> None:
@@ -72,7 +75,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="PyTorch's")
     parser.add_argument("--seconds", type=float, help="stop RL4CO after this long")
     parser.add_argument("--optima", type=Path, help="a JSON list of `coords` and `optimum` on which to score RL4CO")
-    args, clock, gaps = parser.parse_args(), Clock(), {}
+    parser.add_argument("--turns", action="store_true", help="wait after each batch, as `turns.py` needs")
+    args = parser.parse_args()
+    clock, gaps = Clock(Turn() if args.turns else None), {}
     seed_everything(0)
     if args.threads:
         torch.set_num_threads(args.threads)

@@ -11,13 +11,17 @@ Result = dict[str, float]
 HERE = Path(__file__).resolve().parent
 
 
-def run(command: list[str], cache: str, checkout: Path = HERE.parent) -> tuple[float, str]:
-    """The seconds that a command takes in the folder `cache` with the lit_rl of `checkout`, and what it prints."""
+def environment(cache: str, checkout: Path) -> dict[str, str]:
+    """For a process that imports the lit_rl of `checkout`, and keeps what it compiles in the folder `cache`."""
     paths = os.pathsep.join(map(str, (HERE, checkout, checkout / "datamodules", checkout / "envs")))
     # The compiler keeps its precompiled headers in the temporary folder, so a cold start needs a new one.
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONPATH": paths}
-    started = time.perf_counter()
-    done = subprocess.run(command, env=environment, cwd=cache, capture_output=True, text=True, check=False)
+    return os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONPATH": paths}
+
+
+def run(command: list[str], cache: str, checkout: Path = HERE.parent) -> tuple[float, str]:
+    """The seconds that a command takes in the folder `cache` with the lit_rl of `checkout`, and what it prints."""
+    started, variables = time.perf_counter(), environment(cache, checkout)
+    done = subprocess.run(command, env=variables, cwd=cache, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     return time.perf_counter() - started, done.stdout

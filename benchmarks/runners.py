@@ -8,18 +8,21 @@ import time
 from typing import Any
 
 import libraries
+from turns import Turn
 from workloads import WORKLOADS, Workload
 
 
 class Clock:
     """Notes the time at which each number of steps has been collected and learned from."""
 
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
+    def __init__(self, turn: Turn | None = None) -> None:
+        self.started, self._turn = time.perf_counter(), turn
         self.marks: dict[int, float] = {}
 
     def mark(self, steps: int) -> None:
         self.marks[steps] = time.perf_counter()
+        if self._turn:
+            self._turn.end()
 
 
 def run_ours(work: Workload, total: int, clock: Clock, compile: bool, device: str, ranks: int) -> None:
@@ -69,8 +72,9 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="multiplies the timed steps")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, default=1, help="lit_rl's processes, each of which does the workload")
+    parser.add_argument("--turns", action="store_true", help="wait after each cycle, as `turns.py` needs")
     args = parser.parse_args()
-    work, clock = WORKLOADS[args.workload], Clock()
+    work, clock = WORKLOADS[args.workload], Clock(Turn() if args.turns else None)
     total = args.ranks * (work.warm_up + args.scale * work.steps)
     if args.library in ("compiled", "eager"):
         run_ours(work, total, clock, args.library == "compiled", args.device, args.ranks)

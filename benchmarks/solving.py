@@ -15,8 +15,9 @@ from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.datamodule import TEST_SEED_OFFSET
 from lit_rl_datamodules.tasks.base import follow, moved, seeded
 from lit_rl_envs.workflow import graphs
-from lit_rl_envs.workflow.files import DEFAULT_CLUSTER, Graph
+from lit_rl_envs.workflow.clusters import DEFAULT_CLUSTER
 from lit_rl_envs.workflow.task import Workflow
+from lit_rl_envs.workflow.workflows import Graph
 
 PRETRAINED = Path(__file__).resolve().parents[1] / "configs" / "pretrained"
 DECODINGS = ("greedy", "starts", "augmented")

@@ -12,11 +12,10 @@ from typing import Any
 
 from processes import HERE, Result, run, run_script
 from trained import GOALS
-from workloads import REFERENCE, SURVEY, WORKLOADS
+from workloads import POMO, REFERENCE, SURVEY, WORKLOADS
 
 SB3 = "stable_baselines3"
 NAMES = {"sbx": "SBX", "rejax": "rejax", "rl4co": "RL4CO"}
-POMO = {"pomo-tsp20": "--task=TSP", "pomo-cvrp20": "--task=CVRP"}
 WITHOUT_PEER = {
     "ppo/workflow.yaml": "--model.total_timesteps=1.5e5",
     "pomo/coalition.yaml": "--model.total_instances=960",

@@ -137,3 +137,5 @@ SURVEY = {
     "td3-64-envs": replace(_sac, algorithm="TD3", settings=_CHEETAH | _NOISE, num_envs=64, warm_up=1280, steps=25_600),
 }
 WORKLOADS = REFERENCE | SURVEY
+POMO = {"pomo-tsp20": "--task=TSP", "pomo-cvrp20": "--task=CVRP"}
+"""The workloads of `pomo_runners.py`, with their flags."""
