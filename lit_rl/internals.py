@@ -34,7 +34,7 @@ def set_log_step(trainer: Trainer, step: int) -> None:
 
 
 def has_version(logger: CSVLogger | TensorBoardLogger) -> bool:
-    """Whether its folder is decided. Reading `version` would decide it."""
+    """Whether a logger's folder is decided. Reading `version` would decide it."""
     return logger._version is not None
 
 
@@ -43,7 +43,7 @@ def set_version(logger: CSVLogger | TensorBoardLogger, version: int) -> None:
 
 
 def forget_validations(trainer: Trainer) -> None:
-    """Let a Trainer that has validated before make up for a validation that was cut short, as a new one does."""
+    """Make a Trainer forget that it has validated. Only then does it repeat a validation that was cut short."""
     trainer.fit_loop.epoch_loop.val_loop._has_run = False
 
 
@@ -52,17 +52,17 @@ def cluster_environment(trainer: Trainer) -> object:
 
 
 def save_steps(saver: ModelCheckpoint) -> int:
-    """Its `every_n_train_steps`, or 0."""
+    """A saver's `every_n_train_steps`, or 0."""
     return saver._every_n_train_steps
 
 
 def save_seconds(saver: ModelCheckpoint) -> float:
-    """Its `train_time_interval`, or infinity."""
+    """A saver's `train_time_interval`, or infinity."""
     return math.inf if saver._train_time_interval is None else saver._train_time_interval.total_seconds()
 
 
 def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
-    """Do what it does when one of its triggers fires."""
+    """Make a saver write its best and last checkpoints, as when one of its own triggers fires."""
     values = saver._monitor_candidates(trainer)
     if saver.monitor is None or saver.monitor in values:
         saver._save_topk_checkpoint(trainer, values)
@@ -74,7 +74,7 @@ def save_last_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
 
 
 def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
-    """Tell it whether it has saved the present state already."""
+    """Tell a saver whether it has saved the present state, which it would otherwise judge by `global_step`."""
     saver._last_global_step_saved = trainer.global_step if saved else -1
 
 
@@ -96,7 +96,7 @@ def has_step_hooks(stepped: Optimizer) -> bool:
         or stepped._optimizer_step_post_hooks
         or optimizer._global_optimizer_pre_hooks
         or optimizer._global_optimizer_post_hooks
-        or "step" in vars(stepped)  # how a learning-rate scheduler watches
+        or "step" in vars(stepped)  # A learning-rate scheduler wraps the method.
     )
 
 
@@ -137,10 +137,13 @@ def scan(step: Any, carry: Any, inputs: Any) -> Any:
 
 
 class _Decompositions(dict[Any, Any]):
-    """Inductor's, with `forms` in place of some. It caches no graph unless it can pickle this, as it cannot a dict."""
+    """Inductor's table of operators' definitions, with `forms` in place of some.
+
+    Inductor caches a graph only if it can pickle the table, which fails for its own entries. So only `forms` is saved.
+    """
 
     def __init__(self, forms: Mapping[str, Any]) -> None:
-        from torch._inductor.decomposition import select_decomp_table  # slow to import
+        from torch._inductor.decomposition import select_decomp_table  # This is slow to import.
 
         own = {getattr(torch.ops.aten, name).default: form for name, form in forms.items()}
         super().__init__(select_decomp_table() | own)
@@ -169,7 +172,7 @@ def compile_graph(
     compile: Any = torch._dynamo.lookup_backend(backend)
     if backend != "inductor":
         return compile(graph, examples)
-    # This option joins the keys of backward graphs too, unlike `cache_key_tag`.
+    # The public `cache_key_tag` would not reach the cache keys of backward graphs. Any entry in this option does.
     option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": version}
     options = options | {option: getattr(torch._inductor.config, option) | tag}
     return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))

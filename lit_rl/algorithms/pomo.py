@@ -179,7 +179,7 @@ class POMO(PolicyGradientArguments, Algorithm):
         """If the batch is one chunk, and no autocast applies to it, the update reuses this encoding."""
         if not constant or self._chunk_size(constant) < self.batch_size or "mixed" in str(self.trainer.precision):
             return self.policy.encode(constant)
-        with torch.enable_grad(), self.compiler.cycle():
+        with torch.enable_grad():
             self._encoded = versions(self), self._encode(constant)
         return tree_map(Tensor.detach, self._encoded[1])
 

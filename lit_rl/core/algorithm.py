@@ -295,8 +295,7 @@ class Algorithm(Configurable):
             self.eval()
         for update in self.updates:
             update.prepare()
-        with self.compiler.cycle():
-            self.learn(batch)
+        self.learn(batch)
         self.compiled = self.compiler.active
         self.count_steps(batch)
         if not is_finite(self):

@@ -38,7 +38,7 @@ class Clip(NamedTuple):
 class FlatLayout:
     """Where each parameter's gradient lies in the vector.
 
-    With several ranks, the vector ends in one more number for each parameter, in which `average` counts the ranks
+    With several ranks, the vector ends in one more number for each parameter, in which `total` counts the ranks
     that have no gradient for it.
     """
 
@@ -59,9 +59,14 @@ class FlatLayout:
         return torch.cat([part.reshape(-1) for part in parts])
 
     def average(self, flat: Tensor, missing: Missing) -> tuple[Tensor, Missing]:
-        """The mean over ranks, without the counts, and the places that every rank misses."""
+        """The mean over ranks, and the places that every rank misses."""
         if self._world_size == 1:
             return flat, missing
+        flat, missing = self.total(flat, missing)
+        return flat.div_(self._world_size), missing
+
+    def total(self, flat: Tensor, missing: Missing) -> tuple[Tensor, Missing]:
+        """The sum over several ranks, without the counts."""
         end = len(flat) - len(self.parameters)
         if missing:
             flat[end:][list(missing)] = 1
@@ -69,7 +74,7 @@ class FlatLayout:
         if missing:
             counts = flat[end:].tolist()
             missing = tuple(place for place in missing if counts[place] == self._world_size)
-        return flat[:end].div_(self._world_size), missing
+        return flat[:end], missing
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
         """Each with its parameter's type and strides, since a fused optimiser pairs their elements by address."""

@@ -19,10 +19,7 @@ def built_in[M: type[nn.Module]](cls: M) -> M:
 
 def is_built_in(network: nn.Module) -> bool:
     """Whether a network does nothing but its PyTorch calls. Of a user's own layers, that cannot be known."""
-    return all(
-        type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl")) and not internals.has_forward_hooks(layer)
-        for layer in network.modules()
-    )
+    return all(type(layer) in BUILT_IN_TYPES and not internals.has_forward_hooks(layer) for layer in network.modules())
 
 
 def count_units(network: nn.Module) -> int:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, distributed, nn
 
+from lit_rl.networks.layers import BUILT_IN_TYPES
 from lit_rl_datamodules.spaces import Tree
 from lit_rl_datamodules.support.ranks import connected, sum_over_ranks
 
@@ -85,11 +86,7 @@ def _take_from_first_rank(buffer: Tensor) -> None:
 def _layers_with_state(network: nn.Module) -> list[nn.Module]:
     """The layers inside `network` whose buffers a pass in training mode may change: BatchNorm and a user's own."""
     inner = (layer for layer in network.modules() if layer is not network and list(layer.buffers(recurse=False)))
-    return [
-        layer
-        for layer in inner
-        if _tracks_statistics(layer) or not type(layer).__module__.startswith(("torch.nn.modules.", "lit_rl"))
-    ]
+    return [layer for layer in inner if _tracks_statistics(layer) or type(layer) not in BUILT_IN_TYPES]
 
 
 def _has_stock_modes(layer: nn.Module) -> bool:

@@ -10,7 +10,6 @@ from torch._dynamo.utils import counters
 
 from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
-from lit_rl.engine.compile.kernels import addmm, mm, tanh
 from lit_rl.engine.compile.task_steps import TaskSteps
 from lit_rl_envs.routing.tsp import TSP
 
@@ -193,21 +192,3 @@ def test_a_run_whose_steps_become_eager_resumes_exactly(fault, traced, monkeypat
     whole = run(None, saves := SaveEach())
     assert all(same(whole, run(path)) for path in saves.paths[:2])
     assert ("Data-dependent" if fault else "keeps changing the task") in messages.text
-
-
-def test_the_compilers_forms_of_operators_agree_with_pytorchs():
-    values = torch.cat([torch.linspace(-12, 12, 200_001), torch.tensor([1e-20, -1e30, math.inf, math.nan])])
-    torch.testing.assert_close(tanh(values), values.tanh(), atol=0, rtol=5e-7, equal_nan=True)
-    assert tanh(values).nan_to_num().abs().max() == 1
-    left, right, bias = torch.randn(5, 3), torch.randn(7, 3).T, torch.randn(7)
-    torch.testing.assert_close(mm(left, right), left @ right)
-    torch.testing.assert_close(addmm(bias, left, right), torch.addmm(bias, left, right))
-    for shapes in (((2, 5, 3), (2, 3, 4)), ((30, 9), (9, 2)), ((2, 30, 9), (2, 9, 3))):
-        left, right = map(torch.randn, shapes)
-        torch.testing.assert_close(mm(left, right), left @ right)
-    for samples in (2048, 2056, 5000, 8192):  # whole numbers, whose sums are exact in any order
-        inputs, weights, slopes = (torch.randint(-9, 9, s).float() for s in ((samples, 30), (40, 30), (samples, 40)))
-        assert torch.equal(mm(inputs, weights.T), inputs @ weights.T)
-        assert torch.equal(mm(slopes.T, inputs), slopes.T @ inputs)
-    assert mm(torch.ones(2049, 30), torch.ones(30, 40)) is NotImplemented
-    assert tanh(values.double()) is mm(torch.ones(2, 9), torch.ones(9, 2)) is NotImplemented

@@ -1,11 +1,10 @@
 """Exchanges between the processes of a distributed run. Every rank must make each call together."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
-from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
 import torch
@@ -13,14 +12,13 @@ from torch import Tensor, distributed
 
 from lit_rl_datamodules.support.packing import map_tensors
 
-MAX_PIPE_BYTES = 2**23
-"""Over all ranks. Above this, it pays that Gloo shares the work among them."""
 PIECE_BYTES = 2**25
 """A large tensor travels in pieces of this size."""
 MEETING_SECONDS = 15.0
 """How long a rank that is stopping waits for the others."""
 
-_pipes: list[Connection] = []
+quicker_sums: list[Callable[[Tensor], bool]] = []
+"""What `sum_over_ranks` tries first during a run. Each sums a tensor in place, or declines by returning False."""
 
 
 def connected() -> bool:
@@ -29,48 +27,9 @@ def connected() -> bool:
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks."""
-    if _pipes and tensor.is_cpu and 0 < tensor.nbytes * distributed.get_world_size() <= MAX_PIPE_BYTES:
-        _sum_through_pipes(tensor)
-    elif connected():
+    if connected() and not any(quicker(tensor) for quicker in quicker_sums):
         distributed.all_reduce(tensor)
     return tensor
-
-
-@contextmanager
-def on_one_machine() -> Iterator[None]:
-    """Add up small CPU tensors through pipes to rank 0. Gloo takes 2 ms for that if the ranks fill all cores."""
-    with ExitStack() as stack:
-        rank, size = distributed.get_rank(), distributed.get_world_size()
-        listener = stack.enter_context(Listener(backlog=size)) if rank == 0 else None
-        (address,) = gather([listener.address] if listener else [])
-        stack.callback(_pipes.clear)
-        for other in range(1, size):  # in turn, so that every run adds in the same order
-            if rank in (0, other):
-                _pipes.append(stack.enter_context(listener.accept() if listener else Client(address)))
-            distributed.barrier()
-        if listener:
-            listener.close()
-        yield
-
-
-def _sum_through_pipes(tensor: Tensor) -> None:
-    def receive(pipe: Connection) -> Tensor:
-        return torch.frombuffer(bytearray(pipe.recv_bytes()), dtype=tensor.dtype).view(tensor.shape)
-
-    def send() -> None:
-        for pipe in _pipes:
-            pipe.send_bytes(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
-
-    try:
-        if distributed.get_rank() == 0:
-            for pipe in _pipes:
-                tensor += receive(pipe)
-            send()
-        else:
-            send()
-            tensor.copy_(receive(_pipes[0]))
-    except EOFError, ConnectionError:
-        raise RuntimeError("Another rank has stopped. Its own error gives the cause.") from None
 
 
 def gather[T](items: Sequence[T]) -> list[T]:
@@ -83,7 +42,7 @@ def gather[T](items: Sequence[T]) -> list[T]:
 
 
 def send_to_first(plain: Any) -> list[Any]:
-    """On rank 0 the plain data of all ranks, on the CPU, and elsewhere none."""
+    """Rank 0 gets a list of every rank's plain data, on the CPU. The other ranks get an empty list."""
     if not connected():
         return [map_tensors(Tensor.cpu, plain)]
     on_host = None if distributed.get_backend() == "gloo" else _host_group()

@@ -1,25 +1,25 @@
-"""Keeps glibc from handing memory back after each update, only to fault it in again at the next."""
+"""Keeps glibc from handing memory back after each update, only to fault it in again at the next.
 
-import ctypes
+glibc hands back what is free at the top of its heap. So the heap is grown once, and one block is held at its top. The
+free space below that block serves the updates. No setting is changed, since `mallopt` could not be undone.
+"""
+
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_SETTLED = 32 * 2**20
-"""Left alone, glibc raises the mmap threshold as far as this, and the trim threshold to twice as much."""
+import numpy as np
+
+KEPT_BYTES = 2**28
+"""The size of the free space. Its pages take up memory only once they are used."""
+_BLOCK_BYTES = 120 * 2**10
+"""glibc may place a block of 128 KB or more outside the heap."""
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Saves a fifth of the time of an update with large activations. The peak stays the same."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _SETTLED)
-    libc.mallopt(_TRIM_THRESHOLD, 2**30)
-    try:
-        yield
-    finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _SETTLED)
+    """Hold the highest of the blocks until the end. The peak of the process's memory stays the same."""
+    count = KEPT_BYTES // _BLOCK_BYTES if platform.libc_ver()[0] == "glibc" else 0
+    blocks = [np.empty(_BLOCK_BYTES, np.uint8) for _ in range(count)]
+    blocks = sorted(blocks, key=lambda block: block.ctypes.data)[-1:]
+    yield

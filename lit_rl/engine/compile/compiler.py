@@ -8,7 +8,6 @@ import shutil
 import sys
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -16,35 +15,24 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import internals
-from lit_rl.engine.compile import kernels
+from lit_rl.engine.compile import tanh
 from lit_rl.engine.compile.shortcut import Shortcut
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
-from lit_rl_datamodules.tasks.base import stored
 
 CompileChoice = bool | Literal["auto"]
 
 BREAK_EVEN_UPDATES = 20_000
 """A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
-STEP_SIZE = 0.2
-"""What it saves on a step of a tensor task's batch, in such updates."""
 
 CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
     "cpp.min_chunk_size": 8192,  # a shorter loop gains nothing from a second thread
-    "pattern_matcher": False,  # which would undo `lit_rl.engine.compile.kernels`
     "size_asserts": False,  # the guards have checked the sizes
 }
-_SOURCES = inspect.getsource(internals), inspect.getsource(kernels), inspect.getsource(stored)
-_VERSION = hashlib.sha256("".join(_SOURCES).encode()).hexdigest()
-"""Joins the keys of PyTorch's caches, which cannot see that this code decides what a graph compiles to."""
-
-
-def update_size(network: torch.nn.Module, rows: int) -> float:
-    """What it saves on an update with this many rows: also 3 ns for each output of each unit."""
-    units = sum(p.numel() for name, p in network.named_parameters() if p.requires_grad and name.endswith("bias"))
-    return 1 + 3e-6 * rows * units
+_VERSION = hashlib.sha256(inspect.getsource(tanh).encode()).hexdigest()
+"""Joins the keys of PyTorch's caches, which cannot see that `tanh` decides what a graph compiles to."""
 
 
 def planned_work(updates: float, layer_outputs: int, task_steps: float) -> float:
@@ -103,9 +91,6 @@ class Compiler:
         for shortcut in self._shortcuts:
             shortcut.forget(self._trusted)
 
-    def cycle(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def wrap[T](self, method: Callable[..., T], differentiable: bool = False) -> Callable[..., T]:
         """A function that runs the bound `method`, compiled on its first call while this is `active`.
 
@@ -144,7 +129,7 @@ class Compiler:
         # `isolate_recompiles` would still count all models' variants against one limit of 256.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
-        forms = kernels.DECOMPOSITIONS if self._device.type == "cpu" else {}
+        forms = {"tanh": tanh.tanh} if self._device.type == "cpu" else {}
         name = self.backend  # PyTorch never frees `backend`, which must therefore not refer to `self`.
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:

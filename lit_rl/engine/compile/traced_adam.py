@@ -17,7 +17,7 @@ from lit_rl_datamodules.support.arrays import writable
 
 
 class TracedAdam:
-    """Steps parameters that have the same options and age, on a stock Adam's own state.
+    """Steps the parameters at some `places`, which share their options and step count, on a stock Adam's own state.
 
     Call `advance` outside the graph before each `step`, and `commit` after it.
     """
@@ -27,9 +27,9 @@ class TracedAdam:
         self.means, self.squares = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
         steps = torch.stack([state["step"] for state in states])
         for state, step in zip(states, steps, strict=True):
-            state["step"] = step  # views, so that one addition advances them all
+            state["step"] = step  # These are views, so that one addition advances them all.
         self.factors = self.means[0].new_zeros(3)
-        """What changes from step to step. As floats, each new value would recompile."""
+        """The step's size, the second moment's correction and the weights' decay. Floats would recompile the graph."""
         self._steps, self._factors = writable(steps), writable(self.factors)
         if self.factors.is_cuda:
             internals.mark_static(*self.means, *self.squares, self.factors)
@@ -37,7 +37,7 @@ class TracedAdam:
 
     @classmethod
     def bind(cls, optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> list[Self]:
-        """The parts that together step `parameters`."""
+        """One for each set of `parameters` that have the same options and have made equally many steps."""
         places, parts = {parameter: place for place, parameter in enumerate(parameters)}, []
         for group in optimizer.param_groups:
             by_age = defaultdict(list)
@@ -69,6 +69,7 @@ class TracedAdam:
             self.factors.copy_(torch.tensor(values, dtype=self.factors.dtype), non_blocking=self.factors.is_cuda)
 
     def commit(self) -> None:
+        """Count the step that has been made."""
         self._age += 1
         self._steps += 1
 

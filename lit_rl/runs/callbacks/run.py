@@ -22,6 +22,7 @@ from lit_rl.checkpoints.format import Checkpoint, Header
 from lit_rl.checkpoints.trainer_state import owes_validation
 from lit_rl.checkpoints.writing import SafeCheckpointIO
 from lit_rl.engine.compile.allocator import keeping_freed_memory
+from lit_rl.engine.compile.pipes import summing_through_pipes
 from lit_rl.runs.callbacks.monitors import WaitForMetrics
 from lit_rl.runs.callbacks.progress import StepAxis, in_place_of
 from lit_rl.runs.callbacks.saving import AfterEpoch, First, Saving
@@ -33,7 +34,6 @@ from lit_rl.runs.versions import reserve_versions
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.checkpoint_file import check_undamaged
 from lit_rl_datamodules.support.paths import local_path
-from lit_rl_datamodules.support.ranks import on_one_machine
 
 _HARMLESS_WARNINGS = (
     "The number of training batches",  # `log_every_n_steps` counts optimiser steps, and a batch has many
@@ -155,7 +155,6 @@ class Run(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_work(trainer)
-        self._undo.enter_context(keeping_freed_memory())
         self._threads = torch.get_num_threads()
         if not torch.backends.cudnn.benchmark:  # its fastest convolutions add up in any order
             self._replace(torch.backends.cudnn, "deterministic", True)
@@ -174,7 +173,9 @@ class Run(Callback):
         first, last = First(self._saving, self.on_exception), AfterEpoch(self._saving.end_epoch)
         trainer.callbacks = [first, *trainer.callbacks, last]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
-            self._undo.enter_context(on_one_machine())
+            self._undo.enter_context(summing_through_pipes())
+        if pl_module.device.type == "cpu":  # This comes after the replay is made, which would fill the kept space.
+            self._undo.enter_context(keeping_freed_memory())
         self.continuation.start(trainer)
         model.start_training()
         argument, unit, spent, total = model.budget

@@ -1,0 +1,79 @@
+"""The speed machinery changes no result, goes by marks, and leaves nothing behind."""
+
+import math
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import fit, small, task_for
+from lit_rl import SAC
+from lit_rl.engine.compile import allocator
+from lit_rl.engine.compile.tanh import tanh
+from lit_rl.networks.layers import is_built_in
+from lit_rl.networks.mlp import MLP
+from lit_rl.networks.modes import TrainingMode
+
+
+def test_the_compilers_tanh_agrees_with_pytorchs():
+    values = torch.cat([torch.linspace(-12, 12, 200_001), torch.tensor([1e-20, -1e30, math.inf, math.nan])])
+    torch.testing.assert_close(tanh(values), values.tanh(), atol=0, rtol=5e-7, equal_nan=True)
+    assert tanh(values).nan_to_num().abs().max() == 1
+    assert tanh(values.double()) is NotImplemented
+
+
+def test_every_default_model_is_marked_as_built_in(algorithm):
+    model = fit(small(algorithm), task_for(algorithm), fast_dev_run=True)
+    assert not {type(layer) for layer in model.modules() if not is_built_in(layer)}
+
+
+@pytest.mark.parametrize("base", [MLP, nn.Sequential])
+def test_a_subclass_is_not_built_in_whatever_its_module_is_called(base):
+    arguments = (2, [3], nn.GELU) if base is MLP else ()
+    assert is_built_in(base(*arguments))
+    assert not is_built_in(type("Own", (base,), {"__module__": base.__module__})(*arguments))
+
+
+def test_built_in_layers_train_during_their_own_update_alone():
+    seen = set()
+
+    class Watched(SAC):
+        def critic_loss(self, *inputs):
+            networks = self.networks.critics, self.policy
+            seen.add(tuple(frozenset(layer.training for layer in network.modules()) for network in networks))
+            return super().critic_loss(*inputs)
+
+    model = fit(small(Watched, total_timesteps=24), task_for(SAC))
+    assert seen == {(frozenset([True]), frozenset([False]))}
+    assert not any(layer.training for layer in model.modules())
+
+
+def test_a_frozen_batch_norm_keeps_evaluating():
+    network = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2).requires_grad_(False)).eval()
+    with TrainingMode([network]):
+        assert [layer.training for layer in network.modules()] == [True, True, False]
+
+
+COUNT_FAULTS = """
+import resource, runpy, sys
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [bytearray(100_000) for _ in range(200)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with runpy.run_path(sys.argv[1])["keeping_freed_memory"]():
+    faults()
+    print(faults())
+print(faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left alone.")
+def test_freed_memory_is_kept_only_until_the_end():
+    output = subprocess.check_output([sys.executable, "-c", COUNT_FAULTS, allocator.__file__], timeout=60)
+    inside, after = map(int, output.split())
+    assert 10 * inside < after
