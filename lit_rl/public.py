@@ -1,8 +1,8 @@
 """The names that `lit_rl` offers."""
 
-from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3
+from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3, load
 from lit_rl.core.agent import Agent
-from lit_rl.core.algorithm import Algorithm, load
+from lit_rl.core.algorithm import Algorithm
 from lit_rl.curves.figure import plot_curves
 from lit_rl.curves.summary import learning_curves
 from lit_rl.exporting.writing import export

@@ -248,7 +248,7 @@ class EnvDataModule(AssignableDataModule):
         return [Spaces(e.observation_space, e.action_space, e.name, e.mask_source is not None) for e in opened]
 
     @property
-    def name(self) -> str:
+    def task_name(self) -> str:
         return self.factory.name
 
     def description(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class DataSource(LightningDataModule, ABC):
         """After `setup`, those of all that the model will meet. The networks are built for the first."""
 
     @property
-    def name(self) -> str:
+    def task_name(self) -> str:
         """What is learned from, for messages."""
         return type(self).__name__
 
@@ -58,7 +58,7 @@ class DataSource(LightningDataModule, ABC):
 
     def training_signature(self) -> Any:
         """Equal for two sources only if they are known to train on the same problem."""
-        return self.name, self.arguments
+        return self.task_name, self.arguments
 
     def cycles_per_epoch(self, total_steps: int, steps_per_cycle: int) -> int:
         """How many batches lie between two validations."""

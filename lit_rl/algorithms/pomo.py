@@ -146,7 +146,7 @@ class POMO(PolicyGradientArguments, Algorithm):
         episode = EPISODE_BYTES + CHOICE_BYTES * collector.envs.masks.width
         size = self.batch_size * (self.group_size or SAMPLED_SIZE) * episode
         check_fits(size, "A batch of groups", "Lower `batch_size` or `group_size`", self.device)
-        length = self.datamodule.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
+        length = self.data_source.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
         distinct = None if self.starts == "auto" else self.starts == "distinct"
         sizes = self.batch_size, self.group_size
         return GroupDataset(

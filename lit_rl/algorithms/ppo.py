@@ -249,7 +249,7 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
 
     def dataset(self, collector: Collector) -> Iterable[Rollout]:
         num_envs, ranks = collector.envs.num_envs, self._sharing_ranks()
-        left_open = getattr(self.datamodule, "num_envs", None) is None and num_envs == self.envs_wanted()
+        left_open = getattr(self.data_source, "num_envs", None) is None and num_envs == self.envs_wanted()
         envs_alone = self.default_num_envs if left_open else num_envs
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
         self.share_size("n_steps", max(1, num_envs * ranks / envs_alone), MIN_SHARED_STEPS)

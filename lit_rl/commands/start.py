@@ -84,7 +84,7 @@ class Start:
         checkpoint, header, model = self.checkpoint, self.checkpoint.header, self._named.get("model")
         flags = [f"--data.env={UNSAVED}"]  # the parser requires a value, and the saved one takes its place later
         if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-            cls = class_to_load(checkpoint, Algorithm, any_will_do=True)  # type: ignore[type-abstract]
+            cls = class_to_load(checkpoint, Algorithm)  # type: ignore[type-abstract]
             flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
         if not self._named.get("ckpt_path"):
             return flags

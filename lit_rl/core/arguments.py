@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, dataclass_transform, get_args, get_origin
 
 from docstring_parser.attrdoc import AttributeDocstrings
 
-from lit_rl.checkpoints.arguments import CODE  # noqa: F401 TEMPORARY
 from lit_rl_datamodules.checks import Count
 
 _COLLECTING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -95,8 +94,8 @@ def takes_arguments[C: type[Any]](cls: C) -> C:
     cls.declarations = {name: value for name, value in vars(cls).items() if isinstance(value, _Declaration)}
     for name, declaration in cls.declarations.items():
         delattr(cls, name)
-        kind = annotations[name]
-        declaration.update(attribute=name, annotation=get_args(kind)[0] if get_origin(kind) is Converted else kind)
+        kind: Any = annotations[name]
+        declaration.update(attribute=name, annotation=get_args(kind)[0] if get_origin(kind) in (Converted,) else kind)
         declaration.update({"description": " ".join(docs[name][0].split())} if name in docs else {})
     merged: dict[str, dict[str, Any]] = {}
     for owner in reversed(cls.__mro__):

@@ -56,7 +56,7 @@ class _Hyperparameters(AttributeDict):
 class _RecordsCalls(ABCMeta):
     """Only a metaclass sees both what a subclass is called with and when the last of its constructors returns."""
 
-    def __call__[T](cls: type[T], *args: Any, **kwargs: Any) -> T:  # type: ignore[misc]
+    def __call__[T](cls: type[T], *args: Any, **kwargs: Any) -> T:
         return cls.construct(args, kwargs)  # type: ignore[attr-defined, no-any-return]
 
     @property
@@ -71,6 +71,8 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
     run_modules: ClassVar[tuple[str, ...]] = ()
     """Submodules whose state belongs to a run, so that `init_from` leaves them as new."""
     argument_record: ArgumentRecord
+    trainer_phase = Phase.IDLE
+    _hparams: _Hyperparameters
     _sets_itself_up = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -178,10 +180,6 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
     # Assignment
 
     @property
-    def phase(self) -> Phase:
-        return Phase.IDLE
-
-    @property
     def arguments(self) -> dict[str, Any]:
         """The constructors' arguments as a checkpoint holds them."""
         return self.argument_record.values
@@ -201,7 +199,7 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
 
         While the model is idle, a change to a plain attribute would make the saved argument untrue from the start.
         """
-        at_work = self._sets_itself_up or self.phase is not Phase.IDLE
+        at_work = self._sets_itself_up or self.trainer_phase is not Phase.IDLE
         if at_work and isinstance(value, Tensor | nn.Module | optim.Optimizer):
             return self._sets_itself_up or name not in self._rules
         if name in self._rules or name in self.declared:
@@ -212,9 +210,9 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
         record, rule, cls = self.argument_record, self._rules.get(name), type(self).__name__
         if rule is None:
             raise self._not_assignable(name)
-        if self.phase is Phase.TRAINING and not rule.during_fit:
+        if self.trainer_phase is Phase.TRAINING and not rule.during_fit:
             raise InputError(f"`{name}` cannot change during `fit`. Assign it before, or between two runs.")
-        checked, in_fit = rule.check(value), self.phase in (Phase.STARTING, Phase.TRAINING)
+        checked, in_fit = rule.check(value), self.trainer_phase in (Phase.STARTING, Phase.TRAINING)
         if rule.is_saved and (name in record.own or self._can_be_made_with(name, value)):
             if in_fit and plain(name, value) == UNSAVED:
                 raise InputError(f"During `fit`, `{name}` takes only what a checkpoint can hold, not {value!r}.")

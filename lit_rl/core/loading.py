@@ -1,5 +1,6 @@
 """From a checkpoint to a model: its class, its arguments and its weights. None of that imports or runs saved code."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,12 +32,12 @@ def _other_algorithm(name: str, wanted: type) -> InputError:
     return InputError(f"The checkpoint holds a {name}, not a {wanted.__name__}. Use `lit_rl.load`.")
 
 
-def class_to_load[M: Configurable](checkpoint: Checkpoint, wanted: type[M], any_will_do: bool) -> type[M]:
+def class_to_load[M: Configurable](checkpoint: Checkpoint, wanted: type[M]) -> type[M]:
     """The saved class, or `wanted` if that is a subclass of it or the saved class is unknown."""
     load_plugins()
     name = checkpoint.header["algorithm"]
     saved = BUNDLED.get(name) or find_imported(name, Configurable)
-    if saved is None and any_will_do:
+    if saved is None and inspect.isabstract(wanted):
         raise InputError(
             f"The checkpoint was trained with {name}, which is not imported, and a checkpoint never imports "
             "code. Import it first, or name it with --model."

@@ -269,7 +269,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
             pace=self.pace,
             counters=self.counters,
             total_steps=self.total_timesteps,
-            epoch_ticks=self.datamodule.cycles_per_epoch(self.total_timesteps, self.steps_per_tick),
+            epoch_ticks=self.data_source.cycles_per_epoch(self.total_timesteps, self.steps_per_tick),
             world_size=ranks,
         )
 

@@ -121,6 +121,6 @@ def saved_datamodule(source: Source, data: Mapping[str, Any]) -> EnvDataModule:
 def last_datamodule(model: Algorithm) -> EnvDataModule:
     """The environments that the model runs with, or last ran with."""
     with suppress(RuntimeError, InputError):  # it may have no Trainer
-        if isinstance(datamodule := model.datamodule, EnvDataModule):
+        if isinstance(datamodule := model.data_source, EnvDataModule):
             return datamodule
     raise InputError("Give the checkpoint, or a `task` such as `EnvDataModule('CartPole-v1')`.")

@@ -47,7 +47,7 @@ class Continuation:
     def load(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint, before the Trainer restores its part."""
         model = learner(trainer.lightning_module)
-        prepare_resume(checkpoint, trainer, model.datamodule, model.argument_record.values)
+        prepare_resume(checkpoint, trainer, model.data_source, model.argument_record.values)
         argument, unit, _, total = model.budget
         if (old := checkpoint.arguments[argument]) != total:
             rank_zero_info(
@@ -103,7 +103,7 @@ class Continuation:
         elif not saved and self._last_fit and not self._last_fit.stopped:  # the user may have changed the environments
             model.load_run_state(states[0]["model"], continues=False)
         else:
-            restore_rank(model, model.datamodule, states, same_ranks=not saved or len(saved) == trainer.world_size)
+            restore_rank(model, model.data_source, states, same_ranks=not saved or len(saved) == trainer.world_size)
             if not self._has_new_options:  # so that a value which a callback or scheduler took over stays
                 model.schedules.load_state_dict(states[0]["schedules"])
 
@@ -137,14 +137,14 @@ def is_dev_run(trainer: Trainer) -> bool:
 def present_state(trainer: Trainer, whole: bool = True) -> RankState:
     """See `DataSource.snapshot` for `whole`."""
     model = learner(trainer.lightning_module)
-    return rank_state(model, model.datamodule.snapshot(whole), trainer.lightning_module.device)
+    return rank_state(model, model.data_source.snapshot(whole), trainer.lightning_module.device)
 
 
 def _conditions(trainer: Trainer) -> dict[str, Any]:
     """What must stay the same for optimisers and replay to be of use, by the name that a message gives it."""
     model, optimizers = learner(trainer.lightning_module), trainer.optimizers
     return {
-        "task": model.datamodule.training_signature(),
+        "task": model.data_source.training_signature(),
         "step count": model.budget.spent,
         "number of ranks": trainer.world_size,
         "optimiser": [type(optimizer) for optimizer in optimizers],

@@ -34,6 +34,7 @@ class Phase(Enum):
 
 
 class Learner(Resumable, Protocol):
+    trainer_phase: Phase
     compiled: bool
     updates: Any
     argument_record: ArgumentRecord
@@ -44,7 +45,7 @@ class Learner(Resumable, Protocol):
     def budget(self) -> Budget: ...
 
     @property
-    def datamodule(self) -> DataSource: ...
+    def data_source(self) -> DataSource: ...
 
     @property
     def policy(self) -> Policy[Any]: ...

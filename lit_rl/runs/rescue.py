@@ -64,7 +64,7 @@ class Rescue:
 
     def take_point(self, before_validation: bool = False) -> None:
         with self._timed():
-            snapshot = self._model.datamodule.snapshot(True)
+            snapshot = self._model.data_source.snapshot(True)
             # All ranks must keep the same point, though one may fail in the line above or in its next step.
             self._wait_for_ranks()
             self._point = RestorePoint(self._trainer, snapshot)

@@ -125,7 +125,7 @@ def test_evaluation_keeps_to_the_days_that_training_never_sees():
 
     class Looks(PPO):
         def exploit(self, *args):
-            for name, envs in (("training", self.task.train_envs), ("evaluation", self.task.eval_envs)):
+            for name, envs in (("training", self.data_source.train_envs), ("evaluation", self.data_source.eval_envs)):
                 days[name] = set(seeded(envs.task, range(300))["net"][:, 0].tolist())
             return super().exploit(*args)
 

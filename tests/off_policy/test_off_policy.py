@@ -358,7 +358,7 @@ def test_a_bad_argument_is_named(cls, arguments):
 
 @pytest.mark.parametrize("cls", ALL)
 def test_every_argument_is_documented(cls):
-    assert all(f"\n    {name}: " in cls.__doc__ for name in cls().own_arguments)
+    assert all(f"\n    {name}: " in cls.__doc__ for name in cls().argument_record.own)
 
 
 # Learning

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from lightning import LightningDataModule, LightningModule
+from lightning import LightningDataModule
 
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.support.paths import local_path, locate
@@ -19,10 +19,7 @@ type Source = str | os.PathLike[str] | IO[bytes] | dict[str, Any]
 
 KEY = "lit_rl"
 """The entry that marks a checkpoint as ours. It holds the format, the algorithm and the run's settings."""
-MODEL_KEY = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
 DATA_KEY = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
-RUN_KEY = "lit_rl_run"
-"""The entry with each rank's generators, episodes in progress and replay."""
 FORMAT = 1
 
 

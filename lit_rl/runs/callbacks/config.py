@@ -85,7 +85,7 @@ class SaveConfig(Callback):
 
     def _write(self, model: Learner, beginning: Mapping[str, Any]) -> None:
         config: dict[str, Any] = {"seed_everything": None} | copy.deepcopy(dict(self._given)) | dict(beginning)
-        record, data_arguments = model.argument_record, model.datamodule.arguments
+        record, data_arguments = model.argument_record, model.data_source.arguments
         if "model" in config:
             # The parser has filled in its defaults, where a checkpoint may have supplied other values.
             for section, used in ((config["model"]["init_args"], record.values), (config["data"], data_arguments)):
@@ -130,4 +130,4 @@ def _changed(saved: Checkpoint, model: Learner) -> set[str]:
         {name: record.sizes.get(name) if value is None else value for name, value in arguments.items()}
         for arguments in (saved.arguments, record.values)
     )
-    return (changed_arguments(old, new) | changed_arguments(saved.data_arguments, model.datamodule.arguments)) - _SPEED
+    return (changed_arguments(old, new) | changed_arguments(saved.data_arguments, model.data_source.arguments)) - _SPEED

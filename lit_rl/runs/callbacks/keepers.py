@@ -66,7 +66,7 @@ class Best(ModelCheckpoint):
 
     def _score_in(self, saved: Checkpoint, model: Learner) -> float | None:
         """The score of the present best.ckpt, or None if new scores cannot be compared with it."""
-        score, datamodule = saved.header.get("metrics", {}).get(str(self.monitor)), model.datamodule
+        score, datamodule = saved.header.get("metrics", {}).get(str(self.monitor)), model.data_source
         other_episodes = changed_arguments(saved.data_arguments, datamodule.arguments) & _DECIDE_THE_EPISODES
         other_problem = any(datamodule.changes(saved.header, saved.data_arguments))
         if score is None or other_episodes or other_problem or not self._same_choice:

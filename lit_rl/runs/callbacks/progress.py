@@ -35,7 +35,7 @@ class Headline(Callback):
         size = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
         ranks = f"{trainer.world_size} ranks of " if trainer.world_size > 1 else ""
         rank_zero_info(
-            f"Training {type(pl_module).__name__} ({size:,} parameters) on {learner(pl_module).datamodule.name}, "
+            f"Training {type(pl_module).__name__} ({size:,} parameters) on {learner(pl_module).data_source.task_name}, "
             f"using {ranks}{trainer.strategy.root_device.type}"
         )
 

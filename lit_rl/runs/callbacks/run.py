@@ -62,7 +62,6 @@ class Run(Callback):
     """
 
     def __init__(self) -> None:
-        self.phase = Phase.IDLE
         self.continuation = Continuation()
         self.log_every = 0
         """The Trainer's `log_every_n_steps`, which counts optimiser steps here."""
@@ -126,7 +125,7 @@ class Run(Callback):
             compiled=model.compiled,
             metrics={name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1},
         )
-        checkpoint.complete(header, model.argument_record.values, model.datamodule)
+        checkpoint.complete(header, model.argument_record.values, model.data_source)
         if checkpoint.optimizers:
             checkpoint.ranks = self.continuation.all_states(trainer)
 
@@ -141,10 +140,10 @@ class Run(Callback):
             # This stays, for `trainer.save_checkpoint` after the run. It writes the same files.
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
         self.continuation.begin()
-        self._replace(self, "phase", Phase.STARTING if stage == "fit" else Phase.EVALUATING)
+        self._replace(pl_module, "trainer_phase", Phase.STARTING if stage == "fit" else Phase.EVALUATING)
         if stage != "fit":
             return
-        if not learner(pl_module).datamodule.validates:
+        if not learner(pl_module).data_source.validates:
             self._replace(trainer, "limit_val_batches", 0)
         self._replace(trainer, "num_sanity_val_steps", 0)
         # Lightning counts batches for this, and would log a callback's values once in fifty cycles.
@@ -165,7 +164,8 @@ class Run(Callback):
         self._saving.signals.watch()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model, loops, self.phase = learner(pl_module), self.continuation.loops, Phase.TRAINING
+        model, loops = learner(pl_module), self.continuation.loops
+        model.trainer_phase = Phase.TRAINING
         self._saving.signals.take_over()
         if trainer.received_sigterm:
             self._saving.signals.received.add(signal.SIGTERM)
@@ -197,7 +197,7 @@ class Run(Callback):
         self._saving.end_cycle()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.phase is Phase.EVALUATING:
+        if learner(pl_module).trainer_phase is Phase.EVALUATING:
             self._begin_work(trainer)
             if threading.current_thread() is threading.main_thread():  # Lightning's handler waits for a training batch
                 signal.signal(signal.SIGTERM, self._on_sigterm or signal.SIG_DFL)
@@ -208,7 +208,7 @@ class Run(Callback):
     on_test_start = on_validation_start
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self.phase in (Phase.STARTING, Phase.TRAINING):
+        if learner(pl_module).trainer_phase in (Phase.STARTING, Phase.TRAINING):
             self._saving.wants_point = True
             for logger in trainer.loggers:  # if the process is killed, the logs then reach as far as the checkpoint
                 if isinstance(logger, TensorBoardLogger):

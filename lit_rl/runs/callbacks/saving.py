@@ -141,7 +141,7 @@ class Saving:
         if may_end_process(stop):
             timer.start()
         try:
-            learner(self._trainer.lightning_module).datamodule.teardown("exception")
+            learner(self._trainer.lightning_module).data_source.teardown("exception")
         finally:
             timer.cancel()
         if self._rescue and not self._leaving and stop.number == signal.SIGTERM:

@@ -1,0 +1,146 @@
+"""`Model`: the part of an algorithm that needs no Trainer. It has networks, acts with them and is loaded."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+
+from lit_rl.checkpoints.format import Checkpoint, WeightsNote
+from lit_rl.checkpoints.migration import NOTE_DEFAULTS
+from lit_rl.core import loading
+from lit_rl.core.acting import actor_for
+from lit_rl.core.agent import Agent, Predictor
+from lit_rl.core.configurable import Configurable
+from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.policy import Policy
+from lit_rl_datamodules import Actor, Collector, InputError
+from lit_rl_datamodules.source import Spaces
+from lit_rl_datamodules.spaces import Space, describe, restore, same_layout
+from lit_rl_datamodules.support.checkpoint_file import Source
+
+
+class Model(Configurable):
+    """A policy's networks, made once the spaces are known. Its state dict has all that it takes to make them again."""
+
+    saved_counts: ClassVar[dict[str, Any]] = {}
+    """Attributes that are saved with the weights, each with the value from which a new run starts."""
+    transient: ClassVar[tuple[str, ...]] = ("trainer_phase",)
+    """Attributes that belong to one call of the Trainer, and that a copy of the model goes without."""
+    spaces: tuple[Space, Space] | None = None
+    """The observation and action spaces, once the networks are built."""
+    _predictor: Predictor | None = None
+
+    @abstractmethod
+    def build(self, observation_space: Space, action_space: Space) -> None:
+        """Make the networks."""
+
+    @property
+    @abstractmethod
+    def policy(self) -> Policy[Any]:
+        """A plain module from raw observations to actions, normaliser included."""
+
+    def use_spaces(self, spaces: Spaces) -> None:
+        """Build the networks for these spaces or, if there are networks, refuse spaces that they cannot act in."""
+        observation_space, action_space, owner, _ = spaces
+        if self.spaces is None:
+            # The Trainer makes its device the default here. On the CPU, one seed gives the same weights everywhere.
+            with torch.device("cpu"), self.setting_up():
+                self.build(observation_space, action_space)
+            self.spaces = observation_space, action_space
+            self.eval()
+        fit = same_layout(self.spaces[0], observation_space) and self.spaces[1] == action_space
+        if not (fit or self.policy.serves(observation_space, action_space)):
+            raise InputError(
+                f"The spaces do not match. The model observes {self.spaces[0]} and acts in {self.spaces[1]}; "
+                f"{owner} observes {observation_space} and acts in {action_space}."
+            )
+
+    def check_built(self) -> None:
+        if self.spaces is None:
+            raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
+
+    def exploit(self, collector: Collector) -> Actor:
+        """The `Actor` that validation and testing play with."""
+        return actor_for(self.policy, collector)
+
+    # What a user calls
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """Choose an action. This needs no environment and no Trainer, and changes nothing in the model.
+
+        Args:
+            observation: One raw observation, or a batch with a leading axis on each of its arrays.
+            deterministic: Take the most likely action rather than a sample.
+            action_mask: The legal actions, in any form that an environment may give them.
+
+        Returns:
+            A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy.
+        """
+        self.check_built()
+        if self._predictor is None or self._predictor.policy is not self.policy:
+            self._predictor = Predictor(self.policy)
+        return self._predictor.predict(observation, deterministic, action_mask)
+
+    def agent(self, deterministic: bool = True) -> Agent:
+        """An object that acts through episodes with this model, and holds what the policy remembers of them."""
+        self.check_built()
+        return Agent(self.policy, deterministic)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any
+    ) -> Self:
+        """Load a model from a path, URL or open file. Keywords replace its saved arguments."""
+        saved = Checkpoint.read(checkpoint_path)
+        return loading.rebuild(loading.class_to_load(saved, cls), saved, kwargs).to(map_location)
+
+    @classmethod
+    def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
+        """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
+        saved = Checkpoint.read(checkpoint_path)
+        model = loading.rebuild(loading.class_to_load(saved, cls), saved, kwargs, new_run=True)
+        for name, first in model.saved_counts.items():
+            setattr(model, name, first)
+        model.policy.needs_mask = False
+        return model
+
+    # Saving and loading
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in self.transient}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        if self.spaces is None:
+            return {}
+        note = WeightsNote(
+            spaces=[describe(space) for space in self.spaces],
+            needs_mask=self.policy.needs_mask,
+            double=self.policy.anchor.dtype == torch.float64,
+            grids=getattr(getattr(self, "architecture", None), "grids", True),
+        )
+        return {**note, **{name: getattr(self, name) for name in self.saved_counts}}
+
+    def set_extra_state(self, state: Any) -> None:
+        note, design = NOTE_DEFAULTS | state, getattr(self, "architecture", None)
+        spaces = Spaces(restore(note["spaces"][0]), restore(note["spaces"][1]), "the checkpoint")
+        like = self.policy.anchor if self.spaces else None
+        with torch.random.fork_rng(devices=[]):
+            self.use_spaces(spaces)
+            if isinstance(design, Architecture) and design.grids != note["grids"] and design.meets_grid(spaces[0]):
+                design.grids, self.spaces = note["grids"], None  # the saved weights are those of the other encoder
+                self.use_spaces(spaces)
+                if like is not None:
+                    self.to(like.device, like.dtype)
+        if note["double"] and (like is None or like.dtype == torch.float64):
+            self.double()  # now, or the parts that the constructor made would round what they load
+        self.policy.needs_mask = note["needs_mask"]
+        for name in self.saved_counts:
+            setattr(self, name, note[name])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        try:
+            with self.setting_up():
+                return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError as error:
+            raise InputError(f"The saved weights do not fit the model's networks. {error}") from error
