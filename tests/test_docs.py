@@ -23,6 +23,7 @@ NOT_RUN = {
     "pytest": "it is this suite",
     "ruff": ".ci/run runs it",
     "mypy": ".ci/run runs it",
+    "lint-imports": ".ci/run runs it",
     ".ci/run": "it runs this suite",
     "torchrun": "it needs a second machine",
 }

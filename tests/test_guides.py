@@ -104,6 +104,15 @@ def test_the_crew_comes_near_the_best_assignment():
     assert spent - best < 0.1 * (selfish - best)
 
 
+# An off-policy algorithm
+
+
+def test_soft_q_with_its_own_sampler_is_short_and_resumes_exactly():
+    assert len(shown("replay", "python")[0].text.splitlines()) < 100
+    make = partial(small, module_of("replay").SoftQ, total_timesteps=128, n_steps=3)
+    assert same(*stop_and_go(make, partial(task_for, DQN)))
+
+
 # A network
 
 
