@@ -12,17 +12,24 @@ from torch import nn
 from helpers import fit, small, task_for
 from lit_rl import SAC
 from lit_rl.engine.compile import allocator
-from lit_rl.engine.compile.tanh import tanh
+from lit_rl.engine.compile.kernels import addmm, mm, tanh
 from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.mlp import MLP
 from lit_rl.networks.modes import TrainingMode
 
 
-def test_the_compilers_tanh_agrees_with_pytorchs():
+def test_the_compilers_forms_of_operators_agree_with_pytorchs():
     values = torch.cat([torch.linspace(-12, 12, 200_001), torch.tensor([1e-20, -1e30, math.inf, math.nan])])
     torch.testing.assert_close(tanh(values), values.tanh(), atol=0, rtol=5e-7, equal_nan=True)
     assert tanh(values).nan_to_num().abs().max() == 1
-    assert tanh(values.double()) is NotImplemented
+    left, right, bias = torch.randn(5, 3), torch.randn(7, 3).T, torch.randn(7)
+    torch.testing.assert_close(mm(left, right), left @ right)
+    torch.testing.assert_close(addmm(bias, left, right), torch.addmm(bias, left, right))
+    for shapes in (((2, 5, 3), (2, 3, 4)), ((30, 9), (9, 2)), ((2, 30, 9), (2, 9, 3))):
+        left, right = map(torch.randn, shapes)
+        torch.testing.assert_close(mm(left, right), left @ right)
+    assert mm(torch.ones(2049, 30), torch.ones(30, 40)) is NotImplemented
+    assert tanh(values.double()) is mm(torch.ones(2, 9), torch.ones(9, 2)) is NotImplemented
 
 
 def test_every_default_model_is_marked_as_built_in(algorithm):

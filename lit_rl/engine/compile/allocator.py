@@ -18,7 +18,7 @@ _BLOCK_BYTES = 120 * 2**10
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Hold the highest of the blocks until the end. The peak of the process's memory stays the same."""
+    """Hold the highest of the blocks until the end."""
     count = KEPT_BYTES // _BLOCK_BYTES if platform.libc_ver()[0] == "glibc" else 0
     blocks = [np.empty(_BLOCK_BYTES, np.uint8) for _ in range(count)]
     blocks = sorted(blocks, key=lambda block: block.ctypes.data)[-1:]

@@ -15,24 +15,19 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import internals
-from lit_rl.engine.compile import tanh
+from lit_rl.engine.compile import kernels
 from lit_rl.engine.compile.shortcut import Shortcut
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
+from lit_rl_datamodules.tasks.base import stored
 
 CompileChoice = bool | Literal["auto"]
 
 BREAK_EVEN_UPDATES = 20_000
 """A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
 
-CPU_OPTIONS: dict[str, Any] = {
-    "cpp_wrapper": True,
-    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
-    "cpp.min_chunk_size": 8192,  # a shorter loop gains nothing from a second thread
-    "size_asserts": False,  # the guards have checked the sizes
-}
-_VERSION = hashlib.sha256(inspect.getsource(tanh).encode()).hexdigest()
-"""Joins the keys of PyTorch's caches, which cannot see that `tanh` decides what a graph compiles to."""
+_VERSION = hashlib.sha256((inspect.getsource(kernels) + inspect.getsource(stored)).encode()).hexdigest()
+"""Joins the keys of PyTorch's caches, which cannot see that this code decides what a graph compiles to."""
 
 
 def planned_work(updates: float, layer_outputs: int, task_steps: float) -> float:
@@ -128,8 +123,9 @@ class Compiler:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         # `isolate_recompiles` would still count all models' variants against one limit of 256.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
-        options = CPU_OPTIONS if self._device.type == "cpu" else {"triton.cudagraphs": cuda_graph}
-        forms = {"tanh": tanh.tanh} if self._device.type == "cpu" else {}
+        forms = kernels.FORMS if self._device.type == "cpu" else {}
+        # Inductor's pattern matcher would turn those forms back into its own.
+        options = {"pattern_matcher": False} if forms else {"triton.cudagraphs": cuda_graph}
         name = self.backend  # PyTorch never frees `backend`, which must therefore not refer to `self`.
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
