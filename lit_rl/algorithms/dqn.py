@@ -11,7 +11,6 @@ from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
 from lit_rl.core.schedules import Schedule
 from lit_rl.core.shared_arguments import Code, Keywords, ValueLoss, optional_factory
 from lit_rl.engine import Stats
-from lit_rl.networks import unused_arguments
 from lit_rl.networks.heads import full_precision
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.off_policy_heads import EpsilonGreedy
@@ -61,8 +60,8 @@ class DQN(OffPolicy[QNetworks]):
         return super().architecture_options() | {"actor": whole}
 
     def update(self, batch: Transitions) -> Stats:
-        # The target's period is in steps, and at least one step of every environment.
-        period, counters = max(self.target_update_interval, self.steps_per_tick), self.counters
+        # The target moves once for each period of steps that has passed, but at most once for each tick.
+        period, counters = max(self.target_update_interval, self.pace.steps_per_tick), self.counters
         if due := counters.steps // period - counters.steps_at_target // period:
             self.move_targets(due)
             counters.steps_at_target = counters.steps
@@ -87,7 +86,6 @@ class DQN(OffPolicy[QNetworks]):
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = EpsilonGreedy(action_space, type(self).__name__, self.schedules["exploration_rate"](0.0))
         self.networks = QNetworks(observation_space, action_space, head, self.architecture, self.dueling)
-        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, observation_space))
 
     def objectives(self) -> Sequence[Objective]:
         return [Objective(self.loss, {"grad_norm": self.policy})]

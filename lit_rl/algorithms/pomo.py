@@ -1,6 +1,6 @@
 """Policy Optimization with Multiple Optima (Kwon et al. 2020, arXiv:2010.16011)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, ClassVar, Literal
 
@@ -12,18 +12,15 @@ from lit_rl.core.algorithm import Algorithm, inside_fit
 from lit_rl.core.arguments import Kind, OptionalSize, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.core.shared_arguments import PolicyGradientArguments
-from lit_rl.engine import Clip, Stats, Update, shared
+from lit_rl.engine import Clip, Stats, Update
+from lit_rl.engine.chunks import Chunks
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
-from lit_rl.internals import versions
-from lit_rl.networks import unused_arguments
-from lit_rl.networks.base import Networks
-from lit_rl.networks.heads import Density, make_head
+from lit_rl.networks.choice import choose_networks
+from lit_rl.networks.heads import make_head
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.modes import update_batch_norm
-from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets.choice import set_networks
-from lit_rl.networks.sets.pointer_policy import AnySizePolicy
+from lit_rl.networks.sets.base import AnySizePolicy
 from lit_rl.runs.learner import Budget
 from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
 from lit_rl_datamodules.collection.groups import SAMPLED_SIZE
@@ -32,11 +29,6 @@ from lit_rl_datamodules.support.memory import check_fits
 
 EPISODE_BYTES, CHOICE_BYTES = 200, 64
 """A batch takes at least so much for each episode, and for each choice in one of its masks."""
-CHUNK_PAIRS = 2**20
-"""The pairs of nodes that are encoded at once, by default."""
-PIECE_OUTPUTS, PIECE_ROWS = 2**17, range(32, 129, 32)
-"""About how many logits are differentiated at once on a CPU, and how many decisions of each instance that may be."""
-GPU_PIECE_FACTOR = 8
 UPDATES_PER_BATCH = 10
 """For `compile="auto"`: compiling a batch's steps and its update saves about as much as on this many small updates."""
 
@@ -51,7 +43,7 @@ class POMO(PolicyGradientArguments, Algorithm):
     """
 
     saved_counts: ClassVar[dict[str, Any]] = Algorithm.saved_counts | {"instances": 0}
-    transient = (*Algorithm.transient, "_encode", "_encoded")
+    transient = (*Algorithm.transient, "_groups", "_chunks")
 
     total_timesteps: Size = argument(default=None, check=checks.optional_count, init=False)
     total_instances: Size = argument(default=100_000, check=checks.count, kind=Kind.BETWEEN_RUNS)
@@ -91,7 +83,8 @@ class POMO(PolicyGradientArguments, Algorithm):
     def learn(self, groups: Groups) -> None:
         advantage = self.advantage(groups.total_reward)
         (update,) = self.updates
-        self.report.means([update.in_chunks(self._chunks(groups, advantage))])
+        chunks = self._chunks.of(groups, advantage, self.chunk_size, whole_passes=update.watches_backward)
+        self.report.means([update.in_chunks(chunks)])
         self.instances += len(advantage) * self.trainer.world_size
         self.finish_cycle(groups, advantage)
 
@@ -100,11 +93,11 @@ class POMO(PolicyGradientArguments, Algorithm):
         advantage = total_reward - total_reward.mean(1, keepdim=True)
         return advantage / (advantage.std(1, keepdim=True) + 1e-4) if self.normalize_advantage else advantage
 
-    def loss(self, memory: Tree, decisions: Decisions, advantage: Tensor) -> tuple[Tensor, Stats]:
+    def loss(self, encoding: Tree, decisions: Decisions, advantage: Tensor) -> tuple[Tensor, Stats]:
         """Its gradient is the negative of equation 3. An episode's log-probability is the sum over its steps."""
         policy = self.policy
         observation, mask, sample, _, real = tree_map(lambda part: part.flatten(0, 1), decisions)
-        log_prob, entropy = policy.head.evaluate(policy.outputs(memory, observation, mask), mask, sample)
+        log_prob, entropy = policy.head.evaluate(policy.outputs(encoding, observation, mask), mask, sample)
         weight = advantage.gather(1, decisions.episode).flatten()
         policy_loss = -torch.where(real, weight * log_prob, 0.0).sum() / advantage.numel()
         entropy = torch.where(real, entropy, 0.0).sum() / advantage.numel()
@@ -124,15 +117,7 @@ class POMO(PolicyGradientArguments, Algorithm):
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, log_std_init=self.log_std_init)
-        for_sets = set_networks(observation_space, action_space, self.attention, self.architecture, critic=False)
-        self.networks: Networks[Density] = for_sets or Networks(
-            observation_space, action_space, head, self.architecture
-        )
-        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, observation_space))
-
-    @property
-    def policy(self) -> Policy[Density]:
-        return self.networks.policy
+        self.networks = choose_networks(observation_space, action_space, head, self.architecture, self.attention, False)
 
     @property
     def budget(self) -> Budget:
@@ -149,12 +134,8 @@ class POMO(PolicyGradientArguments, Algorithm):
         length = self.data_source.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
         distinct = None if self.starts == "auto" else self.starts == "distinct"
         sizes = self.batch_size, self.group_size
-        return GroupDataset(
-            collector, self.policy, self.generator, *sizes, distinct, length, self._compile, self._encode_to_act
-        )
-
-    def _compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return self.compiler.wrap(step)  # the dataset is made before the compiler, and calls this later
+        self._groups = GroupDataset(collector, self.policy, self.generator, *sizes, distinct, length)
+        return self._groups
 
     def planned_updates(self) -> float:
         return UPDATES_PER_BATCH * self.total_instances / (self.batch_size * self.trainer.world_size)
@@ -165,43 +146,7 @@ class POMO(PolicyGradientArguments, Algorithm):
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
         optimizer: Any = self.optimizers()
-        self._encode = compiler.wrap(self._memory, differentiable=True)
-        self._encoded: tuple[Any, Tree] | None = None
-        """The state of the weights at the latest collection, and what they encoded, with its history."""
-        return [
-            Update(self, self.loss, optimizer, [Clip("grad_norm", [*self.parameters()], self.max_grad_norm)], compiler)
-        ]
-
-    def _memory(self, constant: Tree) -> Tree:
-        return self.policy.encode(constant)
-
-    def _encode_to_act(self, constant: Tree) -> Tree:
-        """If the batch is one chunk, and no autocast applies to it, the update reuses this encoding."""
-        if not constant or self._chunk_size(constant) < self.batch_size or "mixed" in str(self.trainer.precision):
-            return self.policy.encode(constant)
-        with torch.enable_grad():
-            self._encoded = versions(self), self._encode(constant)
-        return tree_map(Tensor.detach, self._encoded[1])
-
-    def _chunks(self, groups: Groups, advantage: Tensor) -> Iterator[tuple[float, Sequence[Any]]]:
-        """Shares of the batch, and their inputs to `loss`. A chunk is encoded at once, and decoded in pieces."""
-        (state, kept), self._encoded = self._encoded or (None, None), None
-        size = min(self._chunk_size(groups.constant), self.batch_size)
-        for first in range(0, self.batch_size, size):
-            rows, share = slice(first, first + size), min(size, self.batch_size - first) / self.batch_size
-            constant, decisions = tree_map(itemgetter(rows), (groups.constant, groups.decisions))
-            # Pieces of one shape need one graph, however long the episodes are.
-            pieces = decisions.pieces(self._piece_rows(decisions), padded=self.compiler.active)
-            if self.updates[0].watches_backward:  # a hook expects whole backward passes
-                yield from ((share, (self._memory(constant), piece, advantage[rows])) for piece in pieces)
-                continue
-            with shared(kept if state == versions(self) else constant and self._encode(constant)) as memory:
-                yield from ((share, (memory, piece, advantage[rows])) for piece in pieces)
-
-    def _chunk_size(self, constant: Tree) -> int:
-        return self.chunk_size or max(1, CHUNK_PAIRS // (constant["nodes"].shape[1] ** 2 if constant else 1))
-
-    def _piece_rows(self, decisions: Decisions) -> int:
-        width = self.policy.head.n_inputs if decisions.mask is None else decisions.mask.shape[-1]
-        fitting = [rows for rows in PIECE_ROWS if len(decisions.real) * rows * width <= PIECE_OUTPUTS]
-        return max(fitting, default=PIECE_ROWS[0]) * (1 if self.device.type == "cpu" else GPU_PIECE_FACTOR)
+        self._chunks = Chunks(self.policy, compiler, mixed_precision="mixed" in str(self.trainer.precision))
+        self._groups.speed_up(compiler.wrap, lambda constant: self._chunks.encode_to_act(constant, self.chunk_size))
+        clip = Clip("grad_norm", [*self.parameters()], self.max_grad_norm)
+        return [Update(self, self.loss, optimizer, [clip], compiler)]

@@ -16,15 +16,11 @@ from lit_rl.core.shared_arguments import CriticArguments, Keywords, PolicyGradie
 from lit_rl.engine import Clip, Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
-from lit_rl.networks import unused_arguments
-from lit_rl.networks.actor_critic import ActorCritic
 from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.base import Networks
-from lit_rl.networks.heads import Density, make_head
+from lit_rl.networks.choice import choose_networks
+from lit_rl.networks.heads import make_head
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.modes import update_batch_norm
-from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets.choice import set_networks
 from lit_rl.returns import advantages
 from lit_rl_datamodules import Collector, Rollout, checks
 from lit_rl_datamodules.collection.minibatches import Minibatches
@@ -230,15 +226,7 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, self.squash_output, self.log_std_init)
-        for_sets = set_networks(observation_space, action_space, self.attention, self.architecture, critic=True)
-        self.networks: Networks[Density] = for_sets or ActorCritic(
-            observation_space, action_space, head, self.architecture
-        )
-        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, observation_space))
-
-    @property
-    def policy(self) -> Policy[Density]:
-        return self.networks.policy
+        self.networks = choose_networks(observation_space, action_space, head, self.architecture, self.attention, True)
 
     def _sharing_ranks(self) -> int:
         """How many ranks share the default sizes. None do once a `batch_size` is given or assigned."""

@@ -78,7 +78,7 @@ class TD3(Continuous[Deterministic]):
                 self.policy.head.sigma = self.schedules[name](0.0)
 
     def why_no_update(self) -> str | None:
-        rounds = self.pace.rounds_left(self.counters, self.total_timesteps, self.steps_per_tick)
+        rounds = self.pace.rounds_left()
         updates = self.counters.updates + self.counters.owed + rounds * self.pace.gradient_steps
         if rounds and self.pace.gradient_steps > 0 and updates < self.policy_delay:
             return f"it has at most {updates:,} updates of the critics, and `policy_delay` is {self.policy_delay:,}"

@@ -27,7 +27,8 @@ _MAX_LOWERED_ROWS = 64
 class Agent:
     """Acts through episodes, and holds what the policy remembers of them. `model.agent()` makes one.
 
-    It reads the model's present weights. Two agents share no state.
+    It reads the model's present weights, except that the attention policy encodes an instance only once between
+    resets. Two agents share no state.
     """
 
     def __init__(self, policy: Policy[Any], deterministic: bool = True) -> None:

@@ -13,11 +13,14 @@ from lit_rl.core.arguments import Converted, Kind, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.networks import unused_arguments
 from lit_rl.networks.architecture import Architecture, NetArch
+from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Gaussian
 from lit_rl.networks.normalizers import RewardNormalizer
+from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
 from lit_rl.returns import VALUE_ERRORS
 from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.names import import_named
 
 Code = str | Callable[..., Any]
@@ -43,7 +46,10 @@ def optional_factory(name: str, given: Code | None, kwargs: Keywords) -> partial
 
 @takes_arguments
 class NetworkArguments(Algorithm):
-    """Those of the networks and their optimiser. They give `self.architecture` and `self.optimizer_factory`."""
+    """Those of the networks and their optimiser. They give `self.architecture` and `self.optimizer_factory`.
+
+    A subclass's `build` makes `self.networks`, which hold the policy.
+    """
 
     whole_networks: ClassVar[dict[str, str]] = {"pi": "actor"}
     """Each key of `net_arch`, with the argument that replaces that part by a user's whole network."""
@@ -69,9 +75,18 @@ class NetworkArguments(Algorithm):
 
     def use_arguments(self) -> None:
         super().use_arguments()
+        self.networks: Networks[Any]
         self.optimizer_factory = factory("optimizer", self.optimizer_class, self.optimizer_kwargs)
         self.architecture = Architecture(**self.architecture_options())
         self.refuse_unused(unused_arguments.beside_own_networks(self.architecture, self.whole_networks))
+
+    def use_spaces(self, spaces: Spaces) -> None:
+        super().use_spaces(spaces)
+        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, spaces.observation))
+
+    @property
+    def policy(self) -> Policy[Any]:
+        return self.networks.policy
 
     def architecture_options(self) -> dict[str, Any]:
         """The fields of `Architecture`. Other groups and algorithms add theirs."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.encoders import CNN, Grid
-from lit_rl.networks.heads import Head
+from lit_rl.networks.heads import Head, full_precision
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.moments import Moments
 from lit_rl.networks.normalizers import ObservationNormalizer
@@ -45,6 +45,10 @@ class Networks[H: Head](nn.Module):
         """The built-in layers from the encoder's [B, n_features] to the head's [B, n_outputs]."""
         return design.make_layers("pi", space, self.n_features, n_outputs, gain=0.01)
 
+    def forward(self, observation: Tree) -> Tree:
+        """The head's [B, n_inputs] for normalised observations. A subclass may return values too."""
+        return full_precision(self.policy.actor(self.policy.encoder(self.visible(observation))))
+
     def normalize(self, observation: Tree) -> Tree:
         """From raw [B, ...] observations to what these networks are called with."""
         normalized = self.policy.normalizer(observation)
@@ -53,7 +57,7 @@ class Networks[H: Head](nn.Module):
     def standardise_huge(self, first: Tree) -> None:
         """Turn on the normaliser of each Box whose `first` observations are too large for built-in layers to read."""
         normalizers = () if self._has_own_parts else (self.policy.normalizer, self.critic_normalizer)
-        # `any` would stop at the first that is turned on.
+        # This is a sum because `any` would skip the second normaliser once the first is turned on.
         if sum(normalizer.enable_if_huge(first) for normalizer in normalizers):
             rank_zero_info("Observations reach a million or more, so the arrays that hold these are standardised.")
 

@@ -9,7 +9,7 @@ from lit_rl.networks.heads import full_precision
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.off_policy_heads import Bounded, EpsilonGreedy
 from lit_rl.networks.targets import target_of
-from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.spaces import Space
 
 
 @built_in
@@ -31,9 +31,6 @@ class ActorAndCritics[B: Bounded](Networks[B]):
         if with_targets:
             self.target_critics = target_of(self.critics)
 
-    def forward(self, observation: Tree) -> Tensor:
-        return full_precision(self.policy.actor(self.policy.encoder(self.visible(observation))))
-
 
 @built_in
 class QNetworks(Networks[EpsilonGreedy]):
@@ -51,9 +48,6 @@ class QNetworks(Networks[EpsilonGreedy]):
     def make_actor(self, space: Space, n_outputs: int, design: Architecture) -> nn.Module:
         layers = design.make_layers("qf", space, self.n_features, n_outputs)
         return Dueling(design.make_layers("qf", space, self.n_features, 1), layers) if self.dueling else layers
-
-    def forward(self, observation: Tree) -> Tensor:
-        return full_precision(self.policy.actor(self.policy.encoder(observation)))
 
 
 @built_in

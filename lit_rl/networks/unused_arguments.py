@@ -9,7 +9,7 @@ from typing import Any
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.heads import BoxHead
 from lit_rl.networks.policy import Policy
-from lit_rl.networks.sets.pointer_policy import AnySizePolicy
+from lit_rl.networks.sets.base import AnySizePolicy
 from lit_rl_datamodules.spaces import Space
 
 _FOR_LAYERS = ("net_arch", "activation_fn", "layer_norm")

@@ -18,34 +18,21 @@ from lit_rl.core.acting import Acting
 from lit_rl.core.algorithm import Algorithm, inside_fit
 from lit_rl.core.arguments import Kind, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
-from lit_rl.core.shared_arguments import (
-    NetworkArguments,
-    ValueArguments,
-)
+from lit_rl.core.shared_arguments import NetworkArguments, ValueArguments
 from lit_rl.engine import Clip, Loss, Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.networks.base import Networks
 from lit_rl.networks.mlp import layer_norm_block
 from lit_rl.networks.modes import average_batch_norm
-from lit_rl.networks.policy import Policy
 from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl.networks.targets import Targets
 from lit_rl.off_policy.explorer import ReplayExplorer
 from lit_rl.runs.continuation import is_dev_run
-from lit_rl_datamodules import (
-    Collector,
-    PrioritizedSampler,
-    Replay,
-    ReplayCycle,
-    ReplayDataset,
-    Sampler,
-    Transitions,
-    UniformSampler,
-    checks,
-)
+from lit_rl_datamodules import Collector, Replay, ReplayCycle, ReplayDataset, Transitions, checks
 from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
+from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
 from lit_rl_datamodules.replay.storage import Fields
 from lit_rl_datamodules.support.ranks import gather
 
@@ -203,10 +190,6 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
     # Its parts
 
     @property
-    def policy(self) -> Policy[Any]:
-        return self.networks.policy
-
-    @property
     def env_steps(self) -> int:
         return self.counters.steps
 
@@ -224,61 +207,49 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
 
     def why_no_update(self) -> str | None:
         """Why the run that starts now will leave the policy as it is, if it will."""
-        if self.pace.gradient_steps == 0:
-            return "`gradient_steps` is 0"
-        if self.counters.owed or self.pace.rounds_left(self.counters, self.total_timesteps, self.steps_per_tick):
-            return None
-        return (
-            f"updates begin after step {self.counters.first_step + self.learning_starts:,} and the run ends at "
-            f"{self.total_timesteps:,}. Raise `total_timesteps`, or lower `learning_starts` ({self.learning_starts:,})"
-        )
+        return self.pace.why_no_update()
 
     def dataset(self, collector: Collector) -> ReplayDataset:
-        envs, ranks, first = collector.envs, self.trainer.world_size, self.env_steps
-        # A round has the steps of all ranks, so by default it has an update for each rank.
-        updates = ranks if "gradient_steps" in self.default_sizes else self.gradient_steps
-        self.pace, self.steps_per_tick = Pace(self.train_freq, updates, self.learning_starts), envs.num_envs * ranks
-        round_steps = self.pace.every * (1 if self.pace.by_episode else self.steps_per_tick)
-        limits.check_round("train_freq", round_steps, self.total_timesteps)
+        self.pace = self._make_pace(collector.envs.num_envs)
         limits.check_minibatch(self.batch_size, self, self.device)
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
-        self.replay = Replay(Fields.of(envs, action), self.buffer_size, self.trainer.num_devices)
+        self.replay = Replay(Fields.of(collector.envs, action), self.buffer_size, self.trainer.num_devices)
         self.minibatches = NStep(self.sampler(self.replay), self.gamma, self.n_steps)
-        self.replay.begin(collector.arrays)
-        self.counters = Counters(steps=first, steps_at_target=first, first_step=first)
-        if is_dev_run(self.trainer):  # its one cycle should reach an update
-            self.counters.first_step, self.counters.waited = -self.learning_starts - 1, self.pace.every * ranks
+        if self.prioritized_replay and not isinstance(self.minibatches.sampler, PrioritizedSampler):
+            self.refuse_unused({"prioritized_replay": "unless `sampler` returns a `PrioritizedSampler`"})
         self.acting = Acting(self.policy, collector)
         self._explorer = ReplayExplorer(
-            acting=self.acting,
-            replay=self.replay,
-            networks=self.networks,
-            reward_normalizer=self.reward_normalizer,
-            gamma=self.gamma,
-            counters=self.counters,
-            learning_starts=self.learning_starts,
-            generator=self.generator,
+            self.acting,
+            self.replay,
+            self.networks,
+            self.reward_normalizer,
+            self.gamma,
+            self.pace,
+            self.generator,
             draw_noise=self.exploration_noise,
             before_step=self._run.between_steps,
         )
-        return ReplayDataset(
-            collector,
-            self._explorer,
-            self.replay,
-            draw=partial(self.minibatches.sample, self.batch_size, self.rng),
-            pace=self.pace,
-            counters=self.counters,
-            total_steps=self.total_timesteps,
-            epoch_ticks=self.data_source.cycles_per_epoch(self.total_timesteps, self.steps_per_tick),
-            world_size=ranks,
-        )
+        draw = partial(self.minibatches.sample, self.batch_size, self.rng)
+        epoch_ticks = self.data_source.cycles_per_epoch(self.total_timesteps, self.pace.steps_per_tick)
+        return ReplayDataset(collector, self._explorer, self.replay, draw, self.pace, epoch_ticks)
+
+    def _make_pace(self, num_envs: int) -> Pace:
+        ranks, first, total = self.trainer.world_size, self.env_steps, self.total_timesteps
+        self.counters = Counters(steps=first, steps_at_target=first, first_step=first)
+        # A round has the steps of all ranks, so by default it has an update for each rank.
+        updates = ranks if "gradient_steps" in self.default_sizes else self.gradient_steps
+        pace = Pace(self.train_freq, updates, self.learning_starts, total, num_envs, ranks, self.counters)
+        limits.check_round("train_freq", pace.every * (1 if pace.by_episode else pace.steps_per_tick), total)
+        if is_dev_run(self.trainer):  # its one cycle should reach an update
+            self.counters.first_step, self.counters.waited = -self.learning_starts - 1, pace.every * ranks
+        return pace
 
     def run_state_dict(self) -> dict[str, Any]:
         return super().run_state_dict() | {
             "replay": self.replay.state_dict(),
             "sampler": self.minibatches.sampler.state_dict(),
             "explorer": self._explorer.state_dict(),
-            "done": dict(vars(self.counters)),
+            "done": dict(vars(self.counters)),  # saved runs have the counters under this key
         }
 
     def load_run_state(self, state: Mapping[str, Any], continues: bool) -> None:
@@ -292,31 +263,21 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self._explorer.load_state_dict(state["explorer"], continues)
 
     def planned_updates(self) -> float:
-        ticks = (self.total_timesteps - self.pace.learning_starts) / self.steps_per_tick
-        return ticks * self.pace.updates_per_tick(self.replay.num_envs) * len(self.objectives())
+        ticks = (self.total_timesteps - self.learning_starts) / self.pace.steps_per_tick
+        return ticks * self.pace.updates_per_tick() * len(self.objectives())
 
     def configure_optimizers(self) -> list[Optimizer]:
-        return [
-            make_optimizer(
-                self.optimizer_factory,
-                [(schedule, [parameter for network in networks.values() for parameter in network.parameters()])],
-                self.schedules[schedule](1.0),
-            )
-            for _, networks, schedule in self.objectives()
-        ]
+        optimizers = []
+        for _, networks, schedule in self.objectives():
+            group = schedule, [parameter for network in networks.values() for parameter in network.parameters()]
+            optimizers.append(make_optimizer(self.optimizer_factory, [group], self.schedules[schedule](1.0)))
+        return optimizers
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
-        optimizers: Any = self.optimizers()
-        return [
-            Update(
-                self,
-                partial(self._normalized, loss),
-                optimizer,
-                [Clip(name, list(network.parameters()), self.max_grad_norm) for name, network in networks.items()],
-                compiler,
-                trains=list(networks.values()),
-            )
-            for (loss, networks, _), optimizer in zip(
-                self.objectives(), optimizers if isinstance(optimizers, list) else [optimizers], strict=True
-            )
-        ]
+        given, updates = self.optimizers(), []
+        optimizers: Any = given if isinstance(given, list) else [given]
+        for (loss, networks, _), optimizer in zip(self.objectives(), optimizers, strict=True):
+            clips = [Clip(name, [*network.parameters()], self.max_grad_norm) for name, network in networks.items()]
+            trains = [*networks.values()]
+            updates.append(Update(self, partial(self._normalized, loss), optimizer, clips, compiler, trains))
+        return updates

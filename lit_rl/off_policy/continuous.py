@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
 from lit_rl.core.shared_arguments import Code, CriticArguments
 from lit_rl.engine import Stats
-from lit_rl.networks import unused_arguments
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.off_policy_heads import Bounded
 from lit_rl.networks.q_networks import ActorAndCritics
@@ -54,7 +53,6 @@ class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]], CriticArguments):
     def make_networks(self, observation_space: Space, action_space: Space, head: B) -> None:
         """For `build`."""
         self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
-        self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, observation_space))
 
     def objectives(self) -> Sequence[Objective]:
         return [

@@ -15,7 +15,7 @@ from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.runs.learner import Diverged
 from lit_rl_datamodules import Replay
 from lit_rl_datamodules.collection.rollout import Step
-from lit_rl_datamodules.replay.pace import Counters
+from lit_rl_datamodules.replay.pace import Pace
 from lit_rl_datamodules.spaces.values import is_finite
 from lit_rl_datamodules.support.arrays import Array
 
@@ -23,7 +23,7 @@ STATISTICS_STEPS = 256
 """The normalisers take in a rank's steps in blocks of about this many, and sooner at the start of a run."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class ReplayExplorer:
     """Acts at random until `learning_starts`, and then with the policy and the algorithm's noise.
 
@@ -33,8 +33,7 @@ class ReplayExplorer:
         networks: Their observation normalisers are updated from those steps.
         reward_normalizer: Likewise, if there is one.
         gamma: The discount of the returns that it follows.
-        counters: How far the run is.
-        learning_starts: Steps over all ranks that act at random.
+        pace: How far the run is, and how many of its steps act at random.
         generator: The source of those actions.
         draw_noise: From the latest step's [N, ...] noise, which is 0 as an episode begins, to the next, in place.
         before_step: Called at each moment from which the run could be resumed.
@@ -45,17 +44,15 @@ class ReplayExplorer:
     networks: Networks[Any]
     reward_normalizer: RewardNormalizer | None
     gamma: float
-    counters: Counters
-    learning_starts: int
+    pace: Pace
     generator: torch.Generator
     draw_noise: Callable[[NDArray[Any]], NDArray[Any]]
     before_step: Callable[[], None]
 
     def __post_init__(self) -> None:
         collector, rows, self._head = self.acting.collector, self.acting.rows, self.acting.policy.head
-        self._noise = self.acting.state.noise = torch.zeros(
-            rows, *self._head.noise_shape, dtype=collector.dtype
-        ).numpy()
+        self._noise = torch.zeros(rows, *self._head.noise_shape, dtype=collector.dtype).numpy()
+        self.acting.state.noise = self._noise  # so that a row is cleared when its episode ends
         self._floats, self._is_recurrent = isinstance(self._head, BoxHead), self.acting.policy.is_recurrent
         self._block = np.zeros((max(1, STATISTICS_STEPS // rows), 3, rows))
         """For each step that the normalisers have not seen: rewards, endings and idle rows."""
@@ -63,11 +60,12 @@ class ReplayExplorer:
         self.largest_reward = 0.0
         """The largest of this rank's steps. It is known before replay can draw it."""
         collector.on_new_episodes.append(self._begin)
-        if not self.counters.steps:
+        self._begin()
+        if not self.pace.counters.steps:
             self.networks.standardise_huge(collector.inputs[0])
 
     def _begin(self) -> None:
-        """Count the episodes in progress as truncated, as when validation has used the training environments."""
+        """Store the first observations after a reset. Any episodes in progress then count as truncated."""
         self.replay.begin(self.acting.collector.arrays)
 
     def prepare(self) -> None:
@@ -77,14 +75,14 @@ class ReplayExplorer:
 
     def act(self) -> Sequence[Array]:
         self.before_step()
-        if self.counters.steps < self.learning_starts:
+        if self.pace.counters.steps < self.pace.learning_starts:
             if self._is_recurrent:  # its state must follow the episode, though its choice is not used
                 self._sample(self._noise)
             sample = self._head.uniform(len(self._noise), self.acting.collector.inputs[1], self.generator)
             return self._head.to_env(sample), sample
         result = self._sample(self.draw_noise(self._noise))
         if self._floats and not is_finite(result[1]):  # found here, so that no environment is blamed for it
-            raise Diverged.near(self.counters.steps)
+            raise Diverged.near(self.pace.counters.steps)
         return result
 
     def observe(self, step: Step) -> None:
@@ -94,7 +92,8 @@ class ReplayExplorer:
             row[0], row[1:] = step.reward, 0
             row[1, [ending.row for ending in step.endings]], row[2, step.idle] = 1, 1
             self._unseen += 1
-            ticks = self.counters.ticks
+            # Until the first block is full, the statistics are updated at ticks 1, 2, 4, 8 and so on.
+            ticks = self.pace.counters.ticks
             if self._unseen == len(self._block) or (ticks < len(self._block) and ticks.bit_count() == 1):
                 self._update_normalizers()
 

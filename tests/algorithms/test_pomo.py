@@ -14,9 +14,9 @@ from lightning import Callback, seed_everything
 import lit_rl
 from helpers import TINY, Batches, Memory, fit, same, saved, small, task, task_for, weights
 from lit_rl import DQN, POMO, PPO, InputError
-from lit_rl.algorithms import pomo
 from lit_rl.networks.sets.attention import SetEncoder
-from lit_rl.networks.sets.pointer_policy import Pointer, PointerPolicy
+from lit_rl.networks.sets.base import Pointer
+from lit_rl.networks.sets.pointer_policy import PointerPolicy
 from lit_rl_datamodules.tasks.base import moved, seeded
 from lit_rl_envs.coalition.task import Coalition
 from lit_rl_envs.routing.cvrp import CVRP
@@ -80,7 +80,7 @@ def test_chunks_pieces_hooks_and_compilation_leave_the_update_the_same(problem, 
         return weights(fit(model, task(problem, num_envs=None), callbacks=[*callbacks], precision="64-true"))
 
     whole, others = run(), [run(chunk_size=3), run(compile=True)]
-    monkeypatch.setattr(pomo, "PIECE_ROWS", [7])
+    monkeypatch.setattr("lit_rl.engine.chunks.PIECE_ROWS", [7])
     others += [run(), run(chunk_size=5), run([Watches()])]
     assert all(torch.allclose(whole, other, atol=1e-10) for other in others)
 

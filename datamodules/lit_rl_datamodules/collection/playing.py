@@ -1,8 +1,6 @@
 """Whole episodes, several for each instance, of a tensor task or of Gymnasium environments."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,19 +49,15 @@ class Grouping(NamedTuple):
         return (first.unsqueeze(-1) == torch.arange(mask.shape[1], device=device)) & mask.unsqueeze(1)
 
 
-@dataclass
 class TaskPlayer:
-    """Plays a tensor task. A step of the policy and of the simulator is one function, which `wrap` may compile."""
+    """Plays a tensor task without a collector, since its episodes need no restarts and can have any number of rows."""
 
-    task: TensorTask
-    policy: PolicyLike
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda method: method
-    encode: Callable[[Tree], Tree] | None = None
-    """In place of the policy's own."""
-
-    def __post_init__(self) -> None:
-        self._masks = MaskFormat(self.task.action_space)
-        self._masked = self._masks.is_in(self.task.observation_space)
+    def __init__(self, task: TensorTask, policy: PolicyLike) -> None:
+        self.task, self.policy, self._masks = task, policy, MaskFormat(task.action_space)
+        self._masked = self._masks.is_in(task.observation_space)
+        self.encode: Callable[[Tree], Tree] = policy.encode
+        self.advance: Callable[..., tuple[Any, ...]] = self._step
+        """A step of the policy and of the task as one function. A compiled version may replace it, or `encode`."""
 
     def first_view(self, instance: Batch) -> tuple[Tree, Tensor | None]:
         """The constant part of the instances' observations, and their first masks."""
@@ -73,7 +67,7 @@ class TaskPlayer:
     def play(self, instance: Batch, grouping: Grouping) -> Iterator[Turn]:
         """The steps until every episode has ended. Consume them without gradients."""
         constant, first_mask = self.first_view(instance)
-        encoding = (self.encode or self.policy.encode)(constant)
+        encoding = self.encode(constant)
         rows, device = rows_of(instance) * grouping.size, device_of(instance)
         repeated = tree_map(lambda part: column_major(part.repeat_interleave(grouping.size, 0)), instance)
         # These copies have the strides of a step's results, so the first step needs no compiled graph of its own.
@@ -88,7 +82,7 @@ class TaskPlayer:
                 raise InputError(f"{type(self.task).__name__}: the action mask at step {step} allows no action.")
             noise = None if grouping.greedy else self.policy.noise(rows, grouping.generator)
             inputs = State(encoding, carry), repeated, state, seen, mask, live, noise
-            carry, state, view, outcome, goes_on = self._advance(*inputs)
+            carry, state, view, outcome, goes_on = self.advance(*inputs)
             yield Turn._make([seen, mask, *outcome, live])
             seen, mask, live = view[0], _flags(view[1]), goes_on
             if not live.any():
@@ -99,11 +93,6 @@ class TaskPlayer:
         if constant:  # to save time, only one episode of each instance is checked
             first = tree_map(lambda part: part[:: grouping.size], (repeated, state))
             _check_constant(type(self.task).__name__, constant, self._view(*first)[0])
-
-    @cached_property
-    def _advance(self) -> Callable[..., Any]:
-        """`wrap` is called at the first step, since the run's compiler is made after its dataset."""
-        return self.wrap(self._step)
 
     def _step(
         self, policy_state: State, instance: Batch, state: Batch, seen: Tree, mask: Any, live: Tensor, noise: Any
@@ -154,10 +143,7 @@ def play_envs(
         turns, totals = _play_once(collector, policy, state, start, grouping.generator)
         passes.append(turns)
         returns.append(totals)
-    length = max(map(len, passes))
-    padded = [turns + [_after_end(turns[-1])] * (length - len(turns)) for turns in passes]
-    steps = [tree_map(_interleave, *same_step) for same_step in zip(*padded, strict=True)]
-    return constant, steps, torch.tensor(returns, dtype=collector.dtype).T
+    return constant, side_by_side(passes, _interleave), torch.tensor(returns, dtype=collector.dtype).T
 
 
 def _play_once(
@@ -208,8 +194,12 @@ def _own(tensor: Tensor) -> Tensor:
     return column_major(tensor).clone()
 
 
-def _after_end(turn: Turn) -> Turn:
-    return turn._replace(reward=torch.zeros_like(turn.reward), live=torch.zeros_like(turn.live))
+def side_by_side(plays: Sequence[list[Turn]], join: Callable[..., Tensor]) -> list[Turn]:
+    """One play with the rows of all, whose tensors `join` puts together. A shorter play repeats its last turn, idly."""
+    for turns in plays:
+        idle = turns[-1]._replace(reward=torch.zeros_like(turns[-1].reward), live=torch.zeros_like(turns[-1].live))
+        turns.extend([idle] * (max(map(len, plays)) - len(turns)))
+    return plays[0] if len(plays) == 1 else [tree_map(join, *same_step) for same_step in zip(*plays, strict=True)]
 
 
 def _interleave(*parts: Tensor) -> Tensor:

@@ -11,13 +11,11 @@ from torch.utils.data import IterableDataset
 from lit_rl_datamodules.collection.collector import Collector
 from lit_rl_datamodules.collection.rollout import Cycle, Step
 from lit_rl_datamodules.replay.n_step import Transitions
-from lit_rl_datamodules.replay.pace import Counters, Pace
+from lit_rl_datamodules.replay.pace import Pace
 from lit_rl_datamodules.replay.storage import Replay
 from lit_rl_datamodules.support.arrays import Array
 from lit_rl_datamodules.support.ranks import sum_over_ranks
 
-MIN_CYCLES = 20
-"""Even a short run has this many, for the sake of logs and callbacks."""
 MAX_OVERTIME = 10_000
 """For how many steps past its total a run waits for the episodes that complete its last round."""
 
@@ -65,11 +63,8 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
         explorer: What acts in them.
         replay: Where their steps go.
         draw: Returns a minibatch from `replay`.
-        pace: When updates are due.
-        counters: The run's counters, which this advances.
-        total_steps: Where the run ends, over all ranks.
+        pace: When updates are due. This dataset advances it.
         epoch_ticks: Steps of each environment in an epoch.
-        world_size: The number of ranks.
     """
 
     collector: Collector
@@ -77,15 +72,10 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
     replay: Replay
     draw: Callable[[], Transitions]
     pace: Pace
-    counters: Counters
-    total_steps: int
     epoch_ticks: int
-    world_size: int = 1
 
     def __len__(self) -> int:
-        num_envs = self.collector.envs.num_envs
-        share_of_run = math.ceil(self.total_steps / (MIN_CYCLES * num_envs * self.world_size))
-        return math.ceil(self.epoch_ticks / min(self.pace.cycle_ticks(num_envs), share_of_run))
+        return math.ceil(self.epoch_ticks / self.pace.cycle_ticks())
 
     def __iter__(self) -> Iterator[ReplayCycle]:
         for _ in range(len(self)):
@@ -93,12 +83,12 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
 
     def minibatches(self, steps: list[Step]) -> Iterator[Transitions]:
         """The minibatches of the next cycle, whose steps are appended to `steps`."""
-        counters, cycles = self.counters, len(self)
+        counters, cycles = self.pace.counters, len(self)
         # The cycles divide an epoch evenly, so a resumed run ends each at the same tick.
         end = math.ceil((counters.ticks + 1) * cycles / self.epoch_ticks) * self.epoch_ticks // cycles
 
         def goes_on() -> bool:
-            if counters.steps < self.total_steps:
+            if counters.steps < self.pace.total_steps:
                 return counters.ticks < end
             # Past its total, a run only completes the round that it has begun.
             return counters.collected > 0 and not (self.pace.by_episode and counters.ticks >= end + MAX_OVERTIME)
@@ -115,7 +105,7 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
                     steps.append(self._step())
 
     def _step(self) -> Step:
-        collector, world_size = self.collector, self.world_size
+        collector, world_size = self.collector, self.pace.world_size
         step = collector.step(self.explorer.act)
         self.replay.add(step, collector.arrays)
         steps, episodes = len(step.reward) - len(step.idle), len(step.endings)
@@ -124,6 +114,6 @@ class ReplayDataset(IterableDataset[ReplayCycle]):
             steps, episodes = sum_over_ranks(torch.tensor([steps, episodes], device=collector.device)).tolist()
         else:
             steps *= world_size
-        self.pace.advance(self.counters, steps, episodes, world_size)
+        self.pace.advance(steps, episodes)
         self.explorer.observe(step)
         return step

@@ -13,6 +13,8 @@ CYCLE_UPDATES = 256
 """About how many updates a cycle has at most. They share the Trainer's cost for a batch."""
 CYCLE_STEPS = 2048
 """The same for the steps of each environment."""
+MIN_CYCLES = 20
+"""Even a short run has this many, for the sake of logs and callbacks."""
 MAX_GRADIENT_STEPS = 1_000_000
 MAX_TRAIN_FREQ = 10_000_000
 
@@ -48,16 +50,36 @@ class Counters:
     """The value of `steps` when the buffer was empty."""
 
 
+@dataclass
 class Pace:
-    """Says when a round of updates is due, and how many it has. The arguments are documented with the algorithms."""
+    """Says when a round of updates is due and how many it has, and keeps the `counters` that decide it.
 
-    def __init__(self, train_freq: TrainFreq, gradient_steps: int, learning_starts: int) -> None:
-        every, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
+    Args:
+        train_freq: The algorithm's argument.
+        gradient_steps: Likewise.
+        learning_starts: Likewise.
+        total_steps: Where the run ends, over all ranks.
+        num_envs: The environments of one rank.
+        world_size: The number of ranks.
+        counters: How far the run is.
+    """
+
+    train_freq: TrainFreq
+    gradient_steps: int
+    learning_starts: int
+    total_steps: int
+    num_envs: int
+    world_size: int
+    counters: Counters
+
+    def __post_init__(self) -> None:
+        every, unit = self.train_freq if isinstance(self.train_freq, tuple) else (self.train_freq, "step")
         self.every, self.by_episode = int(every), unit == "episode"
-        self.gradient_steps, self.learning_starts = gradient_steps, learning_starts
+        self.steps_per_tick = self.num_envs * self.world_size
 
-    def advance(self, counters: Counters, steps: int, episodes: int, world_size: int) -> None:
+    def advance(self, steps: int, episodes: int) -> None:
         """Count one step of every environment, which made `steps` real steps and ended `episodes` on all ranks."""
+        counters, world_size = self.counters, self.world_size
         counters.steps += steps
         counters.collected += steps
         counters.ticks += 1
@@ -67,20 +89,32 @@ class Pace:
                 counters.owed = self.gradient_steps if self.gradient_steps >= 0 else counters.collected // world_size
             counters.waited = counters.collected = 0
 
-    def rounds_left(self, counters: Counters, total_steps: int, steps_per_tick: int) -> int:
-        """At most how many rounds of updates a run still has, whose last one may pass `total_steps`."""
-        period = 1 if self.by_episode else self.every * steps_per_tick
-        start = counters.steps - (0 if self.by_episode else counters.collected)
-        warm_up = max(0, counters.first_step + self.learning_starts - start) // period
-        return max(0, math.ceil((total_steps - start) / period) - warm_up)
+    def rounds_left(self) -> int:
+        """At most how many rounds of updates the run still has. Its last one may pass `total_steps`."""
+        period = 1 if self.by_episode else self.every * self.steps_per_tick
+        start = self.counters.steps - (0 if self.by_episode else self.counters.collected)
+        warm_up = max(0, self.counters.first_step + self.learning_starts - start) // period
+        return max(0, math.ceil((self.total_steps - start) / period) - warm_up)
 
-    def updates_per_tick(self, num_envs: int) -> float:
+    def why_no_update(self) -> str | None:
+        """Why the rest of the run will have no update, if it will have none."""
+        if self.gradient_steps == 0:
+            return "`gradient_steps` is 0"
+        if self.counters.owed or self.rounds_left():
+            return None
+        return (
+            f"updates begin after step {self.counters.first_step + self.learning_starts:,} and the run ends at "
+            f"{self.total_steps:,}. Raise `total_timesteps`, or lower `learning_starts` ({self.learning_starts:,})"
+        )
+
+    def updates_per_tick(self) -> float:
         """An estimate, for which an episode is taken to last 100 steps."""
         if self.gradient_steps < 0:
-            return num_envs
-        return self.gradient_steps / self.every * (num_envs / 100 if self.by_episode else 1)
+            return self.num_envs
+        return self.gradient_steps / self.every * (self.num_envs / 100 if self.by_episode else 1)
 
-    def cycle_ticks(self, num_envs: int) -> int:
+    def cycle_ticks(self) -> int:
         """The most steps of each environment that a cycle should have."""
-        by_updates = CYCLE_UPDATES / max(self.updates_per_tick(num_envs), 1e-9)
-        return math.ceil(min(by_updates, CYCLE_STEPS, 64 * CYCLE_STEPS / num_envs))
+        by_updates = CYCLE_UPDATES / max(self.updates_per_tick(), 1e-9)
+        by_total = self.total_steps / (MIN_CYCLES * self.steps_per_tick)
+        return math.ceil(min(by_updates, by_total, CYCLE_STEPS, 64 * CYCLE_STEPS / self.num_envs))

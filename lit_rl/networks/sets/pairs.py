@@ -10,17 +10,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl.networks.architecture import Architecture
-from lit_rl.networks.base import Networks
-from lit_rl.networks.heads import Density, full_precision
 from lit_rl.networks.layers import built_in
-from lit_rl.networks.mlp import MLP
-from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.sets.attention import Rectifier
-from lit_rl.networks.sets.pointer_policy import AnySizePolicy, Pointer
+from lit_rl.networks.sets.base import AnySizePolicy, Pointer
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space, Tree, categories
-from lit_rl_datamodules.spaces.actions import ChoiceCodec
 from lit_rl_datamodules.spaces.masks import MASK_KEY
 
 PAIR_KEY = "pair_state"
@@ -37,25 +31,20 @@ def pair_features(space: Any, action_space: Space) -> tuple[int, int] | None:
 
 
 @built_in
-class PairHead(Density):
+class PairHead(Pointer):
     """One categorical distribution over [B, N, M] logits, so that the second choice depends on the first."""
 
     def __init__(self, *sizes: int) -> None:
-        super().__init__()
-        self.codec, count = ChoiceCodec(spaces.MultiDiscrete(list(sizes))), math.prod(sizes)
-        self.joint = Pointer(spaces.Discrete(count))
-        self.n_inputs, self.noise_shape = count, self.joint.noise_shape
-
-    def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
-        return self.joint.noise(batch, generator)
+        super().__init__(spaces.MultiDiscrete(list(sizes)))
+        self.n_inputs = math.prod(sizes)
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        pair = self.joint.sample(outputs.flatten(1), _legal_pairs(mask, outputs).flatten(1), noise)
+        pair = super().sample(outputs.flatten(1), _legal_pairs(mask, outputs), noise)
         return torch.stack([pair // outputs.shape[2], pair % outputs.shape[2]], 1)
 
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         pair = sample[:, 0] * outputs.shape[2] + sample[:, 1]
-        return self.joint.evaluate(outputs.flatten(1), _legal_pairs(mask, outputs).flatten(1), pair)
+        return super().evaluate(outputs.flatten(1), _legal_pairs(mask, outputs), pair)
 
 
 @built_in
@@ -90,18 +79,25 @@ class PairPolicy(AnySizePolicy):
     """Its `encoder` is the `PairNetwork`."""
 
     def __init__(self, space: Any, action_space: Space, widths: Sequence[int]) -> None:
-        self.features = pair_features(space, action_space)
-        assert self.features is not None
-        head = PairHead(*space[PAIR_KEY].shape[:2])
-        normalizer = ObservationNormalizer(space, enabled=False)
-        super().__init__(space, action_space, normalizer, PairNetwork(*self.features, widths), nn.Identity(), head)
+        if not widths:
+            raise InputError("The policy over pairs needs at least one hidden layer in `net_arch`.")
+        *sizes, features = space[PAIR_KEY].shape
+        (context,) = space["context"].shape
+        super().__init__(space, action_space, PairNetwork(features, context, widths), PairHead(*sizes))
+        self.n_features = widths[-1] + context
+        """Of what `summarise` gives a critic."""
 
     def serves(self, observation_space: Space, action_space: Space) -> bool:
-        return pair_features(observation_space, action_space) == self.features
+        own = pair_features(self.observation_space, self.action_space)
+        return pair_features(observation_space, action_space) == own
 
     def outputs(self, encoding: Tree, observation: Tree, mask: Tensor | None) -> Tensor:
         logits: Tensor = self.encoder(self.rounded(observation), mask)[0]
         return logits
+
+    def summarise(self, observation: Tree, mask: Tensor) -> tuple[Tensor, Tensor]:
+        logits, summary = self.encoder(observation, mask)
+        return logits, torch.cat([summary, observation["context"]], 1)
 
     def spaces_for(self, observation: Mapping[str, Any]) -> tuple[Space, Space] | None:
         space: Any = self.observation_space
@@ -113,26 +109,7 @@ class PairPolicy(AnySizePolicy):
         return spaces.Dict([*parts.items()]), spaces.MultiDiscrete(list(sizes))
 
 
-@built_in
-class PairNetworks(Networks[Density]):
-    """The pair policy, and for PPO a value function of its summary and the context."""
-
-    def __init__(self, space: Any, action_space: Space, design: Architecture, critic: bool) -> None:
-        nn.Module.__init__(self)
-        if not (widths := design.hidden("pi", space)):
-            raise InputError("The policy over pairs needs at least one hidden layer in `net_arch`.")
-        self.policy, self.critic_keys = PairPolicy(space, action_space, widths), []
-        self.critic_normalizer = ObservationNormalizer(spaces.Dict())
-        if critic:
-            self.critic = MLP(widths[-1] + space["context"].shape[0], design.hidden("vf", space), Rectifier, 1)
-
-    def forward(self, observation: Tree) -> tuple[Tensor, Tensor]:
-        """[B, N, M] logits and [B] values."""
-        logits, summary = self.policy.encoder(observation, observation[MASK_KEY] != 0)
-        return logits, full_precision(self.critic(torch.cat([summary, observation["context"]], 1)).squeeze(1))
-
-
 def _legal_pairs(mask: Tensor | None, outputs: Tensor) -> Tensor:
-    """[B, N, M] flags from a [B, N + M] mask."""
+    """[B, N * M] flags from a [B, N + M] mask."""
     assert mask is not None
-    return mask[:, : outputs.shape[1], None] & mask[:, None, outputs.shape[1] :]
+    return (mask[:, : outputs.shape[1], None] & mask[:, None, outputs.shape[1] :]).flatten(1)

@@ -123,3 +123,8 @@ def test_a_run_with_a_users_sampler_resumes_exactly():
     whole = run(callbacks=[saves := SaveEach()])
     assert whole.minibatches.sampler.calls == whole.global_step > 0
     assert same(whole, run(saves.paths[-4]))
+
+
+def test_prioritized_replay_is_refused_beside_a_sampler_that_ignores_it():
+    with pytest.raises(InputError, match="`prioritized_replay` has no effect unless `sampler`"):
+        fit(small(OwnSampler, prioritized_replay=True), task_for(DQN))
