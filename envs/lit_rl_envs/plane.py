@@ -1,11 +1,11 @@
-"""What tasks in the unit square share."""
+"""Tensor operations that the bundled tasks share, most of them on points in the unit square."""
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from lit_rl_datamodules.tasks.base import Batch, column_major
+from lit_rl_datamodules.tasks.base import Batch, TensorTask, column_major
 from lit_rl_envs.reading import Floats
 
 MAX_NODES = 2000
@@ -31,6 +31,14 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
 def marks(index: Tensor, count: int) -> Tensor:
     """[B, count] flags that are true at [B] indices."""
     return index.unsqueeze(1) == torch.arange(count, device=index.device)
+
+
+def states_along(task: TensorTask, instance: Batch, actions: Tensor) -> list[Batch]:
+    """The T + 1 states through which [T, ...] actions lead a batch of one, beginning with the first."""
+    states = [task.reset(instance)]
+    for action in actions:
+        states.append(task.step(instance, states[-1], action[None])[0])
+    return states
 
 
 def symmetries(instance: Batch, *keys: str) -> list[Batch]:

@@ -41,48 +41,45 @@ def located(where: object) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def text_of(path: Path) -> str:
-    """The content of a text file. Messages lack its name, so call this inside `located(path)`."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MB.")
-        text = path.read_text("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"the file cannot be read ({error.strerror}).") from None
-    if "\0" in text:
-        raise InputError("the file is not UTF-8 text. Save it as that.")
-    if not text.strip():
-        raise InputError("the file is empty.")
-    return text
+@contextmanager
+def opened(path: Path) -> Iterator[str]:
+    """The content of a text file. The message of an `InputError` in the block begins with the file's name."""
+    with located(path):
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MB.")
+            text = path.read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise InputError(f"the file cannot be read ({error.strerror}).") from None
+        if "\0" in text:
+            raise InputError("the file is not UTF-8 text. Save it as that.")
+        if not text.strip():
+            raise InputError("the file is empty.")
+        yield text
 
 
 def records(text: str, stem: str) -> list[tuple[str, dict[str, Any]]]:
     """The objects in a JSON list, or a single object, each with its `name` or else one made from the file's `stem`."""
-    try:
-        data = json.loads(text, object_pairs_hook=_json_object)
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the file is not valid JSON ({error}).") from None
+    data = _parsed("JSON", lambda: json.loads(text, object_pairs_hook=_object_of))
     items = data if isinstance(data, list) else [data]
     if not items:
         raise InputError("the file holds no instance.")
-    names = [stem] if len(items) == 1 else [f"{stem}_{index}" for index in range(len(items))]
-    return [
-        (str(_lowered(item, "an instance").get("name") or name), item) for name, item in zip(names, items, strict=True)
-    ]
+    stems = [stem] if len(items) == 1 else [f"{stem}_{index}" for index in range(len(items))]
+    return [(str(_lowered(item, "an instance").get("name") or stems[index]), item) for index, item in enumerate(items)]
 
 
-def parse_records[T](text: str, stem: str, parse: Callable[[str, dict[str, Any]], T]) -> list[T]:
-    """`parse(name, record)` for each of the `records`, with the record's name before any error."""
+def parse_records[T](path: Path, parse: Callable[[str, dict[str, Any]], T]) -> list[T]:
+    """`parse(name, record)` for each of a file's `records`. An error names the file and the record."""
     parsed = []
-    for name, record in records(text, stem):
-        with located(name):
-            parsed.append(parse(name, record))
+    with opened(path) as text:
+        for name, record in records(text, path.stem):
+            with located(name):
+                parsed.append(parse(name, record))
     return parsed
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Like `dict`, but a key that is given twice is refused."""
     if len(found := dict(pairs)) < len(pairs):
         refuse_repeats(key for key, _ in pairs)
     return found
@@ -99,12 +96,16 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def yaml_data(text: str) -> Any:
+    return _parsed("YAML or JSON", lambda: yaml.load(text.expandtabs(2), _StrictLoader))
+
+
+def _parsed(language: str, parse: Callable[[], Any]) -> Any:
     try:
-        return yaml.load(text.expandtabs(2), _StrictLoader)
+        return parse()
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"the file is not valid YAML or JSON ({' '.join(str(error).split())}).") from None
+        raise InputError(f"the file is not valid {language} ({' '.join(str(error).split())}).") from None
 
 
 def fields(value: Any, what: str, keys: Collection[str], harmless: Collection[str] = ()) -> dict[str, Any]:
@@ -120,9 +121,7 @@ def fields(value: Any, what: str, keys: Collection[str], harmless: Collection[st
 def _lowered(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must be a JSON object, not {_short(value)}.")
-    if len(record := {str(key).strip().lower(): item for key, item in value.items()}) < len(value):
-        refuse_repeats(str(key).strip().lower() for key in value)
-    return record
+    return _object_of([(str(key).strip().lower(), item) for key, item in value.items()])
 
 
 def advice_on(unknown: str, keys: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from jsonargparse import ArgumentParser
 
@@ -11,7 +11,7 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import add_model_flags, given, load_model
 from lit_rl.runs.outputs import PICTURES, output_format
-from lit_rl.solving.solver import Decoding, Solver
+from lit_rl.solving.solver import Solver
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.support.checkpoint_file import read_checkpoint
 
@@ -39,13 +39,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument
     add_model_flags(parser)
     add("--instances", required=True, nargs="+", metavar="FILE", help="Files in the task's format.")
-    add("--samples", type=Count, default=0, metavar="N", help="Try this many sampled episodes as well.")
-    add(
-        "--decoding",
-        choices=get_args(Decoding),
-        default="augmented",
-        help="All starts in each symmetric version of an instance, all starts, or one greedy episode.",
-    )
+    parser.add_method_arguments(Solver, "solve", skip={"problem", "seed"}, as_group=False)
     add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Decides the samples and starts.")
     add("--plot", metavar="FILE", help="A picture to draw. Those of several instances are numbered from 1.")
     add("--device", default="cpu", help="Where the policy runs.")

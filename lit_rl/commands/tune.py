@@ -15,8 +15,7 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.loading import algorithm_named
 from lit_rl.tuning.search import tune
 from lit_rl.tuning.trials import Objective, Trial
-from lit_rl_datamodules import InputError
-from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.support.names import import_named
 
 
@@ -24,19 +23,12 @@ def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     keywords = options.objective_kwargs or {}
     objective = _objective(options.objective, keywords)
-    named = options.log or (_default_log(max(_latest_number(), 1)) if options.resume else None)
-    with nullcontext(named) if named else _new_log() as log:
-        search = tune(
-            objective,
-            options.space,
-            options.trials,
-            algorithm=algorithm_named(options.model),
-            algorithm_kwargs=options.model_kwargs,
-            name=f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}"),
-            log=log,
-            on_trial=_show,
-            **{name: options[name] for name in ("initial", "episode_length", "reward", "resume", "seed")},
-        )
+    name = f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}")
+    passed = {key: options[key] for key in ("space", "trials", "initial", "episode_length", "reward", "resume", "seed")}
+    passed |= {"algorithm": algorithm_named(options.model), "algorithm_kwargs": options.model_kwargs}
+    chosen = options.log or (_default_log(max(_latest_number(), 1)) if options.resume else None)
+    with nullcontext(chosen) if chosen else _new_log() as log:
+        search = tune(objective, name=name, log=log, on_trial=_show, **passed)
     best, failed = search.best, sum(trial.loss is None for trial in search.trials)
     found = {"settings": best.settings, "loss": best.loss, "test_loss": search.test_loss, "trial": best.number}
     print(json.dumps(found | {"trials": len(search.trials), "failed": failed, "log": str(log)}))

@@ -1,7 +1,6 @@
 """The picture of learning curves."""
 
 import math
-import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lit_rl.curves.groups import Folder
 from lit_rl.curves.runs import Array
 from lit_rl.curves.summary import Axis, Curve, learning_curves
-from lit_rl.runs.outputs import PICTURES, output_format
+from lit_rl.runs.outputs import PICTURES, PathLike, output_format
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports what it needs
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#4D4D4D")
 """Most are Okabe and Ito's, which readers with any kind of colour vision can tell apart."""
@@ -41,11 +38,12 @@ _STYLE: Any = {
     "figure.constrained_layout.w_pad": 0.1,
     "figure.constrained_layout.h_pad": 0.08,
 }
+_LEGEND: Any = {"loc": "outside lower center", "frameon": False, "title_fontsize": 8}
 
 
 def plot_curves(
-    folders: Folder | Sequence[Folder],
-    output: str | os.PathLike[str] | None = None,
+    folders: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
     metrics: str | Sequence[str] | None = None,
     *,
     x: Axis = "steps",
@@ -64,9 +62,7 @@ def plot_curves(
     return draw(curves, output, x, confidence, title)
 
 
-def draw(
-    curves: Sequence[Curve], output: str | os.PathLike[str] | None, x: Axis, confidence: float, title: str | None
-) -> Figure:
+def draw(curves: Sequence[Curve], output: PathLike | None, x: Axis, confidence: float, title: str | None) -> Figure:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -149,17 +145,8 @@ def _add_legend(figure: Figure, curves: Sequence[Curve], styles: dict[str, Any],
         notes.append(f"Interquartile mean and {100 * confidence:g}% bootstrap interval over runs.")
     if any(_leftovers(curve) for curve in curves):
         notes.append("Thin lines: single runs, where not all have data.")
-    columns = max(1, min(len(texts), room // (max(map(len, texts)) + 7)))
-    legend = figure.legend(
-        [Line2D([], [], linewidth=2.4, **style) for style in styles.values()],
-        ["placeholder"] * len(texts),  # matplotlib may drop a label that begins with an underscore
-        loc="outside lower center",
-        ncols=math.ceil(len(texts) / math.ceil(len(texts) / columns)),
-        frameon=False,
-        title=" ".join(notes),
-        title_fontsize=8,
-    )
+    rows = math.ceil(len(texts) / max(1, room // (max(map(len, texts)) + 7)))
+    lines = [Line2D([], [], linewidth=2.4, **style) for style in styles.values()]
+    legend = figure.legend(lines, texts, ncols=math.ceil(len(texts) / rows), title=" ".join(notes), **_LEGEND)
     legend.get_title().set_color(_FAINT)
-    for shown, text in zip(legend.get_texts(), texts, strict=True):
-        shown.set_text(text)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)

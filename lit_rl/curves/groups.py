@@ -1,15 +1,13 @@
 """Which runs are seeds of one experiment, and what to call each experiment."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lit_rl.curves.runs import Run, find_runs, read_run
+from lit_rl.runs.outputs import PathLike
 from lit_rl_datamodules import InputError
-
-Folder = str | os.PathLike[str]
 
 _OF_THE_ENV = ("data.env_kwargs", "data.eval_env", "data.wrappers")
 """A label shows these even where the algorithm alone would tell two groups apart."""
@@ -22,7 +20,7 @@ class Group(NamedTuple):
     runs: list[Run]
 
 
-def read_groups(folders: Sequence[Folder], labels: Sequence[str] | None) -> list[Group]:
+def read_groups(folders: Sequence[PathLike], labels: Sequence[str] | None) -> list[Group]:
     """The runs under `folders`, by their settings or by the label of the folder in which each was found."""
     if not folders:
         raise InputError("Name at least one folder of runs.")
@@ -32,15 +30,12 @@ def read_groups(folders: Sequence[Folder], labels: Sequence[str] | None) -> list
     for index, folder in enumerate(folders):
         for file in find_runs(folder):
             found[file.resolve()] = file, labels[index] if labels else ""  # a run that is named twice counts once
-    members: list[tuple[Any, Group]] = []
-    for file, label in found.values():
-        run = read_run(file)
-        key = (label, run.env) if labels else run.settings
-        if group := next((group for known, group in members if known == key), None):
-            group.runs.append(run)
-        else:
-            members.append((key, Group(label, [run])))
-    groups = [group for _, group in members]
+    runs = [(label, read_run(file)) for file, label in found.values()]
+    keys = [(label, run.env) if labels else run.settings for label, run in runs]
+    by_first: dict[int, Group] = {}  # settings cannot be hashed, so the place of a group's first run stands for them
+    for key, (label, run) in zip(keys, runs, strict=True):
+        by_first.setdefault(keys.index(key), Group(label, [])).runs.append(run)
+    groups = list(by_first.values())
     if not labels:
         groups = [Group(_label(group.runs[0], [other.runs[0] for other in groups]), group.runs) for group in groups]
     for group in groups:

@@ -1,17 +1,16 @@
 """Finding and reading run folders."""
 
 import inspect
-import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning import Trainer
 from numpy.typing import NDArray
 
 from lit_rl.runs.layout import AXES, CONFIG, EARLIER, METRICS, STATUS, Row, is_number, parse_row
+from lit_rl.runs.outputs import PathLike
 from lit_rl.runs.status import read_status
 from lit_rl.runs.yaml_text import read_yaml
 from lit_rl_datamodules import InputError
@@ -27,8 +26,7 @@ _INCIDENTAL = re.compile(
 """Settings that say where a run writes, what it shows or when it is cut short, and not how it learns."""
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     """What one folder holds."""
 
     folder: Path
@@ -53,7 +51,7 @@ class Run:
         return x, y
 
 
-def find_runs(place: str | os.PathLike[str]) -> list[Path]:
+def find_runs(place: PathLike) -> list[Path]:
     """The `metrics.jsonl` files at any depth under a folder, with `version_2` before `version_10`."""
     path = Path(place).expanduser()
     if not path.exists():

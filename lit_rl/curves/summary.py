@@ -3,15 +3,15 @@
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_rl.curves.groups import Folder, folders_of, read_groups
+from lit_rl.curves.groups import folders_of, read_groups
 from lit_rl.curves.runs import Array
 from lit_rl.runs.layout import SECONDS, STEPS
+from lit_rl.runs.outputs import PathLike
 from lit_rl_datamodules import InputError, checks
 
 Axis = Literal["steps", "time"]
@@ -21,8 +21,7 @@ MAX_POINTS = 200
 """A run with more values than this is averaged over as many equal stretches of the axis."""
 
 
-@dataclass
-class Curve:
+class Curve(NamedTuple):
     """One metric of one group of runs."""
 
     label: str
@@ -56,7 +55,7 @@ def interval(values: Array, confidence: float = 0.95, seed: int = 0) -> tuple[Ar
 
 
 def learning_curves(
-    folders: Folder | Sequence[Folder],
+    folders: PathLike | Sequence[PathLike],
     metrics: str | Sequence[str] | None = None,
     *,
     x: Axis = "steps",

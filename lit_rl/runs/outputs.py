@@ -7,10 +7,12 @@ from pathlib import PurePath
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import local_path
 
+type PathLike = str | os.PathLike[str]
+
 PICTURES = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 
 
-def output_format(path: str | os.PathLike[str], suffixes: Collection[str], name: str = "The output") -> str:
+def output_format(path: PathLike, suffixes: Collection[str], name: str = "The output") -> str:
     """The one of `suffixes` that a file or URL ends in. A file that cannot be written is refused."""
     if (suffix := PurePath(path).suffix.lower()) not in suffixes:
         raise InputError(f"{name} must end in {' or '.join(suffixes)}, which {path} does not.")
@@ -18,7 +20,7 @@ def output_format(path: str | os.PathLike[str], suffixes: Collection[str], name:
     return suffix
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def check_writable(path: PathLike) -> None:
     if target := local_path(path):
         if target.is_dir():
             raise InputError(f"The output {path} is a folder.")

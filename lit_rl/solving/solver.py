@@ -13,6 +13,7 @@ from lit_rl.algorithms import load
 from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.core.agent import Agent
 from lit_rl.core.algorithm import Algorithm
+from lit_rl.runs.outputs import PathLike
 from lit_rl_datamodules import EnvDataModule, InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.checks import Count
@@ -20,7 +21,6 @@ from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
 from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.tasks.base import Batch, follow, joined, moved
 
-type PathLike = str | os.PathLike[str]
 Decoding = Literal["augmented", "starts", "greedy"]
 
 MAX_STARTS = 100
@@ -86,7 +86,7 @@ class Solver:
             problem: One of those that `read` returns.
             samples: Sampled episodes to try as well.
             decoding: "greedy" is one episode of the most likely actions. "starts" has one for each first action, up
-                to `MAX_STARTS`, if the task has `distinct_starts`. "augmented" does that in each symmetric version.
+                to 100, if the task has `distinct_starts`. "augmented" does that in each symmetric version.
             seed: Decides the samples, and the starts where there are more than `MAX_STARTS`.
         """
         samples, seed = checks.count("samples", samples, 0, MAX_SAMPLES), checks.count("seed", seed, 0, 2**32)

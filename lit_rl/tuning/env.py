@@ -2,9 +2,8 @@
 
 import bisect
 import math
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from operator import attrgetter
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -12,9 +11,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from lit_rl.tuning import trials as running
+from lit_rl.runs.outputs import PathLike
 from lit_rl.tuning.space import SearchSpace
-from lit_rl.tuning.trials import Log, Objective, Trial
+from lit_rl.tuning.trials import Log, Objective, Trial, run
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.checks import Count
 
@@ -56,7 +55,7 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         initial: Mapping[str, Any] | None = None,
         episode_length: Count = 4,
         reward: Literal["rank", "inverse"] = "rank",
-        log: str | os.PathLike[str] | None = None,
+        log: PathLike | None = None,
         resume: bool = False,
         seed: Count = 0,
         name: str = "",
@@ -71,7 +70,7 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         self._start = [0.0] * size if initial is None else self.space.action(initial)
         self.action_space = spaces.Box(-1, 1, (size,), np.float32)
         self.observation_space = spaces.Box(-1, 1, (2 * size + 2,), np.float32)
-        ranges = {key: asdict(each) for key, each in self.space.ranges.items()}
+        ranges = {key: each._asdict() for key, each in self.space.ranges.items()}
         if checks.choice("resume", resume, True, False) and log is None:
             raise InputError("`resume` needs the `log` of the search to continue.")
         self.log = None if log is None else Log(log, {"objective": name, "space": ranges}, resume)
@@ -82,12 +81,13 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         self._known, self._age = 0, 0
         """How many trials the agent has been shown, and how many in this episode."""
         self._losses: list[float] = []
+        """Those of the trials shown, in rising order. A failure counts as infinity."""
         self._best: Trial | None = None
 
     @property
     def best(self) -> Trial | None:
         """The first trial with the lowest loss."""
-        return min((trial for trial in self.trials if trial.loss is not None), key=_loss, default=None)
+        return _best_of(*self.trials)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -116,17 +116,17 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
                 self._show(trial)
         if len(self.trials) >= self.budget:
             raise BudgetSpent(f"The budget of {self.budget} trials is spent.")
-        self.trials.append(trial := running.run(self.objective, len(self.trials) + 1, settings, self.trial_seed))
+        self.trials.append(trial := run(self.objective, len(self.trials) + 1, settings, self.trial_seed))
         if self.log:
             self.log.append(trial)
         if self.on_trial:
-            self.on_trial(trial, _better(self._best, trial))
+            self.on_trial(trial, _best_of(self._best, trial))
         return trial
 
     def _show(self, trial: Trial) -> None:
         """Count a trial among those that the agent knows, by which the scores and the best one go."""
-        self._known, self._best = self._known + 1, _better(self._best, trial)
-        bisect.insort(self._losses, _loss(trial))
+        self._known, self._best = self._known + 1, _best_of(self._best, trial)
+        bisect.insort(self._losses, math.inf if trial.loss is None else trial.loss)
 
     def _score(self, trial: Trial | None) -> float:
         if trial is None or trial.loss is None:
@@ -143,9 +143,6 @@ class SearchEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         return np.array([*last, score, *best, self._score(self._best)], np.float32).clip(-1, 1)
 
 
-def _loss(trial: Trial) -> float:
-    return math.inf if trial.loss is None else trial.loss
-
-
-def _better(best: Trial | None, trial: Trial) -> Trial | None:
-    return trial if _loss(trial) < (_loss(best) if best else math.inf) else best
+def _best_of(*trials: Trial | None) -> Trial | None:
+    """The first with the lowest loss, or None if all have failed."""
+    return min((trial for trial in trials if trial and trial.loss is not None), key=attrgetter("loss"), default=None)

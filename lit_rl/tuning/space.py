@@ -3,16 +3,14 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from lit_rl_datamodules import InputError, checks
 
 MAX_SETTINGS = 1000
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     """Numbers from `low` to `high`, or `choices`. Each integer or choice gets its share of the actions."""
 
     low: float

@@ -9,8 +9,8 @@ import torch
 from helpers import DATA, needs_data
 from lit_rl import InputError
 from lit_rl_datamodules.tasks.base import follow, seeded
-from lit_rl_envs.coalition.rules import legal
 from lit_rl_envs.coalition.task import Coalition
+from lit_rl_envs.coalition.view import legal
 
 AGENTS = [{"depot": [0, 0], "skills": [1, 0]}, {"depot": [0, 80], "skills": [0, 1]}]
 TASKS = [

@@ -13,7 +13,7 @@ from lit_rl import InputError
 from lit_rl_datamodules.tasks.base import follow, seeded
 from lit_rl_envs.routing import instances
 from lit_rl_envs.routing.cvrp import CVRP
-from lit_rl_envs.routing.metrics import METRICS
+from lit_rl_envs.routing.maps import METRICS
 from lit_rl_envs.routing.tsp import TSP
 
 SQUARE = """NAME : square

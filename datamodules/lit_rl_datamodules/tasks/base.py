@@ -14,7 +14,10 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    import matplotlib.figure
+
+type Figure = matplotlib.figure.Figure
+"""Lets a task annotate its `plot` without importing Matplotlib, which is slow."""
 
 type Batch = dict[str, Tensor]
 """Tensors that share their first axis."""

@@ -1,8 +1,6 @@
 """Reads scenarios of agents and their tasks from JSON."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,27 +10,26 @@ from torch.nn import functional as F
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.tasks.base import Batch
 from lit_rl_envs.plane import into_square
-from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, number, parse_records, point, text_of, whole
+from lit_rl_envs.reading import KNOWN_COSTS, Floats, fields, listed, located, need, number, point, whole
 
 MAX_TASKS, MAX_AGENTS, MAX_SKILL = 500, 200, 10_000
 DEFAULT_SPEED = 0.2
 
 
-@dataclass
-class Scenario:
+class Scenario(NamedTuple):
     """`M` agents and `N` tasks in their file's units."""
 
     name: str
     speed: float
-    depots: NDArray[np.float64]
+    depots: Floats
     """[M, 2]"""
     skills: NDArray[np.int64]
     """[M, skills]"""
-    points: NDArray[np.float64]
+    points: Floats
     """[N, 2]"""
     requires: NDArray[np.int64]
     """[N, skills]"""
-    duration: NDArray[np.float64]
+    duration: Floats
     """[N]"""
 
     def scaled(self, skills: int) -> Batch:
@@ -51,13 +48,8 @@ class Scenario:
         return {key: part.double()[None] for key, part in instance.items()}
 
 
-def read(path: Path) -> list[Scenario]:
-    """The feasible instances in a file."""
-    with located(path):
-        return parse_records(text_of(path), path.stem, _scenario)
-
-
-def _scenario(name: str, given: Any) -> Scenario:
+def parse(name: str, given: Any) -> Scenario:
+    """One of the objects in a JSON file. It is refused if the team cannot complete every task."""
     record = fields(given, "the instance", ("agents", "tasks", "speed"), KNOWN_COSTS)
     agents, tasks = (listed(need(record, key), f"`{key}`") for key in ("agents", "tasks"))
     if not (1 <= len(agents) <= MAX_AGENTS and 1 <= len(tasks) <= MAX_TASKS):
@@ -80,11 +72,9 @@ def _scenario(name: str, given: Any) -> Scenario:
             requires.append(wanted := _amounts(task, "requires", width))
             if not any(wanted):
                 raise InputError("it requires no skill, so no agent can contribute to it.")
-            if short := np.flatnonzero(wanted > team).tolist():
-                skill = short[0]
-                raise InputError(
-                    f"infeasible: it needs {wanted[skill]} of skill {skill}, and the team has {team[skill]}."
-                )
+            for skill, (needed, held) in enumerate(zip(wanted, team, strict=True)):
+                if needed > held:
+                    raise InputError(f"infeasible: it needs {needed} of skill {skill}, and the team has {held}.")
     speed = number(record.get("speed", DEFAULT_SPEED), "`speed`", 1e-9)
     return Scenario(name, speed, *map(np.array, (depots, skills, points, requires, duration)))
 

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.tasks.base import Figure
 from lit_rl_envs.coalition.scenarios import Scenario
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Visit(NamedTuple):
@@ -20,19 +18,11 @@ class Visit(NamedTuple):
     end: float
 
 
-class Schedule(NamedTuple):
-    visits: list[list[Visit]]
-    """For each agent."""
-    home: list[float]
-    """When each agent is back."""
+def replay(source: Scenario, routes: Sequence[Sequence[int]]) -> tuple[list[list[Visit]], list[float]]:
+    """Each agent's visits, and the time at which each is back at its depot.
 
-    @property
-    def makespan(self) -> float:
-        return max(self.home)
-
-
-def replay(source: Scenario, routes: Sequence[Sequence[int]]) -> Schedule:
-    """Each agent leaves as soon as it can, and a task starts when all who have it on their route are there."""
+    An agent leaves as soon as it can, and a task starts when all who have it on their route are there.
+    """
     members = _members(source, routes)
     visits: list[list[Visit]] = [[] for _ in routes]
 
@@ -52,10 +42,11 @@ def replay(source: Scenario, routes: Sequence[Sequence[int]]) -> Schedule:
                 pending += routes[agent][len(visits[agent]) :][:1]
     if stuck := [agent for agent, route in enumerate(routes) if len(visits[agent]) < len(route)]:
         raise InputError(f"The routes deadlock: agents {stuck} wait for each other.")
-    return Schedule(visits, [arrival(agent, depot) for agent, depot in enumerate(source.depots)])
+    return visits, [arrival(agent, depot) for agent, depot in enumerate(source.depots)]
 
 
 def _members(source: Scenario, routes: Sequence[Sequence[int]]) -> dict[int, list[int]]:
+    """The agents of each task. Routes that leave a task short of a skill are refused."""
     if len(routes) != len(source.depots):
         raise InputError(f"There are {len(routes)} routes for {len(source.depots)} agents.")
     members: dict[int, list[int]] = {task: [] for task in range(len(source.points))}
@@ -73,14 +64,14 @@ def _members(source: Scenario, routes: Sequence[Sequence[int]]) -> dict[int, lis
 def draw(source: Scenario, routes: Sequence[Sequence[int]], figure: Figure) -> None:
     """The routes beside a Gantt chart, in one colour for each set of skills."""
     figure.set_figwidth(2 * figure.get_figwidth())
-    schedule, (plane, chart) = replay(source, routes), figure.subplots(1, 2, width_ratios=[1, 1.3])
+    (visits, home), (plane, chart) = replay(source, routes), figure.subplots(1, 2, width_ratios=[1, 1.3])
     species, labelled = np.unique(-source.skills, axis=0, return_inverse=True)[1].ravel(), len(source.points) <= 60
-    for agent, (route, visits) in enumerate(zip(routes, schedule.visits, strict=True)):
+    for agent, route in enumerate(routes):
         colour, depot = f"C{species[agent]}", source.depots[agent]
         plane.plot(*np.array([depot, *source.points[list(route)], depot]).T, color=colour, alpha=0.6, linewidth=1)
         plane.plot(*depot, "s", color=colour, markersize=8, markeredgecolor="black", zorder=3)
-        chart.plot([0, schedule.home[agent]], [agent, agent], color=colour, linewidth=1, zorder=0)
-        for task, arrival, start, end in visits:
+        chart.plot([0, home[agent]], [agent, agent], color=colour, linewidth=1, zorder=0)
+        for task, arrival, start, end in visits[agent]:
             chart.barh(agent, start - arrival, 0.7, arrival, color="lightgrey")
             chart.barh(agent, end - start, 0.7, start, color=colour, edgecolor="white", linewidth=0.5)
             if labelled:

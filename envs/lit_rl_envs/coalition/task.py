@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +11,11 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lit_rl_datamodules import Problem, TensorTask, checks
-from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks.base import Batch, Rule, follow
+from lit_rl_datamodules.tasks.base import Batch, Figure, Rule
 from lit_rl_envs.coalition import scenarios, schedules, view
-from lit_rl_envs.coalition.rules import FREE, HOME, legal
-from lit_rl_envs.plane import distance, features, marks, pick, symmetries
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from lit_rl_envs.coalition.view import FREE, HOME, legal
+from lit_rl_envs.plane import distance, features, marks, pick, states_along, symmetries
+from lit_rl_envs.reading import parse_records
 
 
 class Coalition(TensorTask):
@@ -51,12 +48,12 @@ class Coalition(TensorTask):
 
     def __init__(
         self,
-        tasks: Count = 20,
-        species: Count = 5,
-        agents_per_species: Count = 3,
-        skills: Count = 5,
+        tasks: checks.Count = 20,
+        species: checks.Count = 5,
+        agents_per_species: checks.Count = 3,
+        skills: checks.Count = 5,
         extra_skills: float = 0.0,
-        max_requirement: Count = 1,
+        max_requirement: checks.Count = 1,
         speed: float = 0.2,
         max_duration: float = 5.0,
     ) -> None:
@@ -147,22 +144,18 @@ class Coalition(TensorTask):
         return symmetries(instance, "points", "depots")
 
     def read(self, path: Path) -> Sequence[Problem]:
-        return [Problem(each.name, each.scaled(self.skills), each) for each in scenarios.read(path)]
+        return [Problem(each.name, each.scaled(self.skills), each) for each in parse_records(path, scenarios.parse)]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
         """For each agent, its tasks in order."""
         routes: list[list[int]] = [[] for _ in range(problem.instance["depots"].shape[1])]
-
-        def note(step: int, state: Batch) -> Tensor:
-            if actions[step] < problem.instance["points"].shape[1]:
-                routes[int(state["agent"])].append(int(actions[step]))
-            return actions[step : step + 1]
-
-        follow(self, problem.instance, note)
+        for task, state in zip(actions.tolist(), states_along(self, problem.instance, actions), strict=False):
+            if task < problem.instance["points"].shape[1]:  # any other action is the way home
+                routes[int(state["agent"])].append(task)
         return routes
 
     def check(self, problem: Problem, solution: Any) -> float:
-        return schedules.replay(problem.source, solution).makespan
+        return max(schedules.replay(problem.source, solution)[1])
 
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         schedules.draw(problem.source, solution, figure)

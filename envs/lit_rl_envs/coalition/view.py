@@ -1,18 +1,36 @@
-"""What the policy sees of a coalition problem. Its nodes are the tasks and, last, the way home."""
+"""What the policy sees of a coalition problem, and may do in it. Its nodes are the tasks and, last, the way home."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lit_rl_datamodules.tasks.base import Batch, columns
-from lit_rl_envs.coalition.rules import FREE, HOME
 from lit_rl_envs.plane import distance, marks, pick
 
+FREE, HOME = 0.0, 1e6
+"""The values of the state's `waits` for an agent that is at no task. They lie before and after every task's rank."""
 NODE_FEATURES, STATE_FEATURES, CONTEXT_FEATURES = 5, 16, 5
 NEVER = 1e4
 """A time that stands for an agent who will not come."""
 USUAL_WAY = 0.4
 """About what an agent spends on reaching a task and waiting there."""
+
+
+def legal(instance: Batch, state: Batch) -> Tensor:
+    """[B, N + 1] 1 for each node that the deciding agent may choose without risking a deadlock, and 0 for the rest.
+
+    Tasks can always be completed in the order of their ranks, if each one's missing skills are held by agents that
+    are free or wait at an earlier one. An agent without whom that fails for some task must join it or an earlier one.
+    Tasks without members come last, and everyone who is not home counts for them.
+    """
+    skills, missing = instance["skills"], state["missing"]
+    own = pick(skills, state["agent"]).unsqueeze(1)
+    rank = torch.where(state["rank"] > 0, state["rank"], HOME - 1)
+    available = torch.where(state["waits"][:, None, :, None] < rank[:, :, None, None], skills.unsqueeze(1), 0.0).sum(2)
+    useful = (missing * own).sum(2) > 0
+    essential = torch.where(missing > available - own, missing * own, 0.0).sum(2) > 0
+    last_rank = torch.where(essential, rank, HOME).amin(1, keepdim=True)
+    return torch.cat([part.to(skills.dtype).T for part in (useful & (rank <= last_rank), last_rank == HOME)]).T
 
 
 def constant(instance: Batch) -> Batch:
@@ -70,13 +88,8 @@ def changing(instance: Batch, state: Batch) -> Batch:
         urgency,
         (busiest / 3).clamp(max=1.5).expand_as(way),
     ]
-    context = [
-        busiest / 3,
-        own_load - busiest,
-        horizon / 3,
-        distance(here, depot),
-        1 / (1 + missing.sum((1, 2))[:, None]),
-    ]
+    nearly_done = 1 / (1 + missing.sum((1, 2))[:, None])
+    context = [busiest / 3, own_load - busiest, horizon / 3, distance(here, depot), nearly_done]
     return {
         "agent": agent,
         "node_state": F.pad(columns(features).permute(2, 1, 0), (0, 0, 0, 1)).permute(2, 1, 0),

@@ -24,9 +24,9 @@ def merit_order(grid: Grid, net_load: Tensor, price: Tensor, outputs: Tensor, sp
     The battery, which can give `spare` kW, comes before the dearest generator. It charges from what the grid refuses.
     """
     units, columns = grid.generators, outputs.unbind(1)
-    least = [
-        torch.where(now > u.ramp, (now - u.ramp).clamp(min=u.low), 0.0) for u, now in zip(units, columns, strict=True)
-    ]
+    # A generator cannot fall by more than its ramp, so it must stay on while it gives more than that.
+    pairs = zip(units, columns, strict=True)
+    least = [torch.where(now > unit.ramp, (now - unit.ramp).clamp(min=unit.low), 0.0) for unit, now in pairs]
     order = sorted(range(len(units)), key=lambda index: units[index].full_load_price)
     need, changes = net_load - sum(least), {}
     for index in order:
@@ -119,13 +119,8 @@ class _Programme:
         eye, places = np.eye(HOURS), range(len(self.variables))
         blocks = [[sparse.coo_array(np.dot(row[at], eye)) if at in row else None for at in places] for row in terms]
         limits = optimize.LinearConstraint(sparse.block_array(blocks), np.concatenate(lows), np.concatenate(highs))
-        found = optimize.milp(
-            cost,
-            integrality=whole,
-            bounds=optimize.Bounds(0, high),
-            constraints=limits,
-            options={"time_limit": SECONDS},
-        )
+        bounds, options = optimize.Bounds(0, high), {"time_limit": SECONDS}
+        found = optimize.milp(cost, integrality=whole, bounds=bounds, constraints=limits, options=options)
         if not found.success or found.x is None:
             raise InputError(f"The optimum was not found: {found.message}")
         return found.x.reshape(-1, HOURS), float(found.mip_dual_bound or 0.0)

@@ -5,10 +5,8 @@ import re
 import pandas as pd
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.energy.csv_format import Format
+from lit_rl_envs.energy.csv_format import NAMES, Format
 from lit_rl_envs.energy.units import FOREIGN, MONEY
-
-NAMES = {"load": "load|demand|consumption", "pv": "pv|solar|photovolt", "price": "price|tariff"}
 
 _OTHER_MEDIUM = "(gas|water|heat|thermal|fuel|diesel|co2|carbon).?(load|demand|consum|price|tariff)"
 _NO_POWER = (
@@ -38,7 +36,8 @@ def assign(table: pd.DataFrame, only: str | None, form: Format) -> dict[str, str
             matches = [header for header in headers if _may_hold(header, name, form)]
         if len(matches) > 1 or set(matches) & set(found.values()):
             raise InputError(f"{matches} may hold the {name}, or something else. Name its column in `columns`.")
-        found |= dict.fromkeys([name], matches[0]) if matches else {}
+        if matches:
+            found[name] = matches[0]
     # Of several candidates, the user has chosen one by its name or by its file.
     passed_over = [name for name in NAMES if only not in (None, name) or (name in found and name in form.columns)]
     passed_over += [name for name in NAMES if form.scales[name] == 0]

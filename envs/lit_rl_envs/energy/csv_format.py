@@ -1,7 +1,10 @@
-"""What a user says about the CSV files of a site."""
+"""The series in a site's CSV files, and what a user says about their format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+NAMES = {"load": "load|demand|consumption", "pv": "pv|solar|photovolt", "price": "price|tariff"}
+"""The three series, each with a pattern of the words by which a header names it."""
 
 
 @dataclass

@@ -10,10 +10,8 @@ import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import series, synthetic
-from lit_rl_envs.energy.columns import NAMES
-from lit_rl_envs.energy.csv_format import Format
+from lit_rl_envs.energy.csv_format import NAMES, Format
 from lit_rl_envs.energy.grid import HOURS
-from lit_rl_envs.energy.synthetic import Dates
 from lit_rl_envs.reading import Floats
 
 LAST_TRAINING_DAY = 19
@@ -49,10 +47,10 @@ class Calendar:
         return _finest(day for days in self.measured.values() for day in days.values())
 
     @cached_property
-    def _dates(self) -> Dates:
+    def _dates(self) -> synthetic.Dates:
         return np.array(series.common_dates(self.measured)) if self.sources else synthetic.YEAR
 
-    def dates(self, part: str) -> Dates:
+    def dates(self, part: str) -> synthetic.Dates:
         """The dates for "training", those for "evaluation", or "all"."""
         early = (self._dates - self._dates.astype("datetime64[M]")).astype(int) < LAST_TRAINING_DAY
         chosen = self._dates if part == "all" else self._dates[early == (part == "training")]
@@ -63,7 +61,7 @@ class Calendar:
             )
         return chosen
 
-    def values(self, dates: Dates, rng: np.random.Generator) -> dict[str, Floats]:
+    def values(self, dates: synthetic.Dates, rng: np.random.Generator) -> dict[str, Floats]:
         """[B, 24 K] of each series, with as many readings an hour as the finest file needs."""
         return {name: self._series(name, self.measured, dates, rng, self._readings_a_day) for name in NAMES}
 
@@ -88,9 +86,9 @@ class Calendar:
         return lacking
 
     def _series(
-        self, name: str, found: Mapping[str, series.Days], dates: Dates, rng: np.random.Generator, count: int
+        self, name: str, found: Mapping[str, series.Days], dates: synthetic.Dates, rng: np.random.Generator, count: int
     ) -> Floats:
-        """[B, count] A coarser reading is repeated."""
+        """[B, count] readings of one series, from the files or else generated. A coarser reading is repeated."""
         if name in found:
             return np.array([(day := found[name][date]).repeat(count // len(day)) for date in dates])
         scale = self.form.scales[name]

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.tasks.base import Figure
 from lit_rl_envs.energy.grid import HOURS, Grid
 from lit_rl_envs.reading import Floats
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SLACK = 1e-3
 """By how many kW or kWh a schedule may pass a limit, for rounding's sake."""
@@ -87,17 +85,22 @@ def _within(what: str, values: Floats, low: Any, high: Any, slack: float = 0.0) 
         raise InputError(f"{what} is out of range in hour {inside.argmin()}.")
 
 
-def draw(day: Day, schedule: Mapping[str, Any], title: str, axes: Axes) -> None:
-    """Supplies stacked above the axis, and what takes power other than the load below it."""
-    parts = {"PV": (day.pv, "gold")}
-    for number, output in enumerate(schedule["generators"]):
-        parts[f"generator {number + 1}"] = np.array(output), f"C{(0, 9, 4, 5, 6, 1, 8)[number % 7]}"
-    for key, sign, colour in (("grid", 1, "darkgrey"), ("battery", -1, "C2"), ("imbalance", 1, "red")):
-        parts[key] = sign * np.array(schedule[key]), colour
-    above, below, edges = np.zeros(HOURS), np.zeros(HOURS), np.arange(HOURS + 1)
-    for label, (power, colour) in parts.items():
-        axes.bar(edges[:-1], power, 0.9, np.where(power < 0, below, above), align="edge", color=colour, label=label)
-        above, below = above + power.clip(0), below + power.clip(None, 0)
-    axes.stairs(day.load, edges, baseline=None, color="black", linewidth=1.5, label="load")
-    axes.use_sticky_edges = False
-    axes.set(title=title, xlabel="hour", xlim=(0, HOURS), xticks=edges[::3])
+def draw(grid: Grid, day: Day, schedules: Mapping[str, Any], figure: Figure) -> None:
+    """Draw each schedule under its name. Supplies are stacked above the axis, and uses other than the load below it."""
+    figure.set_size_inches(13, 5.5)
+    for axes, (name, schedule) in zip(figure.subplots(1, len(schedules), sharey=True), schedules.items(), strict=True):
+        parts = {"PV": (day.pv, "gold")}
+        for number, output in enumerate(schedule["generators"]):
+            parts[f"generator {number + 1}"] = np.array(output), f"C{(0, 9, 4, 5, 6, 1, 8)[number % 7]}"
+        for key, sign, colour in (("grid", 1, "darkgrey"), ("battery", -1, "C2"), ("imbalance", 1, "red")):
+            parts[key] = sign * np.array(schedule[key]), colour
+        above, below, edges = np.zeros(HOURS), np.zeros(HOURS), np.arange(HOURS + 1)
+        for label, (power, colour) in parts.items():
+            bottom = np.where(power < 0, below, above)
+            axes.bar(edges[:-1], power, 0.9, bottom, align="edge", color=colour, label=label)
+            above, below = above + power.clip(0), below + power.clip(None, 0)
+        axes.stairs(day.load, edges, baseline=None, color="black", linewidth=1.5, label="load")
+        axes.use_sticky_edges = False
+        axes.set(title=f"{name}: {cost(grid, day, schedule):,.0f}", xlabel="hour", xlim=(0, HOURS), xticks=edges[::3])
+    figure.axes[0].set_ylabel("kW (below 0: export, charging, surplus)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")

@@ -13,7 +13,7 @@ from lit_rl_datamodules import InputError
 from lit_rl_envs.energy import cells, columns, tables, units
 from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.energy.grid import HOURS
-from lit_rl_envs.reading import Floats, located, text_of
+from lit_rl_envs.reading import Floats, located, opened
 
 type Days = dict[np.datetime64, Floats]
 """Each date's kW or prices: 24 of them, or a multiple where the file is finer than hourly."""
@@ -66,8 +66,8 @@ def columns_in(sources: Sources, form: Format) -> list[Column]:
     found = []
     clocks: dict[Path, set[Any] | None] = {}
     for path, only in sources:
-        with located(path):
-            texts, separator, title = tables.parse(text_of(path))
+        with opened(path) as text:
+            texts, separator, title = tables.parse(text)
             times, clocks[path] = tables.take_times(texts, form)
             headers = columns.assign(texts, only, form)
             decimal = form.decimal or cells.decimal_mark(pd.concat([texts[h] for h in headers.values()]), separator)

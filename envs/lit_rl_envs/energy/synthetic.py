@@ -20,9 +20,8 @@ def load(dates: Dates, rng: np.random.Generator) -> Floats:
 
 def pv(dates: Dates, rng: np.random.Generator) -> Floats:
     """Up to 280 kW, by season and cloud."""
-    sun = np.maximum(
-        0.0, 0.3 + 0.25 * _summer(dates) + 0.45 * (np.cos((np.arange(HOURS) - 12) * np.pi / 12) * 1.6 - 0.6)
-    )
+    height = np.cos((np.arange(HOURS) - 12) * np.pi / 12) * 1.6 - 0.6
+    sun = np.maximum(0.0, 0.3 + 0.25 * _summer(dates) + 0.45 * height)
     clear = np.clip(rng.uniform(0.2, 1.1, (len(dates), 1)) + rng.normal(0, 0.1, sun.shape), 0.05, 1)
     return np.asarray(280 * sun * clear)
 

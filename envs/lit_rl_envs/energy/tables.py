@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
@@ -18,16 +18,11 @@ _UNIT = r"(?i)\W*(|[kmg]?wh?|\w*\W? ?/ ?[kmg]?wh|w/m[2²]|°c|units?)\W*"
 _TOTAL = r"(?i)(totals?|sum|average|mean)\b"
 
 
-class Table(NamedTuple):
-    texts: pd.DataFrame
-    """Its index is the line number."""
-    separator: str
-    title: str
-    """What stands above the header."""
+def parse(text: str) -> tuple[pd.DataFrame, str, str]:
+    """A table of texts whose index is the line number, the separator of its columns, and the title above its header.
 
-
-def parse(text: str) -> Table:
-    """The rows from the first with a date on, under the row before them."""
+    The table begins at the first row with a date, and the row before that is its header.
+    """
     head = text[:20_000].splitlines()
     start = next((n for n, line in enumerate(head) if re.search(_DATE_AND_VALUE, line)), None)
     if start is None:
@@ -54,7 +49,7 @@ def parse(text: str) -> Table:
     table.columns = pd.Index(names[: table.shape[1]])
     headers = [named, above] if has_units else [named]
     title = " ".join(" ".join(row) for line, row in rows.items() if line < first and row not in headers)
-    return Table(table.loc[:, (table != "").any()], separator, title)
+    return table.loc[:, (table != "").any()], separator, title
 
 
 def take_times(table: pd.DataFrame, form: Format) -> tuple[pd.DataFrame, set[Any] | None]:

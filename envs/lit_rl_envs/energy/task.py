@@ -6,7 +6,7 @@ import zoneinfo
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -14,20 +14,15 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lit_rl_datamodules import InputError, Problem, TensorTask, checks
-from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks.base import Batch, Rule
+from lit_rl_datamodules.tasks.base import Batch, Figure, Rule, follow
 from lit_rl_envs.energy import baselines, schedules
-from lit_rl_envs.energy.columns import NAMES
-from lit_rl_envs.energy.csv_format import Format
+from lit_rl_envs.energy.csv_format import NAMES, Format
 from lit_rl_envs.energy.days import Calendar
 from lit_rl_envs.energy.grid import GENERATORS, HOURS, MAX_GENERATORS, Generator, Grid
 from lit_rl_envs.energy.schedules import Day
 from lit_rl_envs.energy.units import unit_of
-from lit_rl_envs.plane import features, pick
+from lit_rl_envs.plane import features, pick, states_along
 from lit_rl_envs.reading import Floats
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 REWARD_UNIT = 1000.0
 
@@ -94,7 +89,7 @@ class EnergyDispatch(TensorTask):
         decimal: Literal[".", ","] | None = None,
         fill_in: bool = False,
         days: Literal["auto", "training", "evaluation", "all"] = "auto",
-        horizon: Count = 0,
+        horizon: checks.Count = 0,
         forecast_error: float = 0.05,
         generators: Sequence[dict[str, float]] | None = None,
         capacity: float = 500.0,
@@ -113,14 +108,12 @@ class EnergyDispatch(TensorTask):
         for name, unit in (units or {}).items():
             if not unit_of(checks.choice("a key of units", name, *NAMES), str(unit)):
                 raise InputError(f"`units` must be such as kW, MWh or EUR/MWh, not {unit!r}.")
+        columns = columns or {}
         form = Format(
             {name: scale and checks.number(f"{name}_scale", scale, -math.inf) for name, scale in scales.items()},
             dict(units or {}),
             price_floor and checks.number("price_floor", price_floor, -math.inf),
-            {
-                checks.choice("a key of columns", name, "time", *NAMES): str(header)
-                for name, header in (columns or {}).items()
-            },
+            {checks.choice("a key of columns", key, "time", *NAMES): str(columns[key]) for key in columns},
             [*map(str, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)],
             checks.choice("readings", readings, None, "power", "energy"),
             checks.choice("stamps", stamps, "start", "end"),
@@ -231,14 +224,9 @@ class EnergyDispatch(TensorTask):
         money = min(unit.full_load_price for unit in grid.generators) or 1.0
         coming = state["hour"].unsqueeze(1) + torch.arange(1, 1 + self.horizon, device=net.device)
         shortfall = net - outputs.sum(1) - grid.grid_limit
-        now = [
-            state["hour"].to(net.dtype) / HOURS,
-            _now(instance["price"], state) / money,
-            state["charge"],
-            net / power,
-        ]
+        time_of_day = state["hour"].to(net.dtype) / HOURS
         parts = [
-            torch.stack(now, 1),
+            torch.stack([time_of_day, _now(instance["price"], state) / money, state["charge"], net / power], 1),
             outputs / power,
             (outputs > 0).to(net.dtype),
             torch.stack([shortfall, *self._battery_range(state)], 1) / power,
@@ -281,9 +269,7 @@ class EnergyDispatch(TensorTask):
 
     def solution(self, problem: Problem, actions: Tensor) -> dict[str, Any]:
         """For each hour: kW into the `battery`, from `generators` and the `grid`, the `imbalance`, and the `charge`."""
-        state, states = self.reset(problem.instance), []
-        for action in actions:
-            states.append(state := self.step(problem.instance, state, action[None])[0])
+        states = states_along(self, problem.instance, actions)[1:]
         battery, outputs = (torch.cat([each[key] for each in states]).numpy() for key in ("battery", "outputs"))
         return schedules.settle(self.grid, problem.source, battery, outputs.T)
 
@@ -293,25 +279,21 @@ class EnergyDispatch(TensorTask):
     def optimum(self, problem: Problem) -> dict[str, Any]:
         """The best schedule with perfect foresight, as the simulator plays it."""
         battery, outputs, _ = map(torch.as_tensor, baselines.optimum(self.grid, problem.source))
-        state, actions = self.reset(problem.instance), []
-        for power, wanted in zip(battery, outputs.T, strict=True):
+
+        def rule(hour: int, state: Batch) -> Tensor:
             # An output a hair above its ramp could not be switched off, as the programme's tolerance allows it to be.
-            change = (wanted - 1e-5 - state["outputs"][0]) / self._generator_table(wanted)[5]
-            actions.append(torch.cat([power[None] / (self.grid.battery_power or 1.0), change]))
-            state = self.step(problem.instance, state, actions[-1][None])[0]
-        return self.solution(problem, torch.stack(actions))
+            change = (outputs[:, hour] - 1e-5 - state["outputs"]) / self._generator_table(outputs)[5]
+            return torch.cat([battery[None, hour, None] / (self.grid.battery_power or 1.0), change], 1)
+
+        return self.solution(problem, follow(self, problem.instance, rule).action[:, 0])
 
     def details(self, problem: Problem, solution: Any) -> dict[str, float]:
         unbalanced = schedules.unbalanced_kwh(self.grid, problem.source, solution)
         return {"optimum_cost": self.check(problem, self.optimum(problem)), "unbalanced_kwh": round(unbalanced, 3)}
 
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
-        figure.set_size_inches(13, 5.5)
         both = {"Policy": solution, "Optimum with perfect foresight": self.optimum(problem)}
-        for axes, (title, schedule) in zip(figure.subplots(1, 2, sharey=True), both.items(), strict=True):
-            schedules.draw(problem.source, schedule, f"{title}: {self.check(problem, schedule):,.0f}", axes)
-        figure.axes[0].set_ylabel("kW (below 0: export, charging, surplus)")
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+        schedules.draw(self.grid, problem.source, both, figure)
 
 
 def _now(series: Tensor, state: Batch) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lit_rl_datamodules import InputError, checks
-from lit_rl_datamodules.checks import Count
 from lit_rl_envs.graphs import signals
 from lit_rl_envs.graphs.attention import GraphAttention
 
@@ -58,10 +57,10 @@ class GraphForecast:
     def __init__(
         self,
         data: str | Path | None = None,
-        lags: Count = 4,
-        steps: Count = 60,
-        batch_size: Count = 16,
-        seed: Count = 0,
+        lags: checks.Count = 4,
+        steps: checks.Count = 60,
+        batch_size: checks.Count = 16,
+        seed: checks.Count = 0,
     ) -> None:
         self.lags, self.steps = checks.count("lags", lags), checks.count("steps", steps)
         self.batch_size, self.seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0, 2**32)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import fields, listed, located, need, number, records, refuse_repeats, text_of, whole
+from lit_rl_envs.reading import fields, listed, need, number, opened, records, refuse_repeats, whole
 
 
 class Signal(NamedTuple):
@@ -31,8 +31,8 @@ def generate(seed: int, nodes: int = 20, steps: int = 500) -> Signal:
 
 def read(path: Path) -> Signal:
     """JSON with `FX`, a row of values for each time, and `edges`, pairs of columns or of names in `node_ids`."""
-    with located(path):
-        (_, given), *others = records(text_of(path), path.stem)
+    with opened(path) as text:
+        (_, given), *others = records(text, path.stem)
         record = fields(given, "the graph", ("FX", "edges", "node_ids"))
         rows = listed(need(record, "FX"), "`FX`")
         if others or not rows or not listed(rows[0], "a row of `FX`"):

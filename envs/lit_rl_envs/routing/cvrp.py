@@ -1,29 +1,24 @@
 """The capacitated vehicle routing problem."""
 
 import math
-from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
-from lit_rl_datamodules import Problem, TensorTask, checks
-from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules import InputError, Problem, checks
 from lit_rl_datamodules.tasks.base import Batch, Rule, columns
-from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
+from lit_rl_envs.plane import MAX_NODES, distance, into_square, marks, pick
 from lit_rl_envs.reading import MAX_NUMBER
-from lit_rl_envs.routing import baselines, instances, solutions
+from lit_rl_envs.routing import baselines, instances
+from lit_rl_envs.routing.base import Routing, check_visits
 from lit_rl_envs.routing.maps import Map
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-class CVRP(TensorTask):
+class CVRP(Routing):
     """Serve every customer from the depot, node 0, on routes that each carry at most the capacity.
 
     An action is the next node, and a reward minus the way there. Loads are whole numbers, so none rounds over.
@@ -34,23 +29,13 @@ class CVRP(TensorTask):
         max_demand: Demands are uniform from 1 to this.
     """
 
-    distinct_starts = True
     generator_keywords = ("customers", "capacity", "max_demand")
 
-    def __init__(self, customers: Count = 20, capacity: Count = 30, max_demand: Count = 9) -> None:
+    def __init__(self, customers: checks.Count = 20, capacity: checks.Count = 30, max_demand: checks.Count = 9) -> None:
         self.customers = checks.count("customers", customers, 1, MAX_NODES - 1)
         self.capacity = checks.count("capacity", capacity, high=MAX_NUMBER)
         self.max_demand = checks.count("max_demand", max_demand, high=self.capacity)
-        count = self.customers + 1
-        self.action_space = spaces.Discrete(count)
-        self.observation_space = spaces.Dict(
-            nodes=features(count, 7),
-            positions=features(count, 2),
-            focus=spaces.MultiDiscrete([count]),
-            node_state=features(count, 4),
-            context=features(4),
-            action_mask=spaces.MultiBinary(count),
-        )
+        super().__init__(self.customers + 1, nodes=7, focus=1, node_state=4, context=4)
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
         points = rng.random((count, self.customers + 1, 2))
@@ -95,24 +80,12 @@ class CVRP(TensorTask):
             "action_mask": torch.where(is_depot, current.clamp(max=1).unsqueeze(1).to(fits.dtype), fits),
         }
 
-    def info(self, instance: Batch, state: Batch) -> Batch:
-        return {"cost": state["cost"]}
-
     def baseline(self, instance: Batch) -> Rule:
         walks = baselines.savings(instance["points"], instance["demand"], instance["capacity"])
         return lambda step, state: walks[:, step]
 
-    def augment(self, instance: Batch) -> Sequence[Batch]:
-        return symmetries(instance, "points")
-
-    def read(self, path: Path) -> Sequence[Problem]:
-        problems = []
-        for each in instances.read(path, "CVRP"):
-            order = _depot_first(each)
-            parts = into_square(each.flat()[order])[0], torch.tensor(each.demand)[order], torch.tensor(each.capacity)
-            instance = {key: part[None] for key, part in zip(("points", "demand", "capacity"), parts, strict=True)}
-            problems.append(Problem(each.name, instance, each))
-        return problems
+    def read(self, path: Path) -> list[Problem]:
+        return [Problem(each.name, _scaled(each), each) for each in instances.read(path, "CVRP")]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
         """The routes, without the depot."""
@@ -120,11 +93,21 @@ class CVRP(TensorTask):
         return [[order[node] for node in route] for away, route in groupby(actions.tolist(), bool) if away]
 
     def check(self, problem: Problem, solution: Any) -> float:
-        return solutions.routes_length(problem.source, solution)
+        source: Map = problem.source
+        check_visits([node for route in solution for node in route], _depot_first(source)[1:])
+        for route in solution:
+            if (load := sum(source.demand[node] for node in route)) > source.capacity:
+                raise InputError(f"The route {list(route)} carries {load}, over the capacity {source.capacity}.")
+        return source.length([node for route in solution if route for node in (source.depot, *route)])
 
-    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
-        solutions.draw(problem.source, [[problem.source.depot, *route] for route in solution], figure)
+
+def _scaled(source: Map) -> Batch:
+    """A batch of one in the unit square, with the depot as node 0."""
+    order = _depot_first(source)
+    points, demand = into_square(source.flat()[order])[0], torch.tensor(source.demand)[order]
+    return {"points": points[None], "demand": demand[None], "capacity": torch.tensor([source.capacity])}
 
 
 def _depot_first(source: Map) -> list[int]:
+    """For each of the task's nodes, the file's."""
     return sorted(range(len(source.points)), key=lambda node: node != source.depot)

@@ -7,10 +7,9 @@ import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.plane import MAX_NODES
-from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, located, need, parse_records, point, text_of, whole
+from lit_rl_envs.reading import KNOWN_COSTS, fields, listed, need, opened, parse_records, point, whole
 from lit_rl_envs.routing import tsplib
-from lit_rl_envs.routing.maps import Map, check_kind
-from lit_rl_envs.routing.metrics import EARTH_RADIUS, METRICS
+from lit_rl_envs.routing.maps import EARTH_RADIUS, METRICS, Map, check_kind
 
 LEAST_GAP = 3.0
 """The least mean distance between neighbours. Rounding to whole numbers changes a shorter one by a tenth or more."""
@@ -20,11 +19,10 @@ STRAY_MINUTES = 0.05
 
 def read(path: Path, kind: str) -> list[Map]:
     """The feasible instances of `kind`, "TSP" or "CVRP", in a file."""
-    with located(path):
-        text = text_of(path)
+    with opened(path) as text:
         if path.suffix.lower() != ".json" and not text.lstrip().startswith(("[", "{")):
             return [_checked(tsplib.parse(text, path.stem, kind))]
-        return parse_records(text, path.stem, lambda name, record: _checked(_from_json(name, record, kind)))
+    return parse_records(path, lambda name, record: _checked(_from_json(name, record, kind)))
 
 
 def _from_json(name: str, given: Any, kind: str) -> Map:

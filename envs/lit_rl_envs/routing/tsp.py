@@ -1,46 +1,32 @@
 """The travelling salesman problem."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
-from lit_rl_datamodules import Problem, TensorTask, checks
-from lit_rl_datamodules.checks import Count
+from lit_rl_datamodules import Problem, checks
 from lit_rl_datamodules.tasks.base import Batch, Rule, columns
-from lit_rl_envs.plane import MAX_NODES, distance, features, into_square, marks, pick, symmetries
-from lit_rl_envs.routing import baselines, instances, solutions
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from lit_rl_envs.plane import MAX_NODES, distance, into_square, marks, pick
+from lit_rl_envs.routing import baselines, instances
+from lit_rl_envs.routing.base import Routing, check_visits
 
 
-class TSP(TensorTask):
+class TSP(Routing):
     """Visit every city once and return to the first. An action is the next city, and a reward minus the way there.
 
     Args:
         cities: Uniform points in the unit square.
     """
 
-    distinct_starts = True
     generator_keywords = ("cities",)
 
-    def __init__(self, cities: Count = 20) -> None:
-        self.cities = count = checks.count("cities", cities, 2, MAX_NODES)
-        self.action_space = spaces.Discrete(count)
-        self.observation_space = spaces.Dict(
-            nodes=features(count, 2),
-            positions=features(count, 2),
-            focus=spaces.MultiDiscrete([count, count]),
-            node_state=features(count, 2),
-            context=features(2),
-            action_mask=spaces.MultiBinary(count),
-        )
+    def __init__(self, cities: checks.Count = 20) -> None:
+        self.cities = checks.count("cities", cities, 2, MAX_NODES)
+        super().__init__(self.cities, nodes=2, focus=2, node_state=2, context=2)
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
         return {"points": torch.from_numpy(rng.random((count, self.cities, 2)))}
@@ -74,17 +60,11 @@ class TSP(TensorTask):
             "action_mask": state["left"],
         }
 
-    def info(self, instance: Batch, state: Batch) -> Batch:
-        return {"cost": state["cost"]}
-
     def baseline(self, instance: Batch) -> Rule:
         tours = baselines.farthest_insertion(instance["points"])
         return lambda step, state: tours[:, step]
 
-    def augment(self, instance: Batch) -> Sequence[Batch]:
-        return symmetries(instance, "points")
-
-    def read(self, path: Path) -> Sequence[Problem]:
+    def read(self, path: Path) -> list[Problem]:
         maps = instances.read(path, "TSP")
         return [Problem(each.name, {"points": into_square(each.flat())[0][None]}, each) for each in maps]
 
@@ -93,7 +73,5 @@ class TSP(TensorTask):
         return actions.roll(-actions.tolist().index(problem.source.depot)).tolist()
 
     def check(self, problem: Problem, solution: Any) -> float:
-        return solutions.tour_length(problem.source, solution)
-
-    def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
-        solutions.draw(problem.source, [solution], figure)
+        check_visits(solution, range(len(problem.source.points)))
+        return float(problem.source.length(solution))

@@ -13,8 +13,7 @@ from vrplib.parse import parse_vrplib
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs.reading import KNOWN_COSTS, NOTES, advice_on, located, number, whole
-from lit_rl_envs.routing.maps import Map, check_kind
-from lit_rl_envs.routing.metrics import METRICS
+from lit_rl_envs.routing.maps import METRICS, Map, check_kind
 
 SPECIFICATIONS = ("TYPE", "DIMENSION", "EDGE_WEIGHT_TYPE", "CAPACITY")
 SECTIONS = ("NODE_COORD_SECTION", "DEMAND_SECTION", "DEPOT_SECTION")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import Floats, fields, listed, located, need, number, text_of, yaml_data
+from lit_rl_envs.reading import Floats, fields, listed, need, number, opened, yaml_data
 
 MAX_MACHINES = 256
 
@@ -25,15 +25,14 @@ DEFAULT_CLUSTER = Cluster(["m0", "m1", "m2", "m3"], np.array([1, 1.5, 2, 3]), np
 
 def is_cluster(path: Path) -> bool:
     """Whether a file describes machines, and not a workflow."""
-    with located(path):
-        text = text_of(path).lower()
-    return "machines" in text and '"workflow"' not in text
+    with opened(path) as text:
+        return "machines" in text.lower() and '"workflow"' not in text.lower()
 
 
 def read(given: str | Path | Mapping[str, Any]) -> Cluster:
     if isinstance(given, str | Path):
-        with located(given):
-            return _cluster(yaml_data(text_of(Path(given))), "the file")
+        with opened(Path(given)) as text:
+            return _cluster(yaml_data(text), "the file")
     return _cluster(given, "`machines`")
 
 

@@ -1,17 +1,15 @@
 """Checking and drawing a workflow's schedule, without the simulator."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.tasks.base import Figure
 from lit_rl_envs.reading import Floats
 from lit_rl_envs.workflow.workflows import Graph
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Schedule = Sequence[Mapping[str, Any]]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +10,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lit_rl_datamodules import InputError, Problem, TensorTask, checks
-from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.tasks.base import Batch, Rule
-from lit_rl_envs.plane import features
+from lit_rl_datamodules.tasks.base import Batch, Figure, Rule
+from lit_rl_envs.plane import features, states_along
 from lit_rl_envs.reading import Floats
 from lit_rl_envs.workflow import clusters, graphs, schedules, timeline, view, workflows
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Workflow(TensorTask):
@@ -37,10 +33,10 @@ class Workflow(TensorTask):
 
     def __init__(
         self,
-        tasks: Count = 30,
+        tasks: checks.Count = 30,
         machines: str | Path | dict[str, Any] | None = None,
         weight: float = 0.0,
-        candidates: Count = 6,
+        candidates: checks.Count = 6,
     ) -> None:
         self.tasks = checks.count("tasks", tasks, high=workflows.MAX_TASKS)
         self.weight = checks.number("weight", weight)
@@ -103,9 +99,7 @@ class Workflow(TensorTask):
     def solution(self, problem: Problem, actions: Tensor) -> list[dict[str, Any]]:
         """Each task's `id`, `machine`, `start` and `end`, with parents before their children."""
         instance, graph = problem.instance, problem.source
-        state = self.reset(instance)
-        for action in actions:
-            state = timeline.place(instance, state, *action.view(2, 1, 1))
+        state = states_along(self, instance, actions)[-1]
         parts = (state[key][0, instance["place"][0]].tolist() for key in ("machine", "start", "end"))
         return [
             {"id": key, "machine": graph.cluster.names[machine], "start": start, "end": end}

@@ -64,9 +64,8 @@ def _offer(instance: Batch, state: Batch, candidates: int) -> Batch:
     arrival, run = rows(state["arrival"], candidate), rows(instance["run"], candidate)
     # [B, K, N] Each candidate in the gap before each task. One that is not placed has no gap.
     host = state["machine"].clamp(min=0).unsqueeze(1).expand(-1, candidates, -1)
-    start = torch.maximum(
-        arrival.gather(2, host), torch.where(state["machine"] < 0, math.inf, state["gap"]).unsqueeze(1)
-    )
+    gap = torch.where(state["machine"] < 0, math.inf, state["gap"])
+    start = torch.maximum(arrival.gather(2, host), gap.unsqueeze(1))
     start = torch.where(start + run.gather(2, host) <= state["start"].unsqueeze(1), start, math.inf)
     earliest = torch.maximum(arrival, state["free"].unsqueeze(1)).scatter_reduce(2, host, start, "amin")
     return state | {"candidate": candidate, "offered": offered, "earliest": earliest}

@@ -1,13 +1,13 @@
 """Reads workflows from WfFormat files, as graphs of run times and transfer times on given machines."""
 
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import Floats, located, records, text_of
+from lit_rl_envs.reading import Floats, opened, records
 from lit_rl_envs.workflow import wfformat
 from lit_rl_envs.workflow.clusters import Cluster
 from lit_rl_envs.workflow.graphs import NO_EDGE
@@ -15,8 +15,7 @@ from lit_rl_envs.workflow.graphs import NO_EDGE
 MAX_TASKS = 5000
 
 
-@dataclass
-class Graph:
+class Graph(NamedTuple):
     """`N` tasks on `M` machines, in seconds. Parents come before their children."""
 
     name: str
@@ -29,8 +28,8 @@ class Graph:
 
 
 def read(path: Path, machines: Cluster) -> list[Graph]:
-    with located(path):
-        found = records(text_of(path), path.stem)
+    with opened(path) as text:
+        found = records(text, path.stem)
         return [_graph(path.stem if len(found) == 1 else name, wfformat.tasks(each), machines) for name, each in found]
 
 
