@@ -19,8 +19,8 @@ else:
         if not name.startswith("_") and find_spec(f"lit_rl.{name}"):
             return import_module(f"lit_rl.{name}")
         if name == "__all__" or not name.startswith("_"):
-            public = import_module("lit_rl.public")
-            globals().update({key: getattr(public, key) for key in (*public.__all__, "__all__")})
+            public = {key: value for key, value in vars(import_module("lit_rl.public")).items() if key[0] != "_"}
+            globals().update(public, __all__=sorted(public))
         if name not in globals():
             raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
         return globals()[name]

@@ -25,8 +25,4 @@ _LOGGERS = (
 def drop_idle_lines() -> None:
     """For the whole process, since a Trainer prints them before it meets any of our code."""
     for name in _LOGGERS:
-        logging.getLogger(name).addFilter(_is_kept)
-
-
-def _is_kept(record: logging.LogRecord) -> bool:
-    return not _DROPPED.match(str(record.msg))
+        logging.getLogger(name).addFilter(lambda record: not _DROPPED.match(str(record.msg)))

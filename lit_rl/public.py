@@ -1,62 +1,33 @@
-"""The names that `lit_rl` offers."""
+"""The names that `lit_rl` offers. `as` tells type checkers that each is meant to be imported from here."""
 
-from lit_rl.algorithms import DDPG, DQN, POMO, PPO, SAC, TD3, load
-from lit_rl.core.agent import Agent
-from lit_rl.core.algorithm import Algorithm
-from lit_rl.curves.figure import plot_curves
-from lit_rl.curves.summary import learning_curves
-from lit_rl.exporting.writing import export
-from lit_rl.playback.episodes import play
-from lit_rl.playback.video import ValidationVideo
-from lit_rl.runs.callbacks.episodes import SaveEpisodes
-from lit_rl.runs.run_dir import RunDir
-from lit_rl.solving.solver import Solver, solve
-from lit_rl.tuning.env import SearchEnv
-from lit_rl.tuning.search import tune
-from lit_rl_datamodules import (
-    Cycle,
-    EnvDataModule,
-    Episode,
-    Groups,
-    InputError,
-    Problem,
-    Rollout,
-    TaskEnv,
-    TensorTask,
-    Transitions,
-    register_task,
-)
-
-__all__ = [
-    "DDPG",
-    "DQN",
-    "POMO",
-    "PPO",
-    "SAC",
-    "TD3",
-    "Agent",
-    "Algorithm",
-    "Cycle",
-    "EnvDataModule",
-    "Episode",
-    "Groups",
-    "InputError",
-    "Problem",
-    "Rollout",
-    "RunDir",
-    "SaveEpisodes",
-    "SearchEnv",
-    "Solver",
-    "TaskEnv",
-    "TensorTask",
-    "Transitions",
-    "ValidationVideo",
-    "export",
-    "learning_curves",
-    "load",
-    "play",
-    "plot_curves",
-    "register_task",
-    "solve",
-    "tune",
-]
+from lit_rl.algorithms import DDPG as DDPG
+from lit_rl.algorithms import DQN as DQN
+from lit_rl.algorithms import POMO as POMO
+from lit_rl.algorithms import PPO as PPO
+from lit_rl.algorithms import SAC as SAC
+from lit_rl.algorithms import TD3 as TD3
+from lit_rl.algorithms import load as load
+from lit_rl.core.agent import Agent as Agent
+from lit_rl.core.algorithm import Algorithm as Algorithm
+from lit_rl.curves.figure import plot_curves as plot_curves
+from lit_rl.curves.summary import learning_curves as learning_curves
+from lit_rl.exporting.writing import export as export
+from lit_rl.playback.episodes import play as play
+from lit_rl.playback.video import ValidationVideo as ValidationVideo
+from lit_rl.runs.callbacks.episodes import SaveEpisodes as SaveEpisodes
+from lit_rl.runs.run_dir import RunDir as RunDir
+from lit_rl.solving.solver import Solver as Solver
+from lit_rl.solving.solver import solve as solve
+from lit_rl.tuning.env import SearchEnv as SearchEnv
+from lit_rl.tuning.search import tune as tune
+from lit_rl_datamodules import Cycle as Cycle
+from lit_rl_datamodules import EnvDataModule as EnvDataModule
+from lit_rl_datamodules import Episode as Episode
+from lit_rl_datamodules import Groups as Groups
+from lit_rl_datamodules import InputError as InputError
+from lit_rl_datamodules import Problem as Problem
+from lit_rl_datamodules import Rollout as Rollout
+from lit_rl_datamodules import TaskEnv as TaskEnv
+from lit_rl_datamodules import TensorTask as TensorTask
+from lit_rl_datamodules import Transitions as Transitions
+from lit_rl_datamodules import register_task as register_task

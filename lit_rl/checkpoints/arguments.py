@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -20,29 +19,27 @@ CODE: dict[str, tuple[type, ModuleType | None]] = {
 """For each argument that names code, the base class that a checkpoint may name, and where bare names are found."""
 
 
-@dataclass
 class ArgumentRecord:
     """What a model was made with, and what has been assigned since."""
 
-    values: dict[str, Any]
-    """Every argument as plain data, also those that a subclass passes to its parent."""
-    own: list[str]
-    """The names with which the class can be called again. A subclass may fix its parent's others."""
-    given: set[str]
-    """Those that were not left to their defaults."""
-    inherited: set[str]
-    """Those that came from a checkpoint, and not from the user."""
-    unused: set[str] = field(default_factory=set)
-    """Those that have no effect beside the others."""
-    missing: dict[str, Any] = field(default_factory=dict)
-    """Those that training needs and that a checkpoint could not provide, with what it holds for them."""
-    assigned_in_run: dict[str, Any] = field(default_factory=dict)
-    """For each argument that was assigned during the latest run, the value with which that run began."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    """For each size that may be None, the value that None stands for on a single rank."""
-
-    def __post_init__(self) -> None:
-        self._untouched = copy.deepcopy(self.values)
+    def __init__(self, own: Iterable[str], given: Iterable[str], inherited: Iterable[str]) -> None:
+        self.values: dict[str, Any] = {}
+        """Every argument as plain data, also those that a subclass passes to its parent."""
+        self.own = list(own)
+        """The names with which the class can be called again. A subclass may fix its parent's others."""
+        self.given = set(given)
+        """Those that were not left to their defaults."""
+        self.inherited = set(inherited)
+        """Those that came from a checkpoint, and not from the user."""
+        self.unused: set[str] = set()
+        """Those that have no effect beside the others."""
+        self.missing: dict[str, Any] = {}
+        """Those that training needs and that a checkpoint could not provide, with what it holds for them."""
+        self.assigned_in_run: dict[str, Any] = {}
+        """For each argument that was assigned during the latest run, the value with which that run began."""
+        self.sizes: dict[str, int] = {}
+        """For each size that may be None, the value that None stands for on a single rank."""
+        self._untouched: dict[str, Any] = {}
 
     def write(self, values: Mapping[str, Any]) -> None:
         self.check()
@@ -73,6 +70,13 @@ def differ(name: str, old: Any, new: Any) -> bool:
     return all(value not in (None, UNSAVED) for value in (old, new)) and _canonical(name, old) != _canonical(name, new)
 
 
+def changed_arguments(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """The saved arguments that are known to have another value now. None is the same as no items."""
+    known = (name for name in old.keys() & new.keys() if UNSAVED not in (old[name], new[name]))
+    filled = (name for name in known if any(value not in (None, [], (), {}) for value in (old[name], new[name])))
+    return {name for name in filled if _canonical(name, old[name]) != _canonical(name, new[name])}
+
+
 def unavailable(saved: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """Those of `names` that were not plain data, or that name a class which is not imported."""
 
@@ -83,9 +87,10 @@ def unavailable(saved: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 
 
 def _canonical(name: str, value: Any) -> Any:
-    """Equal for the several spellings of one class or list."""
-    if name in CODE:
-        return find_imported(value, *CODE[name]) or value
+    """One form for the spellings of a class, for `module:Name` and `module.Name`, and for a list and a tuple."""
     if isinstance(value, dict):
         return {key: _canonical(name, item) for key, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, list | tuple):
+        return [_canonical(name, item) for item in value]
+    imported = find_imported(value, *CODE[name]) if name in CODE else None
+    return imported or (value.replace(":", ".") if isinstance(value, str) else value)

@@ -4,7 +4,7 @@ All of it is plain data. `EnvDataModule` opens checkpoints too, so the key and n
 beside its reader.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NotRequired, Self, TypedDict
 
 from lightning import LightningModule
@@ -13,7 +13,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lit_rl_datamodules import DataSource
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, FORMAT, KEY, Source, read_checkpoint
 from lit_rl_datamodules.support.packing import pack
-from lit_rl_datamodules.support.plain import to_plain
+from lit_rl_datamodules.support.plain import UNSAVED, to_plain
+
+NOTE_DEFAULTS = {"grids": False, "reward_unit": 1.0}
+"""What the `WeightsNote` of lit_rl 0.1.0 leaves out: small grids had a CNN, and values were in plain rewards."""
 
 
 class Header(TypedDict):
@@ -104,6 +107,12 @@ class Checkpoint:
     @property
     def env_steps(self) -> int:
         return int(self.weights["_extra_state"]["env_steps"])
+
+    def migrate(self, flags: Collection[str]) -> None:
+        """Update a file of lit_rl 0.1.0, which has format 1 too. It took any value for `flags`, and used its truth."""
+        saved = self.arguments
+        self.header = {"assigned": {}, **self.header}
+        self.arguments = saved | {name: bool(saved[name]) for name in flags if saved.get(name) not in (None, UNSAVED)}
 
     def complete(self, header: Header, arguments: Mapping[str, Any], source: DataSource) -> None:
         """Add our entries to what Lightning has gathered, and leave nothing in it that a safe load would refuse."""

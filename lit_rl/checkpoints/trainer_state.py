@@ -2,8 +2,7 @@
 
 import copy
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -14,35 +13,22 @@ from lit_rl_datamodules.support.packing import map_tensors, pack, unpack
 _CYCLES, _VALIDATIONS = "epoch_loop.batch_progress", "epoch_loop.val_loop.batch_progress"
 
 
-@dataclass
 class TrainerState:
     """What a checkpoint holds of the Trainer. Unlike a save, taking it calls no hook and involves no other rank."""
 
-    optimizers: list[dict[str, Any]]
-    schedulers: list[dict[str, Any]]
-    precision: dict[str, Any]
-    loops: dict[str, Any]
-    callbacks: dict[str, Any]
-
-    @classmethod
-    def of(cls, trainer: Any) -> Self:
-        """The optimisers' tensors are shared with the Trainer's."""
-        callbacks = {}
+    def __init__(self, trainer: Any, copied: bool = False) -> None:
+        """The optimisers' tensors are shared with the Trainer's, unless they are `copied`."""
+        states = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        self.optimizers: list[dict[str, Any]] = map_tensors(Tensor.clone, states) if copied else states
+        self.schedulers = [copy.deepcopy(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs]
+        self.precision = trainer.precision_plugin.state_dict()
+        self.loops: dict[str, Any] = trainer.fit_loop.state_dict()
+        self.callbacks: dict[str, Any] = {}
         for callback in trainer.callbacks:
             # A state may not be plain data, as a save will say, or may not exist before the first validation.
             with suppress(Exception):
                 if state := callback.state_dict():
-                    callbacks[callback.state_key] = pack(state)
-        return cls(
-            [optimizer.state_dict() for optimizer in trainer.optimizers],
-            [copy.deepcopy(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
-            trainer.precision_plugin.state_dict(),
-            trainer.fit_loop.state_dict(),
-            callbacks,
-        )
-
-    def copy_optimizers(self) -> None:
-        self.optimizers = map_tensors(Tensor.clone, self.optimizers)
+                    self.callbacks[callback.state_key] = pack(state)
 
     def before_validation(self, trainer: Trainer) -> None:
         """Make a Trainer that loads this validate first. It does so only if a validation looks half done."""

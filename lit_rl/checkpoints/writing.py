@@ -50,12 +50,11 @@ def _rename(source: Path, target: Path) -> None:
     while True:
         try:
             source.replace(target)
+            return
         except PermissionError:
             if time.monotonic() >= deadline:
                 raise
             time.sleep(0.02)
-        else:
-            return
 
 
 def _unwritten(what: str, path: str | os.PathLike[str], cause: OSError) -> OSError:

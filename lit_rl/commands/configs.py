@@ -20,7 +20,7 @@ _load_unchecked = get_loader("yaml")
 def flag_values(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
     """For each word, the value in it and the name of that value's flag. The word `--name` has an empty value."""
     for before, flag in zip(["", *flags], flags, strict=False):
-        name, _, value = flag.partition("=") if flag.startswith("--") else (before, "", flag)
+        name, _, value = flag.partition("=") if flag.startswith(("--", "-c=")) else (before, "", flag)
         yield name, value
 
 

@@ -5,11 +5,10 @@ from argparse import Namespace
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from lit_rl.checkpoints.arguments import CODE
+from lit_rl.checkpoints.arguments import CODE, changed_arguments
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.core.arguments import Kind
 from lit_rl.core.loading import BUNDLED, of_kind, training_only
-from lit_rl.runs.earlier import changed_arguments
 from lit_rl_datamodules import InputError, checks
 
 _FOR_FIT = re.compile(

@@ -3,7 +3,6 @@
 This is found out before the real parser runs, because that needs the model's class, which a checkpoint may supply.
 """
 
-import argparse
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl.checkpoints.format import Checkpoint, Header
-from lit_rl.commands.configs import peek_config
+from lit_rl.commands.configs import flag_values, peek_config
 from lit_rl.commands.refusals import refuse_training_flags
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.core.loading import class_to_load
@@ -123,20 +122,15 @@ class Start:
 def _peek(flags: Sequence[str]) -> dict[str, Any]:
     """The checkpoint, the folder and the model that flags and configs name."""
     named: dict[str, Any] = {}
-
-    class Note(argparse.Action):
-        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-            if self.dest == "config":
-                named.update({key: item for key, item in peek_config(value).items() if item})
-            elif not value:
-                raise InputError(f"{option_string} is empty.")  # as an unset shell variable leaves it
-            else:
-                named[self.dest] = None if value == "null" else value
-
-    parser = argparse.ArgumentParser("lit-rl", add_help=False, allow_abbrev=False)
-    for names in (("--config", "-c"), ("--model",), *((f"--{name}",) for name in PATH_FLAGS)):
-        parser.add_argument(*names, action=Note)
-    parser.parse_known_args(flags)
+    for word, (flag, value) in zip(flags, flag_values(flags), strict=True):
+        if word == flag:  # its value is the next word
+            continue
+        if flag in ("--config", "-c"):
+            named.update({key: item for key, item in peek_config(value).items() if item})
+        elif flag in (f"--{name}" for name in ("model", *PATH_FLAGS)):
+            if not value:
+                raise InputError(f"{flag} is empty.")  # as an unset shell variable leaves it
+            named[flag[2:]] = None if value == "null" else value
     return named
 
 

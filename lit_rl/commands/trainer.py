@@ -26,7 +26,7 @@ from lit_rl.internals import PlainCLI
 from lit_rl.runs.callbacks.episodes import SaveEpisodes
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.callbacks.record import run_folder
-from lit_rl.runs.lock import claim
+from lit_rl.runs.status import claim
 from lit_rl.runs.trainer import make_trainer
 from lit_rl_datamodules import EnvDataModule, InputError, checks
 from lit_rl_datamodules.support.plain import UNSAVED

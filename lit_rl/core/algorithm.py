@@ -213,10 +213,9 @@ class Algorithm(Model):
         self.schedules.apply(self.budget, self.trainer.optimizers)
 
     def validation_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
-        log_evaluation(self, episodes, "val", self.env_steps)
+        log_evaluation(self, episodes, self.env_steps)
 
-    def test_step(self, episodes: list[Episode], batch_idx: int = 0) -> None:
-        log_evaluation(self, episodes, "test", self.env_steps)
+    test_step = validation_step
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._run.save(self.trainer, Checkpoint(checkpoint), loading.saved_name(type(self)))

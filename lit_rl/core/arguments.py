@@ -20,8 +20,6 @@ from docstring_parser.attrdoc import AttributeDocstrings
 
 from lit_rl_datamodules.checks import Count
 
-_COLLECTING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-
 
 class Kind(Enum):
     """When an argument may get another value."""
@@ -55,6 +53,10 @@ SharedSize = Converted[Count | None, int]
 """None stands for the argument's `size` on a single rank, and for as much over several."""
 
 
+def _unchecked(name: str, value: Any) -> Any:
+    return value  # A lambda would keep a model from being pickled, as `ddp_spawn` does.
+
+
 @dataclass(frozen=True)
 class Argument:
     """One declaration. These are also the keywords of `argument`."""
@@ -64,7 +66,7 @@ class Argument:
     annotation: Any
     description: str = ""
     default: Any = None
-    check: Callable[..., Any] = lambda name, value: value
+    check: Callable[..., Any] = _unchecked
     """`check(name, value, **bounds)` returns the value to use, or raises an `InputError`."""
     bounds: Mapping[str, float] = field(default_factory=dict)
     kind: Kind = Kind.ON_LOADING
@@ -124,15 +126,19 @@ def _constructor(cls: type[Any], taken: Mapping[str, Argument]) -> Any:
     return __init__
 
 
+def own_parameters(constructor: Callable[..., None]) -> dict[str, inspect.Parameter]:
+    """The named parameters of one constructor, without `self`."""
+    listed = [*inspect.signature(constructor).parameters.values()][1:]
+    return {each.name: each for each in listed if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+
+
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """The named parameters of a constructor, with those that it passes up through `**kwargs`."""
+    """The named parameters of a class's constructor, with those that it passes up through `**kwargs`."""
     found: dict[str, inspect.Parameter] = {}
-    for owner in cls.__mro__:
-        if "__init__" in vars(owner):
-            own = [*inspect.signature(vars(owner)["__init__"]).parameters.values()][1:]
-            found |= {each.name: each for each in own if each.kind not in _COLLECTING and each.name not in found}
-            if all(each.kind != each.VAR_KEYWORD for each in own):
-                break
+    for constructor in (vars(owner)["__init__"] for owner in cls.__mro__ if "__init__" in vars(owner)):
+        found |= {name: each for name, each in own_parameters(constructor).items() if name not in found}
+        if all(each.kind != each.VAR_KEYWORD for each in inspect.signature(constructor).parameters.values()):
+            break
     return found
 
 
@@ -140,6 +146,6 @@ def keywords(cls: type) -> set[str]:
     return set(parameters(cls))
 
 
-def flags(cls: type) -> list[str]:
-    """The parameters that are True or False."""
-    return [name for name, each in parameters(cls).items() if each.annotation in (bool, "bool")]
+def flags(among: Mapping[str, inspect.Parameter | Argument]) -> list[str]:
+    """The names of those that are True or False."""
+    return [name for name, each in among.items() if each.annotation in (bool, "bool")]

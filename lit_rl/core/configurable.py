@@ -3,9 +3,9 @@
 import copy
 import inspect
 from abc import ABCMeta
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn, optim
 
 from lit_rl.checkpoints.arguments import CODE, ArgumentRecord, plain
-from lit_rl.core.arguments import Argument, Kind, flags, parameters
+from lit_rl.core.arguments import Argument, Kind, flags, own_parameters, parameters
 from lit_rl.runs.learner import Phase
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.support.annotations import settle_annotations
@@ -41,9 +41,7 @@ class _Hyperparameters(AttributeDict):
     def __setitem__(self, name: str, value: Any) -> None:
         self._assign(name, value)
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+    update = MutableMapping.update  # unlike that of a dict, it calls `__setitem__`
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
         self.update(other)
@@ -64,6 +62,38 @@ class _RecordsCalls(ABCMeta):
         return inspect.signature(cls.__init__.__get__(cls))
 
 
+def _by_name(taken: Mapping[str, inspect.Parameter], args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of one call of a constructor."""
+    positional = [name for name, each in taken.items() if each.kind != each.KEYWORD_ONLY]
+    return dict(zip(positional, args, strict=False)) | dict(kwargs)
+
+
+def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's constructor that saves its arguments also when a further subclass calls it."""
+
+    @wraps(constructor)
+    def recorded(model: Configurable, /, *args: Any, **kwargs: Any) -> None:
+        taken = own_parameters(constructor)
+        _record_call(model.argument_record, _by_name(taken, args, kwargs), taken)
+        constructor(model, *args, **kwargs)
+
+    return recorded
+
+
+def _record_call(
+    record: ArgumentRecord, given: Mapping[str, Any], taken: Mapping[str, inspect.Parameter | Argument]
+) -> None:
+    """Add what one constructor of the chain was `given`, and the defaults of the others that it has `taken`."""
+    for name in given.keys() & flags(taken):
+        if given[name] is not taken[name].default:
+            checks.flag(name, given[name])
+    defaults = {name: each.default for name, each in taken.items() if each.default is not inspect.Parameter.empty}
+    # A subclass's own value for a name is the one to save, unless it is a default of None that it has replaced.
+    replaced = {name for name in given.keys() - record.given if record.values.get(name) is None}
+    values = defaults | dict(given)
+    record.write(to_plain({n: v for n, v in values.items() if n in replaced or n not in record.values}, CODE))
+
+
 class Configurable(LightningModule, metaclass=_RecordsCalls):
     """Saves the arguments of its subclasses' constructors, and keeps them true to what the model does."""
 
@@ -78,21 +108,17 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         settle_annotations(cls, LightningModule)
+        if "__init__" in vars(cls):
+            cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
 
     @classmethod
     def construct(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any], inherited: Collection[str] = ()) -> Self:
         """Call the constructor. The arguments named in `inherited` come from a checkpoint."""
         settle_annotations(cls, LightningModule)  # a decorator, such as `dataclass`, may have made the constructor
-        known = parameters(cls)
-        positional = [name for name, each in known.items() if each.kind != each.KEYWORD_ONLY]
-        given = dict(zip(positional, args, strict=False)) | dict(kwargs)
-        own = [name for name in inspect.signature(cls).parameters if name in known]
-        values = {name: known[name].default for name in own if known[name].default is not inspect.Parameter.empty}
-        for name in given.keys() & flags(cls):
-            if given[name] is not known[name].default:
-                checks.flag(name, given[name])
-        model, names = cls.__new__(cls), [*dict.fromkeys([*own, *given])]
-        model.argument_record = ArgumentRecord(to_plain(values | given, CODE), names, set(given), set(inherited))
+        model, given = cls.__new__(cls), _by_name(parameters(cls), args, kwargs)
+        own = own_parameters(cls.__init__)
+        model.argument_record = ArgumentRecord(own | given, given, inherited)
+        _record_call(model.argument_record, given, own)
         with model.setting_up():
             cls.__init__(model, *args, **kwargs)
         return model
@@ -102,18 +128,18 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
         record, taken = self.argument_record, {name: each for name, each in self.declared.items() if each.init}
         if unknown := given.keys() - taken.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
-        # A subclass's own value for a name is the one to save, unless it is a default of None that it has replaced.
-        replaced = {name for name in given.keys() - record.given if record.values.get(name) is None}
-        values = {name: given.get(name, each.default) for name, each in taken.items()}
-        record.write(to_plain({n: v for n, v in values.items() if n in replaced or n not in record.values}, CODE))
+        _record_call(record, given, taken)
         self._rules: dict[str, _Rule] = {}
         self.default_sizes: dict[str, int] = {}
         """The sizes that the user left open, each with its value on a single rank."""
         self._hparams = _Hyperparameters(record.values, self._assign_hyperparameter)
         self.save_hyperparameters({})  # with nothing to save, this only tells Lightning to log `hparams`
         for name, each in self.declared.items():
-            self._take(name, each, values.get(name, each.default))
+            self._take(name, each, given.get(name, each.default))
         self.use_arguments()
+        for name in self.declared:
+            if inspect.isfunction(getattr(type(self), name, None)):  # the argument must not hide a subclass's method
+                vars(self).pop(name, None)
 
     def _take(self, name: str, declared: Argument, value: Any) -> None:
         check = partial(declared.check, **declared.bounds)
@@ -141,8 +167,6 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
                 f"The class attribute `{type(self).__name__}.{name}` has no effect. "
                 f"Pass `{name}` to the parent's constructor."
             )
-        if name not in record.values and name in parameters(type(self)):  # of a constructor in the middle
-            self.record_argument(name, plain(name, value))
         is_saved = name in record.values and record.values[name] in (None, plain(name, value))
         self._rules[name] = _Rule(partial(check, name, **bounds), during_fit, is_saved)
         return check(name, value, **bounds)
@@ -189,6 +213,8 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
         is_argument = rules is not None and (name in rules or name in self.arguments or name in self.declared)
         if not is_argument or self._is_own_attribute(name, value):
             super().__setattr__(name, value)
+            if isinstance(value, nn.Module) and inspect.isfunction(getattr(type(self), name, None)):
+                vars(self)[name] = value  # or a method of ours, such as `agent`, would hide a subclass's network
         elif self._sets_itself_up:
             self.use_setting(name, self._rules[name].check(value))
         else:

@@ -6,12 +6,11 @@ from typing import Any
 
 from lit_rl.checkpoints.arguments import differ, plain, unavailable
 from lit_rl.checkpoints.format import Checkpoint
-from lit_rl.checkpoints.migration import migrate
-from lit_rl.core.arguments import Kind, flags, keywords
+from lit_rl.core.arguments import Kind, flags, keywords, parameters
 from lit_rl.core.configurable import Configurable
 from lit_rl.networks.sets.attention import Sizes
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.support.checkpoint_file import check_format
+from lit_rl_datamodules.support.checkpoint_file import Source, check_format
 from lit_rl_datamodules.support.names import find_imported, load_plugins, name_of
 from lit_rl_datamodules.support.plain import supply_again
 
@@ -58,14 +57,14 @@ def of_kind(model: Configurable, kind: Kind) -> list[str]:
     return [name for name, each in model.declared.items() if each.kind is kind]
 
 
-def rebuild[M: Configurable](
-    cls: type[M], checkpoint: Checkpoint, given: Mapping[str, Any], new_run: bool = False
-) -> M:
+def rebuild[M: Configurable](wanted: type[M], source: Source, given: Mapping[str, Any], new_run: bool = False) -> M:
     """The model in a checkpoint, with the `given` arguments in place of the saved ones.
 
     A `new_run` may also change those that set only the first weights.
     """
-    migrate(checkpoint, flags(cls))
+    checkpoint = Checkpoint.read(source)
+    cls = class_to_load(checkpoint, wanted)
+    checkpoint.migrate(flags(parameters(cls)))
     model, saved = _construct(cls, checkpoint, given), checkpoint.arguments
     if new_run:
         chosen = (given.keys() & model.arguments.keys()).difference(of_kind(model, Kind.WEIGHTS))
@@ -101,7 +100,7 @@ def _construct[M: Configurable](cls: type[M], checkpoint: Checkpoint, given: Map
 def check_arguments(model: Configurable, checkpoint: Checkpoint) -> None:
     """Refuse arguments under which the saved weights would mean something else, or which the weights would override."""
     check_format(checkpoint.entries)
-    migrate(checkpoint, flags(type(model)))
+    checkpoint.migrate(flags(parameters(type(model))))
     saved, algorithm = checkpoint.arguments, checkpoint.header["algorithm"]
     if algorithm in BUNDLED and BUNDLED[algorithm] is not _family(type(model)):
         raise _other_algorithm(algorithm, type(model))

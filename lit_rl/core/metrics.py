@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from lightning import LightningModule, Trainer
@@ -44,14 +44,8 @@ def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] =
     return {f"{prefix}/{key}": sum(values) / len(values) for key, values in columns.items()}
 
 
-def absent_shares(metrics: Mapping[str, float], earlier: Container[str]) -> dict[str, float]:
-    """Zero for each share of episodes that was logged before, in case none of the latest ones has it."""
-    prefixes = [name.removesuffix("return") for name in metrics if name.endswith("/return")]
-    return {p + share: 0.0 for p in prefixes for share in ("success_rate", "capped") if p + share in earlier}
-
-
-def log_evaluation(module: LightningModule, episodes: Sequence[Episode], prefix: str, env_steps: int) -> None:
-    metrics = summarise(episodes, prefix)
+def log_evaluation(module: LightningModule, episodes: Sequence[Episode], env_steps: int) -> None:
+    metrics = summarise(episodes, "test" if module.trainer.testing else "val")
     if module.trainer.state.fn == "fit":
         publish(module.trainer, metrics, env_steps)
     else:  # `validate` and `test` return only what goes through `log`, and take the x-axis from "step"
@@ -60,7 +54,10 @@ def log_evaluation(module: LightningModule, episodes: Sequence[Episode], prefix:
 
 def publish(trainer: Trainer, metrics: dict[str, float], env_steps: int) -> None:
     """Show values to loggers, monitors and the bar. `self.log` is slow, and has another x-axis."""
-    metrics = absent_shares(metrics, trainer.callback_metrics) | metrics
+    # A share of episodes that was logged before is zero if none of the latest ones has it.
+    prefixes = [name.removesuffix("return") for name in metrics if name.endswith("/return")]
+    shares = (prefix + share for prefix in prefixes for share in ("success_rate", "capped"))
+    metrics = {name: 0.0 for name in shares if name in trainer.callback_metrics} | metrics
     for logger in trainer.loggers:
         logger.log_metrics(metrics, step=env_steps)
     trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
@@ -84,7 +81,6 @@ class Report:
         self.episodes: list[Episode] = []
         self._means: dict[str, list[Tensor]] = {}
         self._spreads: dict[str, Tensor] = {}
-        self._all = CatMetric(nan_strategy="disable")
 
     def means(self, rows: Sequence[Mapping[str, Tensor]]) -> None:
         """Log each scalar's mean over the `rows` that have it. Every rank must give the same names."""
@@ -114,22 +110,21 @@ class Report:
         logged = summarise(self.episodes, "train", self._names)
         if self._means:
             own = torch.stack([torch.stack(rows).float().mean() for rows in self._means.values()])
-            means = self._over_ranks(own).view(-1, len(own)).mean(0)
+            means = _over_ranks(own).view(-1, len(own)).mean(0)
             logged |= zip((f"train/{name}" for name in self._means), means.tolist(), strict=True)
         for name, tensor in self._spreads.items():
-            values = self._over_ranks(tensor.flatten())
+            values = _over_ranks(tensor.flatten())
             if values.numel():
                 summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
                 logged |= zip((f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True)
         self.episodes, self._means, self._spreads = [], {}, {}
         return logged
 
-    def _over_ranks(self, values: Tensor) -> Tensor:
-        """The 1-D `values` of all ranks, joined."""
-        if not connected():
-            return values.float()
-        if self._all.device != values.device:
-            self._all.to(values.device)
-        self._all.reset()
-        self._all.update(values.float())
-        return torch.as_tensor(self._all.compute())
+
+def _over_ranks(values: Tensor) -> Tensor:
+    """The 1-D `values` of all ranks, joined."""
+    if not connected():
+        return values.float()
+    joined = CatMetric(nan_strategy="disable").to(values.device)
+    joined.update(values.float())
+    return torch.as_tensor(joined.compute())

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from lit_rl.checkpoints.format import Checkpoint, WeightsNote
-from lit_rl.checkpoints.migration import NOTE_DEFAULTS
+from lit_rl.checkpoints.format import NOTE_DEFAULTS, WeightsNote
 from lit_rl.core import loading
 from lit_rl.core.acting import actor_for
 from lit_rl.core.agent import Agent, Predictor
@@ -92,14 +91,12 @@ class Model(Configurable):
         cls, checkpoint_path: Source, map_location: str | torch.device = "cpu", **kwargs: Any
     ) -> Self:
         """Load a model from a path, URL or open file. Keywords replace its saved arguments."""
-        saved = Checkpoint.read(checkpoint_path)
-        return loading.rebuild(loading.class_to_load(saved, cls), saved, kwargs).to(map_location)
+        return loading.rebuild(cls, checkpoint_path, kwargs).to(map_location)
 
     @classmethod
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
         """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
-        saved = Checkpoint.read(checkpoint_path)
-        model = loading.rebuild(loading.class_to_load(saved, cls), saved, kwargs, new_run=True)
+        model = loading.rebuild(cls, checkpoint_path, kwargs, new_run=True)
         for name, first in model.saved_counts.items():
             setattr(model, name, first)
         model.policy.needs_mask = False

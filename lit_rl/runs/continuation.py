@@ -127,7 +127,7 @@ class Continuation:
         if not is_dev_run(trainer):  # whose counters skip the warm-up
             record = learner(trainer.lightning_module).argument_record
             arguments = dict(record.values), dict(record.assigned_in_run)
-            self._last_fit = LastFit(TrainerState.of(trainer), stopped, *arguments, _conditions(trainer))
+            self._last_fit = LastFit(TrainerState(trainer), stopped, *arguments, _conditions(trainer))
 
 
 def is_dev_run(trainer: Trainer) -> bool:

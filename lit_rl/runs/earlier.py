@@ -1,6 +1,5 @@
 """What a folder already holds when a run starts in it. None of that is ever overwritten by another run."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -10,7 +9,6 @@ from lit_rl.runs.layout import BEST, CONFIG, EARLIER, LAST, METRICS, SNAPSHOTS, 
 from lit_rl.runs.status import read_status
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import exists, local_path, locate, read_bytes
-from lit_rl_datamodules.support.plain import UNSAVED
 
 _WORK = (CONFIG, METRICS, LAST, BEST, SNAPSHOTS)
 """The files that show that a run has begun in a folder."""
@@ -80,18 +78,3 @@ class Earlier:
 def same_file(first: str, second: str) -> bool:
     here, there = local_path(first), local_path(second)
     return here.resolve() == there.resolve() if here and there else first == second
-
-
-def changed_arguments(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
-    """The saved arguments that are known to have another value now."""
-    shared = (name for name in old.keys() & new.keys() if UNSAVED not in (old[name], new[name]))
-    return {name for name in shared if _spelt(old[name]) != _spelt(new[name])}
-
-
-def _spelt(value: Any) -> Any:
-    """One form for a list and a tuple, for None and no items, and for `module:Name` and `module.Name`."""
-    if isinstance(value, dict):
-        return {key: _spelt(item) for key, item in value.items()} or None
-    if isinstance(value, list | tuple):
-        return [_spelt(item) for item in value] or None
-    return value.replace(":", ".") if isinstance(value, str) else value

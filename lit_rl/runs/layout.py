@@ -24,15 +24,8 @@ Row = dict[str, Any]
 
 def strict_json(value: Any, indent: int | None = None) -> bytes:
     """JSON and a line break. NaN and infinity, which JSON lacks, become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False).encode() + b"\n"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(value), parse_constant=lambda name: None)
+    return json.dumps(finite, indent=indent).encode() + b"\n"
 
 
 def is_number(value: object) -> bool:

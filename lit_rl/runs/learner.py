@@ -1,6 +1,5 @@
 """What a run needs of the algorithm that it trains. `Algorithm` documents each member."""
 
-from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -34,9 +33,10 @@ class Phase(Enum):
 
 
 class Learner(Resumable, Protocol):
+    """What an algorithm has beyond any LightningModule."""
+
     trainer_phase: Phase
     compiled: bool
-    updates: Any
     argument_record: ArgumentRecord
     env_steps: int
     run_seed: int | None
@@ -57,12 +57,6 @@ class Learner(Resumable, Protocol):
 
     def start_training(self) -> None: ...
 
-    def parameters(self) -> Iterator[torch.nn.Parameter]: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
-
 
 def learner(module: LightningModule) -> Learner:
     """The module that a callback's hook receives, with the type that it has here."""
@@ -81,5 +75,5 @@ class Diverged(InputError):
 
 
 @torch.no_grad()
-def is_finite(model: Learner) -> bool:
-    return bool(torch.stack([parameter.sum() for parameter in model.parameters()]).isfinite().all())
+def is_finite(module: LightningModule) -> bool:
+    return bool(torch.stack([parameter.sum() for parameter in module.parameters()]).isfinite().all())

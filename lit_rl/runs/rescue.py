@@ -34,26 +34,35 @@ class Rescue:
     """Keeps a restore point, and saves it in the end. All ranks take each point together.
 
     Args:
-        trainer: Once its run has started.
+        trainer: As its `fit` begins.
         continuation: What gets the state from which the run can go on.
-        write: Saves the run as it is now and returns the path, or is None if the Trainer keeps no checkpoints.
-        channel: To the other ranks, if there are any.
     """
 
-    def __init__(
-        self, trainer: Trainer, continuation: Continuation, write: Callable[[], str] | None, channel: SideChannel | None
-    ) -> None:
-        self._trainer, self._continuation, self._write, self._channel = trainer, continuation, write, channel
-        self._model, self._began, self._points = learner(trainer.lightning_module), time.time(), 0
-        self._spent_at_start = self._model.budget.spent
+    def __init__(self, trainer: Trainer, continuation: Continuation) -> None:
+        self._trainer, self._continuation, self._model = trainer, continuation, learner(trainer.lightning_module)
+        self._began, self._points = time.time(), 0
+        self.channel: SideChannel | None = None
+        """To the other ranks, if there are any."""
+
+    def start(self, write: Callable[[], str] | None) -> None:
+        """Take the first point. `write` saves the run as it is and returns the path, if there are checkpoints."""
+        self._write, self._began, self._spent_at_start = write, time.time(), self._model.budget.spent
+        self.channel = SideChannel() if self._trainer.world_size > 1 else None
         self.note_cycle()
         self.between_cycles = False
         """Whether the latest cycle has ended and the next has not begun."""
         self.take_point()
         # The Trainer has already moved on from the state that its loops were restored to.
-        self._point.trainer.loops = continuation.loops or self._point.trainer.loops
+        self._point.trainer.loops = self._continuation.loops or self._point.trainer.loops
 
-    def note_cycle(self) -> None:
+    def close(self) -> None:
+        """Free the point and the channel."""
+        vars(self).pop("_point", None)
+        channel, self.channel, self._points = self.channel, None, 0
+        if channel:
+            channel.close()
+
+    def note_cycle(self, *hook_arguments: Any) -> None:
         """Call this as soon as a cycle has ended."""
         self.between_cycles = True
         self._whole_spent, self._whole_steps = self._model.budget.spent, self._model.env_steps
@@ -63,30 +72,27 @@ class Rescue:
         return self._points < _FIRST_POINTS or time.monotonic() >= self._next_point
 
     def take_point(self, before_validation: bool = False) -> None:
-        with self._timed():
-            snapshot = self._model.data_source.snapshot(True)
-            # All ranks must keep the same point, though one may fail in the line above or in its next step.
-            self._wait_for_ranks()
-            self._point = RestorePoint(self._trainer, snapshot)
-            self._points, self._validating = self._points + 1, before_validation
-            if before_validation:
-                self._point.trainer.before_validation(self._trainer)
-            self._wait_for_ranks()
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
+        start, snapshot = time.monotonic(), self._model.data_source.snapshot(True)
+        # All ranks must keep the same point, though one may fail in the line above or in its next step.
+        self._wait_for_ranks()
+        self._point = RestorePoint(self._trainer, snapshot)
+        self._points, self._validating = self._points + 1, before_validation
+        if before_validation:
+            self._point.trainer.before_validation(self._trainer)
+        self._wait_for_ranks()
         now = time.monotonic()
         self._next_point = now + min((now - start) / POINT_SHARE, MAX_POINT_SECONDS)
 
     def _wait_for_ranks(self) -> None:
-        if self._channel:
+        if self.channel:
             sum_over_ranks(torch.ones((), device=self._trainer.strategy.root_device)).item()
 
     def between_steps(self) -> None:
-        """Take a point inside a long cycle. The continued run then finishes that cycle."""
-        if time.monotonic() < self._next_point + LONG_CYCLE_SECONDS:
+        """Take a point inside a long cycle. The continued run then finishes that cycle.
+
+        Several ranks take none, since they would have to agree at every step.
+        """
+        if self.channel or time.monotonic() < self._next_point + LONG_CYCLE_SECONDS:
             return
         if self._model.budget.spent < self._model.budget.total:
             self.take_point()
@@ -95,17 +101,17 @@ class Rescue:
     def save(self, exception: BaseException) -> None:
         """Go back to the last whole cycle, save it, and say how to go on."""
         trainer, is_error = self._trainer, not isinstance(exception, Stop | KeyboardInterrupt)
-        if not self._continuation.running:
+        if not (self._points and self._continuation.running):
             return
-        if self._channel and not isinstance(exception, Stop):
+        if self.channel and not isinstance(exception, Stop):
             with suppress(RuntimeError):
-                if not self._channel.news():
-                    self._channel.announce(f"On rank {trainer.global_rank}: {exception!r}")
-        if isinstance(exception, Diverged) or (is_error and not is_finite(self._model)):
+                if not self.channel.news():
+                    self.channel.announce(f"On rank {trainer.global_rank}: {exception!r}")
+        if isinstance(exception, Diverged) or (is_error and not is_finite(trainer.lightning_module)):
             self._continuation.end(present_state(trainer, whole=False))
-            if self._channel and self._write:
+            if self.channel and self._write:
                 with suppress(RuntimeError):
-                    self._channel.meet(None)  # so that no rank saves
+                    self.channel.meet(None)  # so that no rank saves
             return
         try:
             self._go_back_and_write(exception, is_error)
@@ -121,7 +127,7 @@ class Rescue:
     def _go_back_and_write(self, exception: BaseException, is_error: bool) -> None:
         in_environments = is_error and _comes_from_environments(exception)
         failed = in_environments and not self._validating
-        if is_error and self._channel is None and self._point.spent < self._whole_spent:
+        if is_error and self.channel is None and self._point.spent < self._whole_spent:
             failed |= not self._catch_up()
         state = self._point.go_back(self._trainer)
         state["failed"] = failed
@@ -152,7 +158,7 @@ class Rescue:
         own = self._points, is_error, state["failed"]
         if self._write is None:
             return None
-        met: list[Any] = self._channel.meet(own) if self._channel else [own]
+        met: list[Any] = self.channel.meet(own) if self.channel else [own]
         if None in met or len({points for points, _, _ in met}) > 1:
             raise RuntimeError("the ranks have not stopped after the same cycle.")
         if any(error for _, error, _ in met) and not self._point.spent:
@@ -160,9 +166,9 @@ class Rescue:
         resumed = self._trainer.ckpt_path
         if resumed and self._point.spent == self._spent_at_start and not any(f for _, _, f in met):
             return str(resumed)  # which has all there is
-        if self._channel is None:
+        if self.channel is None:
             return self._write()
-        with self._channel.at_first(state) as states:
+        with self.channel.at_first(state) as states:
             if not states:
                 return None
             with _alone(self._trainer, self._continuation, states):
@@ -178,19 +184,20 @@ class Rescue:
                         with suppress(psutil.NoSuchProcess):
                             process.kill()
 
-
-def quit_process(trainer: Any, exception: BaseException) -> None:
-    """From another thread, do what can be done of the Trainer's work after an exception, and end the process."""
-    for callback in trainer.callbacks[1:]:  # the first is the one that saves
-        if not isinstance(callback, Checkpoint):
-            with suppress(Exception):
-                callback.on_exception(trainer, trainer.lightning_module, exception)
-    code = exception.code if isinstance(exception, Stop) else None
-    if not isinstance(code, int):
-        traceback.print_exception(exception)
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(code if isinstance(code, int) else 1)
+    def quit(self, exception: BaseException) -> None:
+        """From another thread, do what can be done of the Trainer's work after an exception, and end the process."""
+        self.end_helpers()
+        trainer: Any = self._trainer
+        for callback in trainer.callbacks[1:]:  # the first one's hook works only in the main thread
+            if not isinstance(callback, Checkpoint):
+                with suppress(Exception):
+                    callback.on_exception(trainer, trainer.lightning_module, exception)
+        code = exception.code if isinstance(exception, Stop) else None
+        if not isinstance(code, int):
+            traceback.print_exception(exception)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(code if isinstance(code, int) else 1)
 
 
 @contextmanager

@@ -24,9 +24,8 @@ class RestorePoint:
     def __init__(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
         model = learner(trainer.lightning_module)
         self.spent, self.snapshot = model.budget.spent, snapshot
-        self.trainer = TrainerState.of(trainer)
-        self.trainer.copy_optimizers()
-        self._weights = map_tensors(Tensor.clone, dict(model.state_dict()))
+        self.trainer = TrainerState(trainer, copied=True)
+        self._weights = map_tensors(Tensor.clone, dict(trainer.lightning_module.state_dict()))
         self._state = rank_state(model, snapshot, trainer.lightning_module.device)
         replay = getattr(model, REPLAY, None)
         self._replay = replay if isinstance(replay, Replay) and self._state["model"].pop(REPLAY, None) else None

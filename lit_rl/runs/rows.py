@@ -26,30 +26,22 @@ class RowLogger(DummyLogger):
         saved: The `state` in the checkpoint from which the run continues, if any.
     """
 
+    save_dir: str | None = None
+    version: Any = None
+    """These two take the place of Lightning's properties, which cannot be assigned."""
+
     def __init__(self, folder: str, trainer: Trainer, saved: Mapping[str, Any]) -> None:
         super().__init__()
         self._path, self._undone = f"{folder}/{METRICS}", f"{folder}/{UNDONE}"
         self._model = learner(trainer.lightning_module)
         # With these, joining the Trainer's loggers changes neither its `log_dir` nor a progress bar's "v_num".
-        self._save_dir, self._version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
-        self._closed: list[Row] = []
-        self._open: Row = dict(saved.get("row", {}))
+        self.save_dir, self.version = trainer.default_root_dir, trainer.logger.version if trainer.logger else None
+        self._rows: list[Row] = [dict(saved["row"])] if saved.get("row") else []
+        """Those that are not in the file yet."""
         self.latest: dict[str, float | None] = {}
         """The latest value of each name."""
         seconds = max(saved.get(SECONDS, 0.0), self._rewind(self._model.env_steps))
         self._origin = time.monotonic() - seconds
-
-    @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> Any:
-        return self._version
-
-    @property
-    def save_dir(self) -> str:
-        return self._save_dir
 
     @property
     def seconds(self) -> float:
@@ -57,34 +49,31 @@ class RowLogger(DummyLogger):
         return round(time.monotonic() - self._origin, 3)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self._open.get(STEPS) != self._model.env_steps:
-            self._close_row()
-            self._open = {STEPS: self._model.env_steps, SECONDS: self.seconds}
+        if not (row := self._open_row()):
+            self._rows.append(row := {STEPS: self._model.env_steps, SECONDS: self.seconds})
         for name, value in metrics.items():
             if name not in AXES:
                 with suppress(TypeError, ValueError, RuntimeError):  # another logger may take more than numbers
-                    self._open[name] = self.latest[name] = float(value)
+                    row[name] = self.latest[name] = float(value)
 
     def flush(self, ending: bool = False) -> None:
         """Write the rows that are complete. When the run is `ending`, all are."""
-        if ending or self._open.get(STEPS) != self._model.env_steps:
-            self._close_row()
-        lines, self._closed = b"".join(map(strict_json, self._closed)), []
-        _append(self._path, lines)
+        rows = self._rows
+        self._rows = [rows.pop()] if self._open_row() and not ending else []
+        _append(self._path, b"".join(map(strict_json, rows)))
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint: the seconds so far and the open row. All earlier rows are written first."""
         self.flush()
-        return {SECONDS: self.seconds, "row": dict(self._open)}
+        return {SECONDS: self.seconds, "row": dict(self._open_row())}
 
-    def _close_row(self) -> None:
-        if self._open:
-            self._closed.append(self._open)
-            self._open = {}
+    def _open_row(self) -> Row:
+        """The row of the model's present step. It is empty if nothing has been logged there."""
+        return self._rows[-1] if self._rows and self._rows[-1][STEPS] == self._model.env_steps else {}
 
     def _rewind(self, steps: int) -> float:
         """Keep the whole rows before `steps`, open the one at `steps` again, and return the time of the last."""
-        kept, undone = [], []
+        kept, undone, opened = [], [], self._open_row()
         for line in read_bytes(self._path).splitlines():
             if not (row := parse_row(line)):
                 continue
@@ -93,12 +82,13 @@ class RowLogger(DummyLogger):
                 continue
             self.latest |= row
             if row[STEPS] == steps:
-                self._open |= row
+                opened |= row
             else:
                 kept.append(line + b"\n")
         _append(self._undone, b"".join(undone))
         write_whole(self._path, b"".join(kept))
-        self.latest |= self._open
+        self._rows = [opened] if opened else []
+        self.latest |= opened
         self.latest.pop(STEPS, None)
         return self.latest.pop(SECONDS, None) or 0.0
 

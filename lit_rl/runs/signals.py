@@ -134,7 +134,6 @@ class Signals:
         self._undo.close()
         for number in filter(self._is_ours, self.numbers):
             signal.signal(number, self._users[number] or signal.SIG_DFL)  # None stands for one that Python did not set
-        heed_interrupts(self._users[signal.SIGINT])
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a child that was forked during the run, and has no part in it

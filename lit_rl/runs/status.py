@@ -1,20 +1,41 @@
-"""Reading a run's `status.json`, and telling from a process or an exception how the run has ended."""
+"""Whether a folder's run is alive, or how it has ended: by its lock, its `status.json` or an exception."""
 
 import json
 import signal
 import socket
 import traceback
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
+from filelock import FileLock, Timeout
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lit_rl.runs.layout import STATUS
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.support.paths import read_bytes
+from lit_rl_datamodules.support.paths import local_path, read_bytes
 
 _SIGNALS = {128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 """The signal for which a process leaves with each exit code."""
+
+
+def claim(folder: str) -> ExitStack:
+    """Keep other runs out of a local folder until the result is closed, or this process ends in any way."""
+    held = ExitStack()
+    if path := local_path(folder):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(path / ".lock", blocking=False, thread_local=False))
+        except Timeout:
+            raise InputError(f"{_owner(folder)} is training in {folder}. Stop it, or use another folder.") from None
+        except OSError:
+            pass  # the file system has no locks, or it takes no files, which the first write will report
+    return held
+
+
+def _owner(folder: str) -> str:
+    status = read_status(folder)
+    return f"Process {status['pid']} on {status['host']}" if status and status["state"] == "training" else "A process"
 
 
 def read_status(folder: str) -> dict[str, Any] | None:

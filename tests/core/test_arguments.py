@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pickle
 import pydoc
 
 import pytest
@@ -104,3 +105,58 @@ class Fields(PPO):
 
 def test_a_subclass_may_be_a_dataclass():
     assert lit_rl.load(saved(Fields(3))[1]).width == 3
+
+
+class Middle(PPO):
+    def __init__(self, heat: float = 1.0, bonus: float = 0.0, cools: bool = True, **kwargs):
+        super().__init__(**kwargs)
+        self.heat = heat
+
+
+class Outer(Middle):
+    def __init__(self, cools=False, **kwargs):
+        super().__init__(3.0, cools=cools, **kwargs)
+
+
+def test_the_arguments_of_a_constructor_in_the_middle_are_saved_and_checked():
+    model = Outer()
+    assert (model.hparams.heat, model.hparams.bonus, model.hparams.cools) == (3, 0, False)
+    with pytest.raises(InputError, match="`heat` cannot be assigned"):
+        model.heat = 5.0
+    with pytest.raises(InputError, match="`cools` must be True or False"):
+        Outer(cools="false")
+
+
+def test_a_mixin_has_its_arguments_saved():
+    class Warm:
+        def __init__(self, warmth=2.0, **kwargs):
+            super().__init__(**kwargs)
+            self.warmth = warmth
+
+    class Mixed(Warm, Middle):
+        pass
+
+    assert Mixed(bonus=1.0).arguments.items() >= {"warmth": 2, "heat": 1, "bonus": 1, "gamma": 0.99}.items()
+
+
+def test_our_names_hide_no_method_or_network_of_a_subclass():
+    class Own(PPO):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.agent = torch.nn.Linear(1, 3)
+
+        def normalize_rewards(self):
+            return "mine"
+
+    model = Own()
+    assert (model.agent.out_features, model.normalize_rewards(), model.hparams.normalize_rewards) == (3, "mine", True)
+    assert "agent.weight" in model.state_dict()
+
+
+@takes_arguments
+class Unchecked(PPO):
+    note: str = argument(default="", kind=Kind.LIVE)
+
+
+def test_a_model_with_an_unchecked_argument_can_be_pickled():
+    assert pickle.loads(pickle.dumps(Unchecked(note="kept"))).note == "kept"

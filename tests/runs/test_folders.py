@@ -18,7 +18,7 @@ from lit_rl import InputError, RunDir, learning_curves
 from lit_rl.cli import main
 from lit_rl.runs.callbacks import record
 from lit_rl.runs.callbacks.keepers import Last
-from lit_rl.runs.lock import claim
+from lit_rl.runs.status import claim
 
 SMALL = "--model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --model.n_epochs 1 --data.num_envs 2"
 FIT = f"fit --model PPO {SMALL} --data.env CartPole-v1 --data.eval_episodes 1 --data.eval_every 32"

@@ -8,10 +8,10 @@ import yaml
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lit_rl.checkpoints.arguments import changed_arguments
 from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.checkpoints.writing import write_whole
 from lit_rl.runs.callbacks.record import Record
-from lit_rl.runs.earlier import changed_arguments
 from lit_rl.runs.layout import CONFIG, LAST, OLD_CONFIG
 from lit_rl.runs.learner import Learner, learner
 from lit_rl.runs.yaml_text import read_yaml
@@ -38,7 +38,6 @@ class SaveConfig(Callback):
 
     def __init__(self, record: Record, given: Mapping[str, Any]) -> None:
         self._record, self._given = record, given
-        self._waits_for_save = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._saved: Checkpoint | None = None

@@ -8,11 +8,11 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl.checkpoints.arguments import changed_arguments
 from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.checkpoints.writing import write_whole
 from lit_rl.runs.callbacks.record import Record
 from lit_rl.runs.continuation import is_dev_run
-from lit_rl.runs.earlier import changed_arguments
 from lit_rl.runs.layout import SNAPSHOTS
 from lit_rl.runs.learner import Learner, learner
 from lit_rl_datamodules import checks

@@ -25,18 +25,13 @@ class WaitForMetrics(Callback):
         if "train/return" in logged and trainer.global_step > self._first_update:
             return
         for callback in (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks):
-            monitor = getattr(callback, "monitor", None) or ""
-            if monitor.startswith("train/") and monitor not in logged:
-                self._silence(callback)
-
-    def _silence(self, callback: Callback) -> None:
-        for cls, name, value in ((EarlyStopping, "strict", False), (ModelCheckpoint, "save_top_k", 0)):
-            if isinstance(callback, cls):
+            monitor = callback.monitor if isinstance(callback, EarlyStopping | ModelCheckpoint) else None
+            if monitor and monitor.startswith("train/") and monitor not in logged:
+                name, value = ("strict", False) if isinstance(callback, EarlyStopping) else ("save_top_k", 0)
                 self._undo.callback(setattr, callback, name, getattr(callback, name))
                 setattr(callback, name, value)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
         self._undo.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._undo.close()
+    on_exception = teardown

@@ -95,18 +95,17 @@ class StepBar(ProgressBar):
         self.on_train_batch_end(trainer, pl_module)
         self._close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
-
     def _make_room(self, record: logging.LogRecord) -> bool:
         """Wipe the bar before a message, which would otherwise begin at its end. The next update draws it again."""
         if self._bar is not None:
             self._bar.clear()
         return True
 
-    def _close(self) -> None:
+    def _close(self, *args: Any) -> None:
         if self._bar is not None:
             for name in RANK_ZERO_LOGGERS:
                 logging.getLogger(name).removeFilter(self._make_room)
             self._bar.close()
             self._bar = None
+
+    on_exception = _close

@@ -19,9 +19,8 @@ from lit_rl.runs.continuation import is_dev_run
 from lit_rl.runs.earlier import Earlier
 from lit_rl.runs.layout import SECONDS, STATUS, STEPS, strict_json
 from lit_rl.runs.learner import learner
-from lit_rl.runs.lock import claim
 from lit_rl.runs.rows import RowLogger
-from lit_rl.runs.status import outcome, read_status
+from lit_rl.runs.status import claim, outcome, read_status
 from lit_rl.runs.versions import logger_folder
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.paths import local_path
@@ -56,9 +55,6 @@ class Record(Callback):
         self._rows: RowLogger | None = None
         self._saved: dict[str, Any] = {}
         """From the checkpoint that the run continues: its id, its seconds so far and its open row."""
-        self._next_update = 0.0
-        self._pace: deque[tuple[float, int]] = deque(maxlen=300)
-        """The time and the budget spent at the latest updates."""
 
     @property
     def active(self) -> bool:
@@ -100,7 +96,7 @@ class Record(Callback):
         budget = learner(pl_module).budget
         if self._earlier.status.get("state") == "completed" and budget.spent >= budget.total:
             return  # nothing is left to train, so the files stay as they are
-        self._rows = RowLogger(str(self.folder), trainer, self._saved)
+        self._rows, self._next_update = RowLogger(str(self.folder), trainer, self._saved), 0.0
         self._lock.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [*trainer.loggers, self._rows]
         if not self._earlier.is_free:
@@ -141,9 +137,10 @@ class Record(Callback):
         if not self._lock and trainer.is_global_zero and not is_dev_run(trainer):
             self.folder = self.folder or run_folder(trainer)
             self._period = LOCAL_SECONDS if local_path(self.folder) else REMOTE_SECONDS
-            self._lock, self._saved, self._next_update = claim(self.folder), {}, 0.0
+            self._lock, self._saved = claim(self.folder), {}
             self._earlier, self._run_id, self.continues = Earlier(self.folder), uuid.uuid4().hex, False
-            self._pace.clear()
+            self._pace: deque[tuple[float, int]] = deque(maxlen=300)
+            """The time and the budget spent at the latest updates."""
         return self.active
 
     def _end(self, trainer: Trainer, state: str, error: str | None = None, refused: bool = False) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info
@@ -25,7 +25,7 @@ from lit_rl.engine.compile.allocator import keeping_freed_memory
 from lit_rl.engine.compile.pipes import summing_through_pipes
 from lit_rl.runs.callbacks.monitors import WaitForMetrics
 from lit_rl.runs.callbacks.progress import StepAxis, in_place_of
-from lit_rl.runs.callbacks.saving import AfterEpoch, First, Saving
+from lit_rl.runs.callbacks.saving import Saving
 from lit_rl.runs.continuation import Continuation
 from lit_rl.runs.learner import Diverged, Phase, is_finite, learner
 from lit_rl.runs.signals import heed_interrupts
@@ -97,7 +97,7 @@ class Run(Callback):
 
     def between_steps(self) -> None:
         """For an algorithm whose run could go on from between any two steps to call there."""
-        self._saving.between_steps()
+        self._saving.rescue.between_steps()
 
     def finish_if_spent(self, trainer: Trainer) -> None:
         """At its total, end the run with a last validation, even if `min_epochs` or `min_steps` are not met."""
@@ -110,7 +110,7 @@ class Run(Callback):
     def save(self, trainer: Trainer, checkpoint: Checkpoint, algorithm: str) -> None:
         """Add what trained the weights and, unless the checkpoint has weights alone, the state of every rank."""
         model = learner(trainer.lightning_module)
-        if not is_finite(model):
+        if not is_finite(trainer.lightning_module):
             raise Diverged.near(model.env_steps)
         header = Header(
             algorithm=algorithm,
@@ -150,7 +150,9 @@ class Run(Callback):
         self.log_every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._replace(trainer, "log_every_n_steps", min(self.log_every, 1))
         self._saving = Saving(trainer, self.continuation)
-        self._undo.callback(self._saving.close)
+        self._undo.callback(self._saving.rescue.close)
+        self._undo.callback(self._saving.signals.close)
+        self._replace(pl_module, "updates", ())  # so that the model holds none once the run has ended
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_work(trainer)
@@ -170,8 +172,13 @@ class Run(Callback):
         if trainer.received_sigterm:
             self._saving.signals.received.add(signal.SIGTERM)
         self._owes_validation = bool(loops and owes_validation(loops))
-        first, last = First(self._saving, self.on_exception), AfterEpoch(self._saving.end_epoch)
-        trainer.callbacks = [first, *trainer.callbacks, last]  # type: ignore[attr-defined]
+        # The first callback hears of each event even if another one's hook raises.
+        first = LambdaCallback(
+            on_train_batch_end=self._saving.rescue.note_cycle,
+            on_validation_start=lambda *_: self._saving.rescue.take_point(before_validation=True),
+            on_exception=self.on_exception,
+        )
+        trainer.callbacks = [first, *trainer.callbacks, self._saving]  # type: ignore[attr-defined]
         if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
             self._undo.enter_context(summing_through_pipes())
         if pl_module.device.type == "cpu":  # This comes after the replay is made, which would fill the kept space.
@@ -207,33 +214,23 @@ class Run(Callback):
 
     on_test_start = on_validation_start
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if learner(pl_module).trainer_phase in (Phase.STARTING, Phase.TRAINING):
-            self._saving.wants_point = True
-            for logger in trainer.loggers:  # if the process is killed, the logs then reach as far as the checkpoint
-                if isinstance(logger, TensorBoardLogger):
-                    logger.experiment.flush()
-                elif isinstance(logger, CSVLogger):
-                    logger.save()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saving.end_run()
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        learner(pl_module).updates, self.continuation.running = (), False
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        self.continuation.running = False
         self._undo.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "exception")
+    on_exception = teardown
 
     def _begin_work(self, trainer: Trainer) -> None:
         # A user's own `CheckpointIO` may have read the checkpoint without a look at its sums.
         if trainer.ckpt_path and (path := local_path(trainer.ckpt_path)) and zipfile.is_zipfile(path):
             check_undamaged(path)
-        model = learner(trainer.lightning_module)
-        products = max(parameter.numel() for parameter in model.parameters()) * getattr(model, "batch_size", 256)
+        module, model = trainer.lightning_module, learner(trainer.lightning_module)
+        products = max(parameter.numel() for parameter in module.parameters()) * getattr(model, "batch_size", 256)
         is_small = model.policy.is_small and products < PARALLEL_PRODUCTS
-        self._undo.enter_context(chosen_threads(model.num_threads, self.continuation.threads, is_small))
+        threads = chosen_threads(model.num_threads, self.continuation.threads, is_small)
+        if threads != torch.get_num_threads():
+            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
 
     def _replace(self, owner: object, name: str, value: Any) -> None:
         """Set an attribute until the Trainer's call ends."""

@@ -8,15 +8,16 @@ from itertools import compress
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lit_rl import internals
 from lit_rl.runs.continuation import Continuation, is_dev_run, present_state
 from lit_rl.runs.learner import learner
-from lit_rl.runs.rescue import Rescue, quit_process
+from lit_rl.runs.rescue import Rescue
 from lit_rl.runs.signals import STOPS, Signals, Stop, may_end_process
-from lit_rl_datamodules.support.ranks import SideChannel, sum_over_ranks
+from lit_rl_datamodules.support.ranks import sum_over_ranks
 
 SAVE_SECONDS = 600.0
 """The most time between two checkpoints from which a run can continue."""
@@ -24,18 +25,20 @@ CLOSE_SECONDS = 4.0
 """How long the environments may take to close after a signal."""
 
 
-class Saving:
-    """Acts between cycles, where the state is whole and all ranks can agree. Make it before `fit` sets signals."""
+class Saving(Checkpoint):
+    """Acts between cycles, where the state is whole and all ranks can agree. Make it before `fit` sets signals.
+
+    It is a `Checkpoint` because Lightning ends an epoch with the callbacks of that class, when all else is done.
+    """
 
     def __init__(self, trainer: Trainer, continuation: Continuation) -> None:
         self._trainer, self._continuation = trainer, continuation
         requeue = getattr(internals.cluster_environment(trainer), "requeue_signal", None)
-        self.signals = Signals([requeue] if requeue else [], self._save_on_exception, self._quit)
-        self._rescue: Rescue | None = None
-        self._channel: SideChannel | None = None
+        self.rescue = Rescue(trainer, continuation)
+        self.signals = Signals([requeue] if requeue else [], self.rescue.save, self.rescue.quit)
         self._agreed: list[int] = []
         self._leaving: int | None = None
-        self.wants_point = False
+        self._wants_point = False
         """Set after a save, so that the run never goes back to before its newest checkpoint."""
 
     def start(self) -> None:
@@ -47,52 +50,36 @@ class Saving:
         self._saved_at = [self._now] * (len(self._savers) + 1)
         """When each callback's own interval last passed, and then ours."""
         self._late = [False] * len(self._saved_at)
-        self.signals.channel = self._channel = SideChannel() if trainer.world_size > 1 else None
-        self._rescue = Rescue(
-            trainer, self._continuation, self._save_to_continue if self._savers else None, self._channel
-        )
-
-    def between_steps(self) -> None:
-        if self._rescue and not self._channel:  # ranks would have to agree at every step
-            self._rescue.between_steps()
-
-    def note_cycle(self) -> None:
-        """Call this as soon as a cycle has ended."""
-        assert self._rescue is not None
-        self._rescue.note_cycle()
+        self.rescue.start(self._save_to_continue if self._savers else None)
+        self.signals.channel = self.rescue.channel
 
     def end_cycle(self) -> None:
-        assert self._rescue is not None
+        """Let the ranks agree on whether to stop, to take a restore point, to save and to heed a signal."""
         trainer, then, self._now = self._trainer, self._now, time.monotonic()
         # Our interval leaves room for the next cycle, and for its being slower than this one.
         periods = [*map(internals.save_seconds, self._savers), 0.9 * SAVE_SECONDS - (self._now - then)]
         late = [self._now - at >= period for at, period in zip(self._saved_at, periods, strict=True)]
-        own = [trainer.should_stop, self.wants_point or self._rescue.point_is_due, *late, *self._pending()]
-        trainer.should_stop, self.wants_point, *flags = self._on_any_rank(own)
+        own = [trainer.should_stop, self._wants_point or self.rescue.point_is_due, *late, *self._pending()]
+        trainer.should_stop, self._wants_point, *flags = self._on_any_rank(own)
         self._late, self._agreed = flags[: len(late)], list(compress(self.signals.numbers, flags[len(late) :]))
         self._leaving = self._leaving or next((number for number in self._agreed if number in STOPS), None)
         if not (trainer.is_last_batch or trainer.should_stop):
             self._act()
-        for saver in self._savers:  # it takes a `global_step` that stands still for a run that does
+        for saver in self._savers:  # it would skip a save after cycles without an update, as in the warm-up
             internals.set_saved(saver, trainer, bool(internals.save_steps(saver)))
 
-    def start_validation(self) -> None:
-        assert self._rescue is not None
-        self._rescue.take_point(before_validation=True)
-
-    def end_epoch(self) -> None:
-        self.wants_point = True
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._wants_point = True
         self._act()
 
     def _act(self) -> None:
         """Do what the last cycle called for. In an epoch's last, that waits: a resumed run would skip its end."""
-        assert self._rescue is not None
         trainer, late, self._late = self._trainer, self._late, [False] * len(self._saved_at)
         self._saved_at = [self._now if due else at for due, at in zip(late, self._saved_at, strict=True)]
         steps = [internals.save_steps(saver) for saver in self._savers]
         passed = [bool(every) and trainer.global_step // every > self._updates // every for every in steps]
-        if self.wants_point or self._leaving or any(late + passed):
-            self._rescue.take_point()
+        if self._wants_point or self._leaving or any(late + passed):
+            self.rescue.take_point()
         for saver, due, has_passed in zip(self._savers, late, passed, strict=False):
             if due or has_passed:
                 internals.save_now(saver, trainer)
@@ -102,12 +89,20 @@ class Saving:
         for number in set(self._agreed) & self.signals.lightnings.keys():
             self.signals.received.discard(number)
             self.signals.lightnings[number](number, None)
-        self._agreed, self.wants_point, self._rescue.between_cycles = [], False, False
+        self._agreed, self._wants_point, self.rescue.between_cycles = [], False, False
         self._leave_if_asked()
 
-    def end_run(self) -> None:
-        self._continuation.end(present_state(self._trainer))
-        self._continuation.leave(self._trainer, stopped=False)
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._wants_point = True
+        for logger in trainer.loggers:  # if the process is killed, the logs then reach as far as the checkpoint
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.flush()
+            elif isinstance(logger, CSVLogger):
+                logger.save()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._continuation.end(present_state(trainer))
+        self._continuation.leave(trainer, stopped=False)
         self.signals.channel = None
         flags = self._on_any_rank(self._pending())
         self._leaving = self._leaving or next(compress(STOPS, flags), None)
@@ -124,33 +119,17 @@ class Saving:
                 self._close_environments(exception)
             raise
 
-    def close(self) -> None:
-        self.signals.close()
-        if channel := self._channel:
-            self._channel = None
-            channel.close()
-        self._rescue = None
-
-    def _save_on_exception(self, exception: BaseException) -> None:
-        if self._rescue:
-            self._rescue.save(exception)
-
     def _close_environments(self, stop: Stop) -> None:
-        """One that hangs in `step` may well hang in `close`."""
-        timer = threading.Timer(CLOSE_SECONDS, self._quit, [stop])
+        """End the process if that takes long, since an environment that hangs in `step` may well hang in `close`."""
+        timer = threading.Timer(CLOSE_SECONDS, self.rescue.quit, [stop])
         if may_end_process(stop):
             timer.start()
         try:
             learner(self._trainer.lightning_module).data_source.teardown("exception")
         finally:
             timer.cancel()
-        if self._rescue and not self._leaving and stop.number == signal.SIGTERM:
-            self._rescue.end_helpers()
-
-    def _quit(self, exception: BaseException) -> None:
-        if self._rescue:
-            self._rescue.end_helpers()
-        quit_process(self._trainer, exception)
+        if not self._leaving and stop.number == signal.SIGTERM:
+            self.rescue.end_helpers()
 
     def _leave_if_asked(self) -> None:
         if self._leaving:
@@ -179,32 +158,3 @@ class Saving:
         else:
             trainer.save_checkpoint(path := f"{self._savers[0].dirpath}/resume.ckpt", weights_only=False)
         return path
-
-
-class First(Callback):
-    """As the first callback, it tells `saving` of an event even if another one's hook raises.
-
-    For the same reason, it calls the hook `tidy_up` after an exception.
-    """
-
-    def __init__(self, saving: Saving, tidy_up: Callable[[Trainer, LightningModule, BaseException], None]) -> None:
-        self._saving, self._tidy_up = saving, tidy_up
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        self._saving.note_cycle()
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saving.start_validation()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._tidy_up(trainer, pl_module, exception)
-
-
-class AfterEpoch(Checkpoint):
-    """Calls `action` when all else that ends an epoch is done. Lightning runs the callbacks of this class last."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._action()
