@@ -1,6 +1,5 @@
 """`EnvDataModule`: which environments to train on and how to evaluate."""
 
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self, cast
@@ -12,16 +11,9 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
-from lit_rl_datamodules.adapters.factory import (
-    EnvFactory,
-    EnvLike,
-    WrapperLike,
-    check_separate,
-    different_tasks,
-    known_env,
-    known_wrappers,
-)
-from lit_rl_datamodules.adapters.fingerprints import EVALUATION, PYTHON, TRAINING, changes, fingerprints
+from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike, check_separate
+from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
+from lit_rl_datamodules.adapters.lookup import saved_arguments
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
@@ -31,7 +23,6 @@ from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.packing import pack, unpack
-from lit_rl_datamodules.support.plain import UNSAVED, supply_again
 
 MAX_WORKERS = 1024
 MAX_EPISODES = 1_000_000
@@ -41,12 +32,8 @@ TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
 
 _COUNTS = {"num_workers": (0, MAX_WORKERS), "eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
-_OPTIONAL_COUNTS = {
-    "num_envs": (1, MAX_ENVS),
-    "eval_num_envs": (0, MAX_ENVS),
-    "eval_every": (1, math.inf),
-    "eval_max_steps": (1, math.inf),
-}
+_OPTIONAL_COUNTS = {"num_envs": (1, MAX_ENVS), "eval_num_envs": (0, MAX_ENVS), "eval_every": (), "eval_max_steps": ()}
+"""The lowest and the highest value of each argument that is a count. Without them, any from 1 is allowed."""
 
 
 class Collects(Protocol):
@@ -131,7 +118,9 @@ class EnvDataModule(AssignableDataModule):
         self._attributes: dict[str, Any] = {}
         """The latest value that `set_attr` gave each name, packed."""
         self._called: set[str] = set()
+        """The methods that `call` has reached. A resumed run warns that it does not repeat them."""
         self._task_notes: dict[str, Any] = {}
+        """The training task's `TensorTask.notes`, for checkpoints to keep."""
         self._recalled: dict[str, Any] = {}
         """The task's notes in the checkpoint that this was loaded from."""
         self.take_arguments(
@@ -147,10 +136,8 @@ class EnvDataModule(AssignableDataModule):
                 "The task's arguments cannot change during a run. Assign them before it, or use `set_attr` to change "
                 "the training environments."
             )
-        made: dict[str, Any] = {}
-        for name, bounds in _OPTIONAL_COUNTS.items():
-            made[name] = None if given[name] is None else checks.count(name, given[name], *bounds)
-        made |= {name: checks.count(name, given[name], *bounds) for name, bounds in _COUNTS.items()}
+        made: dict[str, Any] = {name: checks.count(name, given[name], *span) for name, span in _COUNTS.items()}
+        made |= {name: checks.optional_count(name, given[name], *span) for name, span in _OPTIONAL_COUNTS.items()}
         for name in ("env_kwargs", "eval_env_kwargs"):
             if not isinstance(given[name], Mapping | None):
                 raise InputError(f"`{name}` must be a dict, not {given[name]!r}.")
@@ -164,7 +151,7 @@ class EnvDataModule(AssignableDataModule):
             env = given["eval_env"]
         made["eval_factory"] = EnvFactory(env, eval_kwargs, wrappers, evaluates=True)
         made["factory"].recalled = made["eval_factory"].recalled = self._recalled.copy
-        if given["eval_env_kwargs"]:
+        if given["eval_env_kwargs"]:  # these may name other files, which must be read as those of training were
             made["eval_factory"].recalled = made["factory"].task_notes
         return made | {"fingerprints": fingerprints(given)}
 
@@ -201,15 +188,10 @@ class EnvDataModule(AssignableDataModule):
 
     def _open_training(self) -> None:
         self._attributes, self._called = {}, set()
-        trainer = self.trainer
-        usual, rank = (
-            (cast(Collects, trainer.lightning_module).envs_wanted(), trainer.global_rank) if trainer else (1, 0)
-        )
-        # The run's seed, and not a draw, so that a continued run makes the same environments.
-        (entropy,) = np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1).tolist()
-        envs = self.train_envs = self.factory.open(
-            self.num_envs or usual, self.num_workers, seed=_training_seed(entropy)
-        )
+        usual, rank = (self._model.envs_wanted(), self.trainer.global_rank) if self.trainer else (1, 0)
+        # This follows from the run's seed and is not drawn, so that a continued run makes the same environments.
+        seed = _training_seed(int(np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1)[0]))
+        envs = self.train_envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed)
         _check_number("num_envs", self.num_envs, envs)
         if self.num_workers > envs.num_envs:
             rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.num_envs} can work. Raise `num_envs`.")
@@ -223,12 +205,14 @@ class EnvDataModule(AssignableDataModule):
         factory, asked = self.eval_factory, self.eval_num_envs
         workers = 0 if factory.ready else self.num_workers
         width, rows = (min(self.eval_episodes, asked or limit) for limit in (EVAL_WIDTH, TENSOR_EVAL_WIDTH))
-        if asked is None:
-            self.eval_envs = factory.open_if_harmless(width, workers, rows, self.eval_seed)
-        else:
-            self.eval_envs = factory.open(width if asked else 1, workers, rows, self.eval_seed)
-            if asked and self.eval_envs.num_envs != width:
-                _check_number("eval_num_envs", asked, self.eval_envs)
+        envs = self.eval_envs = factory.open(width if asked else 1, workers, rows, self.eval_seed)
+        if asked and envs.num_envs != width:
+            _check_number("eval_num_envs", asked, envs)
+        # It takes a first copy to tell whether several may run side by side.
+        if asked is None and envs.harmless and envs.num_envs == 1 < width:
+            self.eval_envs = None
+            envs.close()
+            self.eval_envs = factory.open(width, workers, rows, self.eval_seed)
         if self.train_envs:
             check_separate(self.train_envs, self.eval_envs)
 
@@ -255,19 +239,13 @@ class EnvDataModule(AssignableDataModule):
         return {"task": self.factory.identity, "fingerprints": self.fingerprints}
 
     def changes(self, description: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-        old = description.get("fingerprints", {})
-        if old.get(PYTHON) != self.fingerprints[PYTHON]:  # a function's fingerprint depends on the version
-            old = fingerprints(arguments)
-        training = changes(old, self.fingerprints, TRAINING)
-        if "env" not in training and different_tasks(description.get("task"), self.factory.identity):
-            training.insert(0, "env")
-        return training, changes(old, self.fingerprints, EVALUATION)
+        return compare_tasks(description, arguments, self.description())
 
     def training_signature(self) -> Any:
         return [self.factory.name, self.factory.identity, *map(self.fingerprints.get, TRAINING)]
 
     def train_dataloader(self) -> Iterable[Any]:
-        model, self._collector = self._connect(self.train_envs)
+        model, self._collector = self._model, self._connect(self.train_envs)
         self._seed = _training_seed(model.env_seed)
         if model.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
             seed_globals(self._seed)
@@ -314,7 +292,7 @@ class EnvDataModule(AssignableDataModule):
         return self._evaluation(self.eval_seed + TEST_SEED_OFFSET)
 
     def _evaluation(self, seed: int) -> EvaluationDataset:
-        model, collector = self._connect(self.eval_envs)
+        model, collector = self._model, self._connect(self.eval_envs)
         cap = self.eval_max_steps or collector.envs.step_cap
         ranks = model.trainer.global_rank, model.trainer.world_size
         dataset = EvaluationDataset(collector, model.exploit, self.eval_episodes, seed, cap, *ranks)
@@ -327,27 +305,28 @@ class EnvDataModule(AssignableDataModule):
         return dataset
 
     def _renew_evaluation(self) -> Collector:
-        assert self.eval_envs is not None
-        old, self.eval_envs = self.eval_envs, None
-        with self._connect(old)[1].plain_modes():
-            old.close()
+        old, self.eval_envs = self._connect(self.eval_envs), None
+        with old.plain_modes():
+            old.envs.close()
             self._open_evaluation()
-        return self._connect(self.eval_envs)[1]
+        return self._connect(self.eval_envs)
 
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""
-        if self._collector and self.trainer:
-            generator = cast(Collects, self.trainer.lightning_module).generator
-            self._collector.reset(_training_seed(int(torch.randint(2**62, (), generator=generator))))
+        if self._collector:
+            self._collector.reset(_training_seed(int(torch.randint(2**62, (), generator=self._model.generator))))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch if isinstance(batch, list) else batch.to(device)
 
-    def _connect(self, envs: Envs | None) -> tuple[Collects, Collector]:
+    @property
+    def _model(self) -> Collects:
+        return cast(Collects, self.trainer and self.trainer.lightning_module)
+
+    def _connect(self, envs: Envs | None) -> Collector:
         if self.trainer is None or envs is None:
             raise InputError("The datasets act with a policy, so they exist only while a Trainer runs.")
-        model = cast(Collects, self.trainer.lightning_module)
-        return model, Collector(envs, model.device, model.dtype)
+        return Collector(envs, self._model.device, self._model.dtype)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each training environment on this rank, and return the results."""
@@ -376,23 +355,13 @@ class EnvDataModule(AssignableDataModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """The task that a checkpoint was trained on. Keywords replace the saved ones."""
         checkpoint = read_checkpoint(checkpoint_path)
-        saved = checkpoint[DATA_KEY]
-        restored = {name: value for name, value in saved.items() if name not in kwargs}
-        missing = {name for name, value in restored.items() if value == UNSAVED}
-        for name in ("env", "eval_env"):
-            if restored.get(name) is not None:
-                restored[name] = known_env(restored[name])
-                missing |= set() if restored[name] else {name}
-        if restored.get("wrappers") and not known_wrappers(restored["wrappers"]):
-            missing.add("wrappers")
-        if missing:
-            raise supply_again(sorted(missing), saved, "data")
-        task = cls(**restored, **kwargs)
-        task._recalled.update(checkpoint.get(cls.__qualname__, {}).get("task_notes", {}))
-        if not task._recalled and isinstance(keywords := saved["env_kwargs"], dict | None):
+        datamodule = cls(**saved_arguments(checkpoint[DATA_KEY], kwargs))
+        notes = datamodule._recalled
+        notes.update(checkpoint.get(cls.__qualname__, {}).get("task_notes", {}))
+        if not notes and isinstance(keywords := checkpoint[DATA_KEY]["env_kwargs"], dict | None):
             with suppress(InputError):  # without notes, the task as it was saved may still find its files
-                task._recalled.update(EnvFactory(task._given["env"], keywords, []).task_notes())
-        return task
+                notes.update(EnvFactory(datamodule._given["env"], keywords, []).task_notes())
+        return datamodule
 
 
 def _training_seed(entropy: int) -> int:

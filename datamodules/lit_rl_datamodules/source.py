@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning import LightningDataModule
 
+from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space
 
 
@@ -27,12 +29,13 @@ class DataSource(LightningDataModule, ABC):
     """
 
     eval_every: int | None = None
+    """The steps between two validations, and between two checkpoints. None leaves it to `cycles_per_epoch`."""
     task_changed = False
     """Whether a checkpoint's run may go on although `changes` finds some."""
 
     @abstractmethod
     def spaces(self) -> list[Spaces]:
-        """After `setup`, those of all that the model will meet. The networks are built for the first."""
+        """After `setup`, the spaces of training, then of any evaluation. The networks are built for the first."""
 
     @property
     def task_name(self) -> str:
@@ -43,7 +46,7 @@ class DataSource(LightningDataModule, ABC):
     def validates(self) -> bool:
         return False
 
-    @property
+    @cached_property
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments as plain data."""
         return {}
@@ -65,8 +68,12 @@ class DataSource(LightningDataModule, ABC):
         period = self.eval_every or max(10_000, total_steps // 20)
         return math.ceil(min(period, total_steps) / steps_per_cycle)
 
+    def val_dataloader(self) -> Any:
+        """Only for a source that `validates`. Lightning would warn of a datamodule that lacks this hook."""
+        raise InputError(f"{self.task_name} has nothing to validate on.")
+
     def snapshot(self, whole: bool) -> dict[str, Any]:
-        """Plain data from which this rank's batches can go on. Without `whole` it skips what may have failed."""
+        """Plain data from which this rank's batches can go on. After an error, `whole` is False."""
         return {}
 
     def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:

@@ -17,7 +17,8 @@ from lit_rl.networks.policy import Policy
 from lit_rl.playback.screens import Screen, WindowClosed, no_window, video_file, window
 from lit_rl_datamodules import Collector, EnvDataModule, Episode, InputError, checks
 from lit_rl_datamodules.adapters.base import seed_globals
-from lit_rl_datamodules.adapters.factory import EnvFactory, different_tasks
+from lit_rl_datamodules.adapters.factory import EnvFactory
+from lit_rl_datamodules.adapters.fingerprints import different_tasks
 from lit_rl_datamodules.adapters.rendering import Camera, drawing, has_display
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.source import Spaces

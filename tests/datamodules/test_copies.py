@@ -230,6 +230,19 @@ def test_annotations_need_not_be_importable():
     assert (model.trainer.callback_metrics["val/return"], data.num_envs, data.hparams.config) == (6, 2, None)
 
 
+@pytest.mark.parametrize("what", [(), ("table",), ({"table": "mine"},)])
+def test_a_subclass_may_save_arguments_that_are_arrays(what):
+    class Mine(EnvDataModule):
+        def __init__(self, table):
+            super().__init__(Counter, 2, eval_episodes=0)
+            self.save_hyperparameters(*what)
+
+    data = Mine(np.arange(3))
+    data.num_envs = 4
+    assert {"table", "env"} <= data.hparams_initial.keys()
+    assert torch.load(saved(small(), data)[1])["datamodule_hyper_parameters"]["num_envs"] == 4
+
+
 @pytest.mark.parametrize("form", ["single", "vector"])
 def test_a_ready_environment_gets_its_own_step_back(form):
     tapped = [inner := Counter()]

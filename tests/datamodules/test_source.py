@@ -60,6 +60,7 @@ class Cloning(Algorithm):
         return [Update(self, self.loss, self.optimizers(), [Clip("grad_norm", [*self.parameters()], None)], compiler)]
 
 
+@pytest.mark.filterwarnings("error:.*val_dataloader")
 def test_it_learns_saves_and_resumes_from_a_source_without_environments():
     whole = fit(Cloning(total_timesteps=960), Signs(), callbacks=[SaveEach()])
     assert lit_rl.load("960.ckpt").predict([[-0.5], [0.5]]).tolist() == [0, 1]

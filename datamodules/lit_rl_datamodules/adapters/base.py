@@ -1,7 +1,7 @@
 """The interface through which environments are stepped."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.layers import seed_host
+from lit_rl_datamodules.adapters.layers import Facts, seed_host
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.spaces import LEAF_SPACES, Leaf, Space, leaves
-from lit_rl_datamodules.spaces.conversion import BadValue
+from lit_rl_datamodules.spaces import LEAF_SPACES, Space, leaves
+from lit_rl_datamodules.spaces.conversion import BadValue, parts_of
 from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces.precision import exact_dtype
 from lit_rl_datamodules.support.arrays import Array
@@ -42,8 +42,10 @@ class Envs(ABC):
     Observations, masks and actions stay on the environments' own device. Rewards and endings come to the
     host, where episodes are counted.
 
-    A row is live while an episode runs in it, and idle otherwise. A row becomes idle when its episode ends if the
-    caller wants no more than that one, or if the adapter `pauses_after_end`. It is for `_step` to bring it back.
+    A row is live while an episode runs in it, and idle otherwise. Usually the next episode begins within the step that
+    ends one, so all rows stay live. There are two exceptions. In evaluation, which wants one episode from a row, the
+    row is idle from its end until the next reset. And in an adapter that `pauses_after_end`, the row is idle until
+    `_step` takes it out of `idle` again.
     """
 
     pauses_after_end = False
@@ -52,25 +54,32 @@ class Envs(ABC):
     """Whether it is known that any number of copies can run, and that its seed alone decides an episode."""
     ignores_seed = False
     """Whether the latest `reset` is known to have taken no notice of its seed."""
+    time_limit: int | None = None
+    """A number of steps that no episode exceeds, if one is known."""
+    normalizer: str | None = None
+    """The name of a wrapper whose statistics keep changing what the policy sees, if there is one."""
     unscaled: NDArray[np.float64] | None = None
     """The latest step's rewards before wrappers rescaled them for the learner. None where none do."""
 
-    def __init__(self, name: str, num_envs: int, observation_space: Space, action_space: Space) -> None:
-        if not isinstance(action_space, LEAF_SPACES):
+    def __init__(self, name: str, num_envs: int, *space_pairs: tuple[Space, Space]) -> None:
+        """`space_pairs` has the observation and the action space of each part of the batch, which must agree."""
+        if any(pair != space_pairs[0] for pair in space_pairs[1:]):
+            raise InputError(f"The copies of {name} have different spaces.")
+        self.name, self.num_envs = name, num_envs
+        self.observation_space, self.action_space = space_pairs[0]
+        if not isinstance(self.action_space, LEAF_SPACES):
             raise InputError(
-                f"{name} has the action space {action_space}, which is not supported. "
+                f"{name} has the action space {self.action_space}, which is not supported. "
                 "Use a wrapper to turn it into Box, Discrete, MultiDiscrete or MultiBinary."
             )
-        self.name, self.num_envs = name, num_envs
-        self.observation_space, self.action_space = observation_space, action_space
-        self.leaves = leaves(observation_space)
-        self.masks = MaskFormat(action_space)
-        self.time_limit: int | None = None
+        self.leaves = leaves(self.observation_space)
+        self.masks = MaskFormat(self.action_space)
         self.dtype = torch.float32
         """The type in which floats other than float64 are stored. Set it before the first reset."""
         self.device = torch.device("cpu")
         """Where the actor is. Environments that can run anywhere run there."""
         self.mask_source: str | None = None
+        """Where the masks come from: "observation", "info" or "method". None if there are none."""
         self.seen: list[Tensor] = []
         """[N, ...] for each leaf of the observation, then [N, choices] if there are masks."""
         self.idle: list[int] = []
@@ -123,9 +132,9 @@ class Envs(ABC):
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each environment."""
 
-    @abstractmethod
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of each environment."""
+        return self.call("get_wrapper_attr", name)
 
     @abstractmethod
     def set_attr(self, name: str, value: Any) -> None:
@@ -146,9 +155,14 @@ class Envs(ABC):
             NotRestored: The environments are in no defined state, and need a reset.
         """
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release what this object created."""
+
+    def _take_facts(self, facts: Iterable[Facts]) -> None:
+        """Take in what `facts_of` says of each environment, and of a vector environment around them."""
+        limits, normalizers = zip(*facts, strict=True)
+        self.time_limit = max(filter(None, limits), default=None)
+        self.normalizer = next(filter(None, normalizers), None)
 
     def _find_mask(self, info: Mapping[str, Any], has_method: bool) -> str | None:
         """Where the masks come from, given the `info` of a reset."""
@@ -170,6 +184,10 @@ class Envs(ABC):
         if self.mask_source:
             fields.append(((self.masks.width,), torch.bool))
         self.seen = [torch.zeros(self.num_envs, *shape, dtype=dtype, device=device) for shape, dtype in fields]
+        # A row that is idle from the start is never written to, but it is checked and the policy reads it.
+        for leaf, tensor in zip(self.leaves, self.seen, strict=False):
+            if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+                tensor[:] = torch.tensor(leaf.space.start)
 
     def _check_reset(self, result: Any) -> None:
         """Refuse a result of `reset` that has another form, or parts that would be dropped."""
@@ -184,24 +202,12 @@ class Envs(ABC):
 
 
 def _check_parts(space: Space, value: Any, field: str) -> None:
-    if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
-        given, known = dict(value), space.spaces
-    elif isinstance(space, spaces.Tuple) and isinstance(value, tuple | list):
-        given, known = dict(enumerate(value)), dict[Any, Space](enumerate(space))
-    else:
-        return
-    for key, part in given.items():
-        if key not in known:
-            raise BadValue(f"{field}[{key!r}] is in the data but not in the observation space")
-        _check_parts(known[key], part, f"{field}[{key!r}]")
-
-
-def part_of(observation: Any, leaf: Leaf) -> Any:
-    """`leaf.of`, with an error to which the collector adds the place."""
-    try:
-        return leaf.of(observation)
-    except InputError as error:
-        raise BadValue(str(error).removesuffix(".")) from None
+    if isinstance(space, spaces.Dict | spaces.Tuple) and isinstance(value, Mapping | tuple | list):
+        known = parts_of(space)
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if key not in known:
+                raise BadValue(f"{field}[{key!r}] is in the data but not in the observation space")
+            _check_parts(known[key], part, f"{field}[{key!r}]")
 
 
 def seed_globals(seed: int) -> None:

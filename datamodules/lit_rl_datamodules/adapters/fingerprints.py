@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from lit_rl_datamodules.adapters.factory import wrapper_pairs
+from lit_rl_datamodules.adapters.lookup import wrapper_pairs
 from lit_rl_datamodules.support.plain import UNSAVED
 from lit_rl_datamodules.tasks.base import TensorTask
 
@@ -31,8 +31,10 @@ PYTHON = "python"
 
 _MAX_DEPTH = 8
 
+type Table = Mapping[str, Any]
 
-def fingerprints(arguments: Mapping[str, Any]) -> dict[str, Any]:
+
+def fingerprints(arguments: Table) -> dict[str, Any]:
     """Plain data for each of a datamodule's arguments that make up the task. Equal spellings give equal data."""
     found = {name: arguments.get(name) for name in (*TRAINING, *EVALUATION)}
     # An argument that a checkpoint could not save stays unknown.
@@ -42,7 +44,18 @@ def fingerprints(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+def compare_tasks(saved: Table, saved_arguments: Table, now: Table) -> tuple[list[str], list[str]]:
+    """`EnvDataModule.changes`, from the `description` and the arguments of the saved one and that of the present."""
+    old, new = saved.get("fingerprints", {}), now["fingerprints"]
+    if old.get(PYTHON) != new[PYTHON]:  # a function's fingerprint depends on the version
+        old = fingerprints(saved_arguments)
+    training = changes(old, new, TRAINING)
+    if "env" not in training and different_tasks(saved.get("task"), now["task"]):
+        training.insert(0, "env")
+    return training, changes(old, new, EVALUATION)
+
+
+def changes(old: Table, new: Table, names: Iterable[str]) -> list[str]:
     """Those of `names` that are known to differ between two results of `fingerprints`."""
 
     def differs(name: str) -> bool:
@@ -51,6 +64,15 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]
         return bool(old[name] != new[name])
 
     return [name for name in names if name in old and name in new and differs(name)]
+
+
+def different_tasks(first: str | None, second: str | None) -> bool:
+    """Whether two identities are known to differ. A script's class gets another module once it is imported."""
+    if first is None or second is None:
+        return False
+    if first.startswith("__main__:") or second.startswith("__main__:"):
+        return first.rpartition(":")[2] != second.rpartition(":")[2]
+    return first != second
 
 
 def _environment(env: Any) -> dict[str, Any] | None:
@@ -76,13 +98,13 @@ def _wrappers(wrappers: Any) -> list[Any]:
     return [_wrapper(wrapper, kwargs) for wrapper, kwargs in wrapper_pairs(wrappers or ())]
 
 
-def _wrapper(wrapper: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+def _wrapper(wrapper: Any, kwargs: Table) -> list[Any]:
     if isinstance(wrapper, partial) and not wrapper.args:
         return _wrapper(wrapper.func, {**wrapper.keywords, **kwargs})
     return [_code(wrapper), _value(kwargs)]
 
 
-def _keywords(kwargs: Mapping[str, Any] | None) -> Any:
+def _keywords(kwargs: Table | None) -> Any:
     return _value({key: value for key, value in (kwargs or {}).items() if key != "render_mode"})
 
 

@@ -30,13 +30,13 @@ class Journal:
         """All environments' actions at each of the latest ticks."""
         self._starts: list[tuple[int, Any]] = [(0, None)] * len(envs)
         """The tick of each episode's reset, and its seed or the state of `np_random` before it."""
-        self._changes: list[tuple[int, str, list[Any]]] = []
-        """A tick, an attribute, and its packed value in each environment until then."""
+        self._changes: list[list[tuple[int, str, Any]]] = [[] for _ in envs]
+        """For each episode, the steps at which an attribute was set, its name, and its packed value until then."""
 
     def note_reset(self, row: int, seed: int | None = None) -> None:
         """Record how an episode begins. Call this before the reset."""
         origin = self._envs[row].unwrapped.np_random.bit_generator.state if seed is None else seed
-        self._starts[row] = self._tick, origin
+        self._starts[row], self._changes[row] = (self._tick, origin), []
 
     def note_step(self, actions: NDArray[Any]) -> None:
         self._actions.append(actions.tobytes())
@@ -44,46 +44,40 @@ class Journal:
         if self._tick % _TRIM_EVERY == 0:
             oldest = min(start for start, _ in [*self._starts, (self._tick, None)] if self._tick - start <= MAX_STEPS)
             del self._actions[: max(0, len(self._actions) - (self._tick - oldest))]
-            self._changes = [change for change in self._changes if change[0] >= oldest]
 
     def note_change(self, name: str) -> None:
         """Record an attribute's old values. Call this before it is set."""
-        # A value that cannot be packed is left out. The replay then gives other results, and is refused for that.
-        with contextlib.suppress(TypeError):
-            self._changes.append((self._tick, name, [pack(env.get_wrapper_attr(name)) for env in self._envs]))
+        for env, (start, _), changes in zip(self._envs, self._starts, self._changes, strict=True):
+            # A value that cannot be packed is left out. The replay then gives other results, and is refused for that.
+            with contextlib.suppress(TypeError):
+                if self._tick - start <= MAX_STEPS:
+                    changes.append((self._tick - start, name, pack(env.get_wrapper_attr(name))))
 
     def episodes(self) -> list[dict[str, Any] | None]:
         """For each environment, what `replay` needs, or None if its episode is too long."""
-        count = len(self._actions)
-        actions = np.frombuffer(b"".join(self._actions), self._dtype).reshape(count, *self._shape)
-        return [
-            {
-                "origin": pack(origin),
-                "actions": pack(actions[count - (self._tick - start) :, row]),
-                "changes": [(tick - start, name, values[row]) for tick, name, values in self._changes if tick >= start],
-            }
-            if self._tick - start <= min(count, MAX_STEPS)
-            else None
-            for row, (start, origin) in enumerate(self._starts)
-        ]
+        table = np.frombuffer(b"".join(self._actions), self._dtype).reshape(len(self._actions), *self._shape)
+        return [self._episode(row, table[:, row]) for row in range(len(self._envs))]
+
+    def _episode(self, row: int, actions: NDArray[Any]) -> dict[str, Any] | None:
+        start, origin = self._starts[row]
+        first = len(actions) - (self._tick - start)
+        if first < 0 or self._tick - start > MAX_STEPS:
+            return None
+        return {"origin": pack(origin), "actions": pack(actions[first:]), "changes": [*self._changes[row]]}
 
     def replay(self, episodes: Sequence[dict[str, Any]]) -> list[tuple[Any, dict[str, Any], float]]:
         """Play each episode again, and go on recording it. Return the last observations and infos, and the returns."""
         played = [unpack(episode["actions"]) for episode in episodes]
         self._tick = max(map(len, played))
         table = np.zeros((self._tick, *self._shape), self._dtype)
-        changes: dict[tuple[int, str], list[Any]] = {}
+        results = []
         for row, (episode, actions) in enumerate(zip(episodes, played, strict=True)):
-            start = self._tick - len(actions)
-            table[start:, row], self._starts[row] = actions, (start, unpack(episode["origin"]))
-            for step, name, value in reversed(episode["changes"]):
-                changes.setdefault((start + step, name), [None] * len(played))[row] = value
+            start, origin = self._tick - len(actions), unpack(episode["origin"])
+            table[start:, row] = actions
+            self._starts[row], self._changes[row] = (start, origin), list(episode["changes"])
+            results.append(_play(self._envs[row], origin, actions, episode["changes"]))
         self._actions = [actions.tobytes() for actions in table]
-        self._changes = [(*key, changes[key]) for key in sorted(changes)]
-        return [
-            _play(env, origin, actions, episode["changes"])
-            for env, (_, origin), actions, episode in zip(self._envs, self._starts, played, episodes, strict=True)
-        ]
+        return results
 
 
 def _play(

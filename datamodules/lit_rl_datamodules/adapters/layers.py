@@ -18,14 +18,15 @@ from gymnasium.utils import seeding
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
 
-from lit_rl_datamodules.spaces.conversion import as_array
+from lit_rl_datamodules.spaces.conversion import as_array, parts_of
 
 type AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+type Facts = tuple[int | None, str | None]
+"""An environment's time limit, and the name of a wrapper that normalises its observations."""
 
 REWARD_NORMALIZERS = (wrappers.NormalizeReward, vector.NormalizeReward)
 _REWARD_SCALERS = (*REWARD_NORMALIZERS, wrappers.ClipReward)
 _OBSERVATION_NORMALIZERS = (wrappers.NormalizeObservation, vector.NormalizeObservation)
-_SPACES = ("action_space", "observation_space")
 
 
 def layers(env: AnyEnv) -> Iterator[Any]:
@@ -36,7 +37,11 @@ def layers(env: AnyEnv) -> Iterator[Any]:
     yield env
 
 
-def time_limit(env: AnyEnv) -> int | None:
+def facts_of(env: AnyEnv) -> Facts:
+    return _time_limit(env), _observation_normalizer(env)
+
+
+def _time_limit(env: AnyEnv) -> int | None:
     """A number of steps that no episode exceeds, if some layer states one."""
     inner: Any = env.unwrapped
     spec = getattr(inner, "spec", None)
@@ -48,7 +53,7 @@ def time_limit(env: AnyEnv) -> int | None:
     return max((int(n) for n in stated if isinstance(n, int | np.integer) and 0 < n < 2**31 - 1), default=None)
 
 
-def observation_normalizer(env: AnyEnv) -> str | None:
+def _observation_normalizer(env: AnyEnv) -> str | None:
     """The name of a wrapper whose statistics keep changing what the policy sees, if there is one."""
     for layer in layers(env):
         each = getattr(layer, "wrapper", None) if isinstance(layer, vector.VectorizeTransformObservation) else layer
@@ -123,15 +128,14 @@ def space_generators(env: AnyEnv) -> list[np.random.Generator]:
 
 def _parts(space: spaces.Space[Any]) -> list[spaces.Space[Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        inside = space.values() if isinstance(space, spaces.Dict) else space
-        return [part for each in inside for part in _parts(each)]
+        return [part for each in parts_of(space).values() for part in _parts(each)]
     return [space]
 
 
 def _space_owners(env: AnyEnv) -> list[tuple[Any, str]]:
     """From the inside out, each layer and attribute that holds a space other than that of the layer within."""
     found = []
-    for name in _SPACES:
+    for name in ("action_space", "observation_space"):
         within = None
         for layer in reversed(list(layers(env))):
             space = getattr(layer, name, None)

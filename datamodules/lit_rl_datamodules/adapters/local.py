@@ -9,17 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs, part_of
+from lit_rl_datamodules.adapters import restoring
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs
 from lit_rl_datamodules.adapters.journal import MAX_STEPS, Journal
-from lit_rl_datamodules.adapters.layers import copy_spaces, reward_tap, seed_generators, time_limit
-from lit_rl_datamodules.adapters.restoring import (
-    NotRestored,
-    is_harmless,
-    load_own_state,
-    not_replayable,
-    not_saved,
-    own_state,
-)
+from lit_rl_datamodules.adapters.layers import copy_spaces, facts_of, reward_tap, seed_generators
+from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Leaf
 from lit_rl_datamodules.spaces.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
@@ -59,39 +53,32 @@ class LocalEnvs(Envs):
     """
 
     def __init__(self, name: str, envs: Sequence[gym.Env[Any, Any]], owned: bool = True) -> None:
-        first = envs[0]
-        super().__init__(name, len(envs), first.observation_space, first.action_space)
+        super().__init__(name, len(envs), *[(env.observation_space, env.action_space) for env in envs])
         for env in envs:
-            if (env.observation_space, env.action_space) != (self.observation_space, self.action_space):
-                raise InputError(f"The copies of {name} have different spaces.")
             copy_spaces(env)
         self.envs, self._owned = envs, owned
-        self.time_limit = max(filter(None, map(time_limit, envs)), default=None)
-        self.harmless = all(map(is_harmless, envs))
+        self._take_facts(map(facts_of, envs))
+        self.harmless = all(map(restoring.is_harmless, envs))
         self._taps = {row: tap for row, env in enumerate(envs) if (tap := reward_tap(env))}
-        self._arrays: list[Array] = []
-        self._slots: list[_Slot] = []
         self._direct = _Slot(self.leaves[0], "", None, [], None, frozenset())
         """The only slot, where an observation is one array and there is no mask. Otherwise nothing fits it."""
         self._journal: Journal | None = None
 
     def _reset(self, seed: int) -> None:
-        replays = self.restarts and not_saved(self.envs[0]) and not any(map(not_replayable, self.envs))
+        replays = self.restarts and restoring.not_saved(self.envs[0]) and not restoring.not_replayable(*self.envs)
         self._journal = Journal(self.envs) if replays else None
         for row in self.live:
-            env = self.envs[row]
-            if self._journal:
-                self._journal.note_reset(row, seed + row)
-            generator = seed_generators(env, seed + row)
             try:
                 self._start(row, seed + row)
             except BadValue as error:
                 raise error.at(row, reset=True) from None
-            self.ignores_seed = env.unwrapped.np_random is generator
         self._clear_taps()
 
     def _start(self, row: int, seed: int) -> None:
         env = self.envs[row]
+        if self._journal:
+            self._journal.note_reset(row, seed)
+        generator = seed_generators(env, seed)
         try:
             result: Any = env.reset(seed=seed)
         except TypeError as error:
@@ -104,13 +91,14 @@ class LocalEnvs(Envs):
             self._allocate(torch.device("cpu"))
             self.write_into(self.seen, source)
         self._write(row, *result)
+        self.ignores_seed = env.unwrapped.np_random is generator
 
     def write_into(self, seen: list[Tensor], mask_source: str | None) -> None:
         """Move `seen` to other memory."""
         for new, old in zip(seen, self.seen, strict=False):
             new.copy_(old)
         self.seen, self.mask_source = seen, mask_source
-        self._arrays = [tensor.numpy() for tensor in seen]
+        self._arrays: list[Array] = [tensor.numpy() for tensor in seen]
         self._slots = [_Slot.of(leaf, array) for leaf, array in zip(self.leaves, self._arrays, strict=False)]
         if len(seen) == 1 and not self.leaves[0].path:
             self._direct = self._slots[0]
@@ -181,7 +169,7 @@ class LocalEnvs(Envs):
         if type(info) is not dict:
             as_info(info)
         for leaf, field, store, cells, shape, fits in self._slots:
-            value = part_of(observation, leaf) if leaf.path else observation
+            value = leaf.of(observation) if leaf.path else observation
             if type(value) is np.ndarray and value.shape == shape and value.dtype in fits:
                 cells[row][...] = value
             elif type(value) in fits:
@@ -199,10 +187,7 @@ class LocalEnvs(Envs):
             self.masks.write(self._mask_from(info), self._arrays[-1][row])
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return [method(*args, **kwargs) for method in self.get_attr(name)]
-
-    def get_attr(self, name: str) -> list[Any]:
-        return [env.get_wrapper_attr(name) for env in self.envs]
+        return [env.get_wrapper_attr(name)(*args, **kwargs) for env in self.envs]
 
     def set_attr(self, name: str, value: Any) -> None:
         if not all(env.has_wrapper_attr(name) for env in self.envs):
@@ -214,20 +199,20 @@ class LocalEnvs(Envs):
 
     def state(self) -> list[Any]:
         episodes = self._journal.episodes() if self._journal else [None] * self.num_envs
-        return [{"own": own_state(env), "episode": episode} for env, episode in zip(self.envs, episodes, strict=True)]
+        return [{"own": restoring.own_state(env), "episode": episodes[row]} for row, env in enumerate(self.envs)]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
         """Environments that cannot save an episode play it again from the journal."""
 
         def load() -> None:
             for env, state in zip(self.envs, states, strict=True):
-                load_own_state(env, state["own"])
+                restoring.load_own_state(env, state["own"])
 
         load()
-        if not episodes or not any(map(not_saved, self.envs)):
+        if not episodes or not (unsaved := restoring.not_saved(*self.envs)):
             return {}
         if self._journal is None:
-            unsafe, unsaved = (next(filter(None, map(test, self.envs)), None) for test in (not_replayable, not_saved))
+            unsafe = restoring.not_replayable(*self.envs)
             raise NotRestored(f"{unsaved} has no `state_dict`, and {unsafe} is not known to be safe to replay")
         if not all(state["episode"] for state in states):
             raise NotRestored(f"one is longer than {MAX_STEPS:,} steps, or was not recorded")

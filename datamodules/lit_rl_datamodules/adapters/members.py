@@ -10,34 +10,20 @@ import pickle
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from lit_rl_datamodules.adapters.layers import (
-    copy_spaces,
-    observation_normalizer,
-    reward_tap,
-    seed_generators,
-    seed_host,
-    time_limit,
-)
+from lit_rl_datamodules.adapters.layers import Facts, copy_spaces, facts_of, reward_tap, seed_generators, seed_host
+from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces.conversion import BadValue, as_flag, as_info, as_reward, storable
 
 ATTRIBUTE = "lit_rl_member"
 PROBLEM_KEY = "lit_rl_problem"
 """The key in `info` for a bad value's description, since an exception would end the member's process."""
-
-
-class Facts(NamedTuple):
-    """What a member's wrappers mean for the run."""
-
-    time_limit: int | None
-    normalizer: str | None
-    rescales_rewards: bool
 
 
 class Member:
@@ -82,8 +68,8 @@ class Member:
             info.setdefault("action_mask", copy.deepcopy(self._env.get_wrapper_attr("action_masks")()))
         return observation, reward, *flags, info
 
-    def facts(self) -> tuple[Any, ...]:
-        return time_limit(self._env), observation_normalizer(self._env), self._tap is not None
+    def facts(self) -> Facts:
+        return facts_of(self._env)
 
     def unscaled(self) -> float | None:
         return as_reward(self._tap.take()) if self._tap else None
@@ -123,7 +109,8 @@ class Members:
         else:
             env.set_attr(ATTRIBUTE, _PickledByValue())
             env.call(ATTRIBUTE)
-        self.facts = [Facts(*facts) for facts in env.call(ATTRIBUTE, "facts")]
+        self.facts: tuple[Facts, ...] = env.call(ATTRIBUTE, "facts")
+        self.rescale_rewards = any(reward is not None for reward in self.unscaled())
 
     def unscaled(self) -> tuple[float | None, ...]:
         """Each member's rewards since the last call, before its wrappers rescaled them. None if they do not."""
@@ -159,7 +146,7 @@ class _PickledByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with ExitStack() as by_value:
-            for name in (__name__, time_limit.__module__, storable.__module__):
+            for name in (__name__, facts_of.__module__, BadValue.__module__, InputError.__module__):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
             return pickle.loads, (cloudpickle.dumps(_MemberMaker()),)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes.util import find_library
-from functools import cache
 from typing import Any
 
 import gymnasium as gym
@@ -83,7 +82,7 @@ def drawing() -> Iterator[None]:
     if not has_display():
         wanted["SDL_VIDEODRIVER"] = "dummy"
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
-        wanted |= _offscreen_gl()
+        wanted |= next(({"MUJOCO_GL": name.lower()} for name in ("EGL", "OSMesa") if find_library(name)), {})
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -91,8 +90,3 @@ def drawing() -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
-
-
-@cache
-def _offscreen_gl() -> dict[str, str]:
-    return next(({"MUJOCO_GL": name.lower()} for name in ("EGL", "OSMesa") if find_library(name)), {})

@@ -35,13 +35,14 @@ def saves_itself(layer: object) -> bool:
     return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
 
 
-def not_replayable(env: gym.Env[Any, Any]) -> str | None:
+def not_replayable(*envs: gym.Env[Any, Any]) -> str | None:
     """The name of a layer into which actions must not be replayed, if there is one."""
-    for layer in layers(env):
-        listed = type(layer) in _STATELESS + _RESET_CLEARS or type(layer).__module__.startswith(_REPLAYABLE_MODULES)
-        if not (listed or _opts_in(layer)):
-            return type(layer).__name__
-    return None
+    return next((type(layer).__name__ for env in envs for layer in layers(env) if not _is_replayable(layer)), None)
+
+
+def _is_replayable(layer: Any) -> bool:
+    kind = type(layer)
+    return kind in _STATELESS + _RESET_CLEARS or kind.__module__.startswith(_REPLAYABLE_MODULES) or _opts_in(layer)
 
 
 def is_harmless(env: gym.Env[Any, Any]) -> bool:
@@ -55,12 +56,10 @@ def _opts_in(layer: Any) -> bool:
     return not inherited and bool(layer.metadata.get(OPT_IN))
 
 
-def not_saved(env: AnyEnv) -> str | None:
+def not_saved(*envs: AnyEnv) -> str | None:
     """The name of a layer whose state `own_state` misses, if there is one."""
-    for layer in layers(env):
-        if not (saves_itself(layer) or type(layer) in (*_STATELESS, wrappers.TimeLimit)):
-            return type(layer).__name__
-    return None
+    others = (type(layer) for env in envs for layer in layers(env) if not saves_itself(layer))
+    return next((kind.__name__ for kind in others if kind not in (*_STATELESS, wrappers.TimeLimit)), None)
 
 
 def own_state(env: AnyEnv) -> dict[str, Any]:

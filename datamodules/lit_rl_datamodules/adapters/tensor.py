@@ -47,7 +47,7 @@ class TensorEnvs(Envs):
     harmless = True
 
     def __init__(self, name: str, task: TensorTask, num_envs: int) -> None:
-        super().__init__(name, num_envs, task.observation_space, task.action_space)
+        super().__init__(name, num_envs, (task.observation_space, task.action_space))
         self.task, self.time_limit = task, task.max_steps
         self.mask_source = self._find_mask({}, has_method=False)
         self.has_info = type(task).info is not TensorTask.info
@@ -173,7 +173,7 @@ class TensorEnvs(Envs):
             self._baselines[seed] = rule and follow(self.task, self.instance, rule).info["cost"].tolist()
         return self._baselines[seed]
 
-    def _restart(self, done: torch.Tensor, count: int) -> None:
+    def _restart(self, done: Tensor, count: int) -> None:
         if self.restarts:  # otherwise the row is idle from here on, and an evaluation keeps its instances
             fresh = self.replacements(count)
             self.instance = tree_map(lambda old, new: old.index_put((done,), new), self.instance, fresh)
@@ -222,6 +222,3 @@ class TensorEnvs(Envs):
                 raise NotRestored("the task's instances now have other fields")
             self.instance, self.states = (moved(batch, self.device, self.dtype) for batch in (instance, state))
         return {}
-
-    def close(self) -> None:
-        self._baselines.clear()

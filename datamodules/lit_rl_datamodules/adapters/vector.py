@@ -9,8 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs, part_of
-from lit_rl_datamodules.adapters.layers import reward_tap, time_limit
+from lit_rl_datamodules.adapters.base import MASK_METHOD, Ending, Envs
+from lit_rl_datamodules.adapters.layers import facts_of, reward_tap
 from lit_rl_datamodules.adapters.members import Members
 from lit_rl_datamodules.adapters.reaper import HUNG_SECONDS
 from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_saved, own_state
@@ -31,7 +31,7 @@ class VectorEnvs(Envs):
     """
 
     def __init__(self, name: str, env: VectorEnv[Any, Any, Any], owned: bool) -> None:
-        super().__init__(name, env.num_envs, env.single_observation_space, env.single_action_space)
+        super().__init__(name, env.num_envs, (env.single_observation_space, env.single_action_space))
         if "autoreset_mode" not in env.metadata:
             raise InputError(
                 f"{name} does not say when it resets. "
@@ -43,25 +43,23 @@ class VectorEnvs(Envs):
         self._tensors, self._tap = False, reward_tap(env)
         inner = env.unwrapped
         self.members = Members(inner) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
-        facts = self.members.facts if self.members else []
-        self.member_normalizers = [each.normalizer for each in facts]
-        self._members_rescale = any(each.rescales_rewards for each in facts)
-        self.time_limit = max(filter(None, [time_limit(env), *(each.time_limit for each in facts)]), default=None)
+        self._take_facts([facts_of(env), *(self.members.facts if self.members else ())])
+        self._delegates = hasattr(inner, "call")
+        """Whether there are single environments inside, as in Gymnasium's Sync and Async classes."""
 
     def _reset(self, seed: int) -> None:
         result = self.env.reset(seed=seed)
         self._check_reset(result)
         observation, info = result
-        first = part_of(observation, self.leaves[0])
+        first = self.leaves[0].of(observation)
         self._tensors = isinstance(first, Tensor)
-        self.mask_source = self._find_mask(info, self._has_mask_method())
+        self.mask_source = self._find_mask(info, self._has(MASK_METHOD))
         self._allocate(first.device if self._tensors else torch.device("cpu"))
         self._write(observation, info)
         self._take_unscaled(np.zeros(self.num_envs))
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        device = self.seen[0].device
-        dtype = self.action_space.dtype
+        device, dtype = self.seen[0].device, self.action_space.dtype
         given = torch.asarray(actions, device=device, copy=True) if self._tensors else on_host(actions, dtype)
         result = self.env.step(given)
         if not isinstance(result, tuple | list) or len(result) != 5:
@@ -100,7 +98,7 @@ class VectorEnvs(Envs):
         """Find the rewards from before any wrapper rescaled them, be it around the vector or around its members."""
         if self._tap:
             self.unscaled = rewards = np.zeros(self.num_envs) + self._tap.take()
-        if self.members and self._members_rescale:
+        if self.members and self.members.rescale_rewards:
             pairs = zip(self.members.unscaled(), rewards, strict=True)
             self.unscaled = np.array([outer if inner is None else inner for inner, outer in pairs])
 
@@ -108,14 +106,14 @@ class VectorEnvs(Envs):
         if self.members:
             self.members.check(info)
         for leaf, tensor in zip(self.leaves, self.seen, strict=False):
-            tensor[rows] = _like(part_of(observation, leaf), tensor, leaf)[rows]
+            tensor[rows] = _like(leaf.of(observation), tensor, leaf)[rows]
         if self.mask_source == "observation":
             mask = observation[MASK_KEY]
         elif self.mask_source == "method":
-            mask = self._each(self.call(MASK_METHOD)) if self._delegates else self._own(MASK_METHOD)()
+            mask = self._flags(self.call(MASK_METHOD)) if self._delegates else self._own(MASK_METHOD)()
         elif MASK_KEY in info and self.masks.width:
             mask = self._mask_from(info)
-            mask = self._each(mask) if getattr(mask, "dtype", None) == np.dtype(object) else mask
+            mask = self._flags(mask) if getattr(mask, "dtype", None) == np.dtype(object) else mask
         else:
             if self.mask_source:  # only an episode that has ended may lack a mask, which the collector checks
                 self.seen[-1][rows] = False
@@ -126,7 +124,7 @@ class VectorEnvs(Envs):
         self.masks.write(mask, flags)
         self.seen[-1][rows] = flags[rows]
 
-    def _each(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
+    def _flags(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
         """Flags from one mask for each environment, or None where it gave none."""
         flags = np.zeros((self.num_envs, self.masks.width), bool)
         for row, mask in enumerate(masks):
@@ -143,7 +141,7 @@ class VectorEnvs(Envs):
             raise InputError(f"{self.name} resets in the same step but gives no info['final_obs'].")
         for leaf, before in zip(self.leaves, self.seen, strict=False):
             final = _final_part(info["final_obs"], leaf, row)
-            shared = _same_memory(final, part_of(observation, leaf)[row])
+            shared = _same_memory(final, leaf.of(observation)[row])
             if shared and not torch.equal(_like(final, before[row], leaf), before[row]):
                 raise BadValue(f"info['final_obs'] shares its memory with the next {leaf.name}. Copy it").at(row)
 
@@ -173,18 +171,13 @@ class VectorEnvs(Envs):
             own[key] = values[row] if shape[:1] == (self.num_envs,) else values  # else one value for all rows
         return own
 
-    @property
-    def _delegates(self) -> bool:
-        """Whether there are single environments inside, as in Gymnasium's Sync and Async classes."""
-        return hasattr(self.env.unwrapped, "call")
-
     def _own(self, name: str) -> Any:
         return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
-    def _has_mask_method(self) -> bool:
+    def _has(self, name: str) -> bool:
         if self._delegates:
-            return all(self.call("has_wrapper_attr", MASK_METHOD))
-        return hasattr(self.env, MASK_METHOD) or hasattr(self.env.unwrapped, MASK_METHOD)
+            return all(self.call("has_wrapper_attr", name))
+        return hasattr(self.env, name) or hasattr(self.env.unwrapped, name)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         if self._delegates:
@@ -192,16 +185,15 @@ class VectorEnvs(Envs):
         return [self._own(name)(*args, **kwargs)] * self.num_envs
 
     def get_attr(self, name: str) -> list[Any]:
-        return self.call("get_wrapper_attr", name) if self._delegates else [self._own(name)] * self.num_envs
+        return super().get_attr(name) if self._delegates else [self._own(name)] * self.num_envs
 
     def set_attr(self, name: str, value: Any) -> None:
+        if not self._has(name):
+            raise AttributeError(f"{self.name} has no attribute {name!r}.")
         if self._delegates:
-            if not all(self.call("has_wrapper_attr", name)):
-                raise AttributeError(f"{self.name} has no attribute {name!r}.")
             self._own("set_attr")(name, [value] * self.num_envs)
         else:
-            getattr(self.env.unwrapped, name)  # a misspelt name must not pass
-            setattr(self.env.unwrapped, name, value)
+            setattr(self.env.unwrapped if hasattr(self.env.unwrapped, name) else self.env, name, value)
 
     def state(self) -> list[Any]:
         return [{"own": own_state(self.env), "episode": None}]
@@ -215,13 +207,12 @@ class VectorEnvs(Envs):
     def close(self) -> None:
         if self._tap:
             self._tap.remove()
-        if not self._owned:
-            if self.members:
-                self.members.leave()
-            return
-        if isinstance(inner := self.env.unwrapped, AsyncVectorEnv):
-            inner.close(timeout=HUNG_SECONDS)  # it would wait for ever for a step that hangs
-        self.env.close()
+        if self._owned:
+            if isinstance(inner := self.env.unwrapped, AsyncVectorEnv):
+                inner.close(timeout=HUNG_SECONDS)  # it would wait for ever for a step that hangs
+            self.env.close()
+        elif self.members:
+            self.members.leave()
 
 
 def _is_listed(finals: Any) -> bool:
@@ -230,7 +221,7 @@ def _is_listed(finals: Any) -> bool:
 
 
 def _final_part(finals: Any, leaf: Leaf, row: int) -> Array:
-    return part_of(finals[row], leaf) if _is_listed(finals) else part_of(finals, leaf)[row]
+    return leaf.of(finals[row]) if _is_listed(finals) else leaf.of(finals)[row]
 
 
 def _like(array: Array, model: Tensor, leaf: Leaf) -> Tensor:

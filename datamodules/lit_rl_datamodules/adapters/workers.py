@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from multiprocessing.util import Finalize
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -31,12 +33,12 @@ class WorkerEnvs(Envs):
     def __init__(self, name: str, make: Callable[[range], LocalEnvs], num_envs: int, num_workers: int) -> None:
         self._rows = list(pairwise(index * num_envs // num_workers for index in range(num_workers + 1)))
         self._processes = Processes(name, [partial(make, range(*rows)) for rows in self._rows])
+        # This also runs as the interpreter exits, which would otherwise wait for workers that ignore its SIGTERM.
+        self._close = Finalize(self, self._processes.close, exitpriority=0)
         try:
-            spaces, limits, harmless = zip(*self._each(_facts, lambda *_: ()), strict=True)
-            if any(other != spaces[0] for other in spaces):
-                raise InputError(f"The copies of {name} have different spaces.")
-            super().__init__(name, num_envs, *spaces[0])
-            self.time_limit, self.harmless = max(filter(None, limits), default=None), all(harmless)
+            super().__init__(name, num_envs, *self._ask(attrgetter("observation_space", "action_space")))
+            self._take_facts(self._ask(attrgetter("time_limit", "normalizer")))
+            self.harmless = all(self._ask(attrgetter("harmless")))
         except BaseException:
             self.close()
             raise
@@ -67,38 +69,31 @@ class WorkerEnvs(Envs):
         return np.concatenate(rewards), [ending for endings in groups for ending in endings]
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._joined(_call, name, args, kwargs)
-
-    def get_attr(self, name: str) -> list[Any]:
-        return self._joined(LocalEnvs.get_attr, name)
+        return [result for part in self._ask(methodcaller("call", name, *args, **kwargs)) for result in part]
 
     def set_attr(self, name: str, value: Any) -> None:
-        self._each(LocalEnvs.set_attr, lambda *_: (name, value))
+        self._ask(methodcaller("set_attr", name, value))
 
     def state(self) -> list[Any]:
-        return self._joined(_state)
+        return [state for part in self._ask(_state) for state in part]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
         parts = self._each(_restore, lambda start, end: (start, states[start:end], episodes))
         return {row: total for part in parts for row, total in part.items()}
 
     def close(self) -> None:
-        self._processes.close()
+        self._close()
 
-    def _each(self, function: Callable[..., Any], arguments: Callable[[int, int], tuple[Any, ...]]) -> Any:
+    def _each(self, function: Callable[..., Any], arguments: Callable[[int, int], tuple[Any, ...]]) -> list[Any]:
         """Run `function(envs, *arguments(start, end))` in every worker at once."""
         return self._processes.each(function, [arguments(*rows) for rows in self._rows])
 
-    def _joined(self, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
-        """Join the lists that `function(envs, *arguments)` gives in the workers."""
-        return [value for part in self._each(function, lambda *_: arguments) for value in part]
+    def _ask(self, function: Callable[[LocalEnvs], Any]) -> list[Any]:
+        """What `function(envs)` gives in each worker."""
+        return self._processes.each(function, [()] * len(self._rows))
 
 
 # What follows runs in the workers. `start` is the number of a worker's first row among all rows.
-
-
-def _facts(envs: LocalEnvs) -> tuple[Any, ...]:
-    return (envs.observation_space, envs.action_space), envs.time_limit, envs.harmless
 
 
 def _reset_part(envs: LocalEnvs, start: int, seed: int, only: Sequence[int] | None, dtype: torch.dtype) -> Any:
@@ -117,10 +112,6 @@ def _step_part(envs: LocalEnvs, start: int, actions: NDArray[Any]) -> tuple[Any,
     except BadValue as error:
         raise error.at(start + error.row) from None
     return rewards, [ending._replace(row=start + ending.row) for ending in endings], envs.unscaled
-
-
-def _call(envs: LocalEnvs, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    return envs.call(name, *args, **kwargs)
 
 
 def _state(envs: LocalEnvs) -> list[Any]:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.spaces.conversion import BadValue, parts_of
 
 type Space = spaces.Space[Any]
 
@@ -38,16 +39,14 @@ class Leaf(NamedTuple):
             for key in self.path:
                 tree = tree[key]
         except KeyError, IndexError, TypeError:
-            raise InputError(f"{self.name} is in the observation space but not in the data.") from None
+            raise BadValue(f"{self.name} is in the observation space but not in the data.") from None
         return tree
 
 
 def leaves(space: Space, path: tuple[Any, ...] = ()) -> list[Leaf]:
     """The arrays of an observation space, depth first."""
-    if isinstance(space, spaces.Dict):
-        return [leaf for key, part in space.items() for leaf in leaves(part, (*path, key))]
-    if isinstance(space, spaces.Tuple):
-        return [leaf for key, part in enumerate(space) for leaf in leaves(part, (*path, key))]
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [leaf for key, part in parts_of(space).items() for leaf in leaves(part, (*path, key))]
     if not isinstance(space, LEAF_SPACES):
         raise InputError(
             f"The observation space {space} is not supported. Use a wrapper to turn it into Box, Discrete, "
@@ -156,10 +155,8 @@ def restore(description: Mapping[str, Any]) -> Space:
             return spaces.Tuple([restore(part) for part in parts])
         case {"type": "MultiBinary", "n": n}:
             return spaces.MultiBinary(n)
-        case {"type": "Discrete", "n": n, "start": start, "dtype": dtype}:
-            return spaces.Discrete(n, start=start, dtype=dtype)
-        case {"type": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
-            return spaces.MultiDiscrete(n, start=start, dtype=dtype)
+        case {"type": "Discrete" | "MultiDiscrete" as kind, "n": n, "start": start, "dtype": dtype}:
+            return (spaces.Discrete if kind == "Discrete" else spaces.MultiDiscrete)(n, start=start, dtype=dtype)
         case {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
     raise InputError(f"{description!r} does not describe a space.")
@@ -167,11 +164,8 @@ def restore(description: Mapping[str, Any]) -> Space:
 
 def same_layout(first: Space, second: Space) -> bool:
     """Whether one network can read both observation spaces: only the bounds of a Box may differ."""
+    return [*map(_layout, leaves(first))] == [*map(_layout, leaves(second))]
 
-    def layout(space: Space) -> list[Any]:
-        return [
-            (leaf.path, leaf.shape, storage_dtype(leaf.space, torch.float32), categories(leaf.space))
-            for leaf in leaves(space)
-        ]
 
-    return layout(first) == layout(second)
+def _layout(leaf: Leaf) -> tuple[Any, ...]:
+    return leaf.path, leaf.shape, storage_dtype(leaf.space, torch.float32), categories(leaf.space)

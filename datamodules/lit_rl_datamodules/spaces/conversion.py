@@ -12,13 +12,16 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
+
+from lit_rl_datamodules.checks import InputError
 
 _PLAIN_NUMBERS, _PLAIN_FLAGS = (int, float, np.floating, np.integer), (bool, np.bool_)
 
 
-class BadValue(ValueError):
-    """A value that cannot be used as it is. The collector adds the environment's name and the step."""
+class BadValue(InputError):
+    """A value that cannot be used as it is. If an environment gave it, the collector adds its name and the step."""
 
     row = 0
     at_reset = False
@@ -27,6 +30,11 @@ class BadValue(ValueError):
         """Note which environment gave the value, and whether from a reset."""
         self.row, self.at_reset = row, self.at_reset or reset
         return self
+
+
+def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, spaces.Space[Any]]:
+    """The spaces inside, by key or index."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else dict(enumerate(space))
 
 
 def as_array(value: Any, field: str) -> NDArray[Any]:
@@ -86,9 +94,6 @@ def numeric(info: Mapping[Any, Any]) -> dict[str, float]:
     """The single numbers and flags in an `info`, whatever their form."""
     found = {}
     for key, value in info.items():
-        if isinstance(value, float):
-            found[str(key)] = float(value)
-            continue
         if isinstance(value, list | tuple) and len(value) == 1:
             value = value[0]
         if isinstance(value, Real | Decimal) or (hasattr(value, "shape") and set(value.shape or ()) <= {1}):

@@ -8,15 +8,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space, categories
 from lit_rl_datamodules.spaces.conversion import BadValue, as_array
 
 MASK_KEY = "action_mask"
-
-
-class BadMask(BadValue, InputError):
-    """A mask from an environment, or from a user who calls `predict`, that cannot be read."""
 
 
 class MaskFormat:
@@ -48,18 +43,18 @@ class MaskFormat:
         if self._in_parts and isinstance(mask, tuple):
             rows = [_rows(part, out) for part in _flattened(mask)]
             if len(rows) > 1 and [row.shape[-1] for row in rows] != self._sizes:
-                raise BadMask(f"The action mask's parts have other sizes than those of {self._space}.")
+                raise BadValue(f"The action mask's parts have other sizes than those of {self._space}.")
             mask = torch.cat(rows, -1) if isinstance(out, torch.Tensor) else np.concatenate(rows, -1)
         mask = _rows(mask, out)
         if mask.shape[-1] == self.width:
             out[...] = mask != 0
         elif self._binary and 2 * mask.shape[-1] == self.width:  # 0 = off, 1 = on, 2 = free
             if type(mask) is np.ndarray and ((mask != 0) & (mask != 1) & (mask != 2)).any():
-                raise BadMask(f"An action mask with one entry for each bit takes 0, 1 and 2, not {mask}.")
+                raise BadValue(f"An action mask with one entry for each bit takes 0, 1 and 2, not {mask}.")
             out[..., 0::2] = mask != 1
             out[..., 1::2] = mask != 0
         else:
-            raise BadMask(
+            raise BadValue(
                 f"The action mask has {mask.shape[-1]} entries for each of {math.prod(batch)} observation(s), "
                 f"but {self._space} needs {self.width}."
             )
@@ -83,18 +78,15 @@ def _rows(mask: Any, out: Any) -> Any:
     if isinstance(out, torch.Tensor):
         mask = torch.as_tensor(mask, device=out.device)
     if out.ndim > 1 and len(out) > 1 and tuple(mask.shape[:1]) != (len(out),):
-        raise BadMask(f"An action mask of shape {tuple(mask.shape)} does not fit {len(out)} observations.")
+        raise BadValue(f"An action mask of shape {tuple(mask.shape)} does not fit {len(out)} observations.")
     return mask.reshape(*out.shape[:-1], -1)
 
 
 def _on_host(mask: Any) -> Any:
-    try:
-        array = as_array(mask, "The action mask")
-    except BadValue as error:
-        raise BadMask(f"{error}.") from None
+    array = as_array(mask, "The action mask")
     if array.dtype.kind != "f":
         return array
     # A mask that is added to logits has 0 where an action is legal, so it would mean its opposite.
     if not (np.isfinite(array) & (array >= 0)).all():
-        raise BadMask("The action mask holds NaN, infinity or a negative number. Use 1 for legal and 0 for illegal.")
+        raise BadValue("The action mask holds NaN, infinity or a negative number. Use 1 for legal and 0 for illegal.")
     return array.astype(np.float32)

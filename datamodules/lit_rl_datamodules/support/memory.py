@@ -23,7 +23,7 @@ def place_buffer(size: int, wanted: torch.device, ranks_here: int = 1) -> torch.
         gc.collect()  # a dropped model and its Trainer refer to each other, and so would keep their buffer for long
     if wanted.type == "cuda" and size <= DEVICE_SHARE * torch.cuda.mem_get_info(wanted)[0]:
         return wanted
-    free = free_memory() / ranks_here
+    free = min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss) / ranks_here
     if size > free:
         raise InputError(
             f"The replay buffer needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
@@ -42,11 +42,6 @@ def check_fits(size: float, subject: str, advice: str, device: torch.device | No
         raise InputError(
             f"{subject} would need over {size / 1e9:,.1f} GB of memory, and there are {total / 1e9:,.1f} GB. {advice}."
         )
-
-
-def free_memory() -> int:
-    """The bytes that this process can still take."""
-    return int(min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss))
 
 
 def _container_limit() -> int:

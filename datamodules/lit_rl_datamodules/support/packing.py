@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 _TAG = "<packed>"
-_BIT_GENERATORS = {
-    cls.__name__: cls
-    for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-}
+_BIT_GENERATORS = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
 
 
 def pack(value: Any) -> Any:

@@ -119,8 +119,9 @@ def cannot_render(task: TensorTask) -> InputError:
 
 def register_task(id: str, task: str | Callable[..., TensorTask]) -> None:
     """Give a task's class, or its name as `module:Class`, a Gymnasium id. A name is imported on first use."""
-    gym.register(id, partial(_make, task))
+    gym.register(id, partial(make_task_env, task))
 
 
-def _make(task: str | Callable[..., TensorTask], /, render_mode: str | None = None, **kwargs: Any) -> TaskEnv:
+def make_task_env(task: str | Callable[..., TensorTask], /, render_mode: str | None = None, **kwargs: Any) -> TaskEnv:
+    """The entry point of the ids that `register_task` makes."""
     return TaskEnv((pkgutil.resolve_name(task) if isinstance(task, str) else task)(**kwargs), render_mode)
