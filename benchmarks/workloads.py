@@ -136,6 +136,7 @@ SURVEY = {
     "sac-tensor": replace(_sac, own_env="lit_rl/Pendulum-v0"),
     "td3-64-envs": replace(_sac, algorithm="TD3", settings=_CHEETAH | _NOISE, num_envs=64, warm_up=1280, steps=25_600),
 }
-WORKLOADS = REFERENCE | SURVEY
+FOR_GPU = {"ppo-tensor-8192": _tensor(8192, 20)}
+WORKLOADS = REFERENCE | SURVEY | FOR_GPU
 POMO = {"pomo-tsp20": "--task=TSP", "pomo-cvrp20": "--task=CVRP"}
 """The workloads of `pomo_runners.py`, with their flags."""

@@ -194,7 +194,9 @@ class Signals:
 
     def _interrupt(self) -> None:
         """Make the main thread run `_note`."""
-        if number := next(filter(self._is_ours, STOPS), None):
+        # A signal waits while its own handler runs. Another would nest, and two may not fit on the signal stack.
+        numbers = (self._reason.number, *STOPS) if isinstance(self._reason, Stop) else STOPS
+        if number := next(filter(self._is_ours, numbers), None):
             if sys.platform == "win32":
                 _thread.interrupt_main(number)
             else:  # a real signal also ends a wait

@@ -15,6 +15,7 @@ from lit_rl import DQN, POMO, PPO, InputError, Solver
 from lit_rl.cli import main
 from lit_rl.solving import solver as solving
 from lit_rl_datamodules.collection.playing import TaskPlayer
+from lit_rl_envs.routing.base import Routing
 from lit_rl_envs.routing.tsp import TSP
 from test_coalition import PAIR
 from test_routing import CROSS, SQUARE
@@ -86,7 +87,7 @@ def test_mistakes_end_in_a_message_before_any_output(run, flags, message, capsys
 def test_arguments_that_solving_cannot_use_are_refused(monkeypatch):
     with pytest.raises(InputError, match="no use for `num_envs`"):
         lit_rl.solve(PRETRAINED / "tsp20.ckpt", written(SQUARE), num_envs=4)
-    monkeypatch.delattr(TSP, "plot")
+    monkeypatch.delattr(Routing, "plot")
     with pytest.raises(SystemExit, match="TSP has no `plot`"):
         main(["solve", f"--ckpt_path={PRETRAINED / 'tsp20.ckpt'}", "--instances=instance", "--plot=tour.png"])
 

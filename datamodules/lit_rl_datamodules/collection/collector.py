@@ -134,9 +134,9 @@ class Collector:
                 history[index] = final[field]
         samples = [step.sample for step in steps]
         action = torch.stack(samples) if isinstance(samples[0], Tensor) else torch.from_numpy(np.array(samples))
-        cycle, (observation, mask), final = vars(Cycle.of(steps, envs)), self.split(seen), self.split(last)
+        cycle, (observation, mask), ends = vars(Cycle.of(steps, envs)), self.split(seen), self.split(last)
         return Rollout(
-            **cycle, observation=observation, mask=mask, action=action, final_observation=final[0], final_mask=final[1]
+            **cycle, observation=observation, mask=mask, action=action, final_observation=ends[0], final_mask=ends[1]
         )
 
     def account(self, trace: Trace, infos: Mapping[str, Sequence[float]]) -> Rollout:

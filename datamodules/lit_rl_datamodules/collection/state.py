@@ -42,6 +42,9 @@ class PolicyLike(Protocol):
 class EpisodeState:
     """Holds the state of `rows` episodes between a policy's steps. Its owner clears a row when an episode begins."""
 
+    _encoded: Tree
+    _encoding: Tree
+
     def __init__(self, policy: PolicyLike, rows: int) -> None:
         self._policy, self.rows, self.carry = policy, rows, policy.zero_carry(rows)
         self.noise: NDArray[Any] | None = None
@@ -72,8 +75,7 @@ class EpisodeState:
 
     def forget_encoding(self) -> None:
         """Call this when the weights may have changed."""
-        self._encoded: Tree = {}
-        self._encoding: Tree = {}
+        self._encoded, self._encoding = {}, {}
 
     def clear(self, rows: list[int]) -> None:
         """Begin new episodes in these rows."""

@@ -32,7 +32,7 @@ class BadValue(InputError):
         return self
 
 
-def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, spaces.Space[Any]]:
+def parts_of(space: spaces.Dict | spaces.Tuple[Any]) -> dict[Any, spaces.Space[Any]]:
     """The spaces inside, by key or index."""
     return dict(space.spaces) if isinstance(space, spaces.Dict) else dict(enumerate(space))
 
