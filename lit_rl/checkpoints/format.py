@@ -20,7 +20,7 @@ NOTE_DEFAULTS = {"grids": False, "reward_unit": 1.0}
 
 
 class Header(TypedDict):
-    """What trained the weights. The datamodule's `description` adds `task` and `fingerprints`."""
+    """What trained the weights."""
 
     algorithm: str
     """The name of a bundled algorithm, or `module:Class`."""
@@ -36,6 +36,9 @@ class Header(TypedDict):
     compiled: bool
     metrics: dict[str, float]
     """The latest logged values."""
+    task: NotRequired[Any]
+    fingerprints: NotRequired[dict[str, Any]]
+    """These two are the datamodule's `description`."""
 
 
 class WeightsNote(TypedDict):

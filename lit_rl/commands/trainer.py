@@ -156,7 +156,7 @@ class CLI(PlainCLI):
         monitor = options.best.monitor or DEFAULT_MONITOR
         if refusals.chooses_best(options) and monitor.startswith("val/") and not self.datamodule.validates:
             raise InputError(f"--best.monitor is {monitor}, but validation is off.")
-        if folder and rank_zero_only.rank == 0:
+        if folder and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
             claim(folder).close()  # `Record` refuses a busy folder too, but only after the other ranks have started
         config = yaml.safe_load(self._subparser.dump(copy.deepcopy(options), skip_unset=False))
         config["data"].pop("task_changed", None)  # in the saved config, it would allow every later change too

@@ -22,7 +22,8 @@ class TrainingMode:
         # PyTorch's own `train` only sets each layer's flag, yet takes as long as a small network's pass. Unless a
         # layer changes what it does, the flags are set directly.
         stock = all(map(_has_stock_modes, layers))
-        self._attributes, self._networks = ([*map(vars, layers)], ()) if stock else ((), networks)
+        self._attributes = [vars(layer) for layer in layers if stock]
+        self._networks = () if stock else networks
 
     def __enter__(self) -> None:
         for attributes in self._attributes:

@@ -39,9 +39,9 @@ class TaskSteps:
     ) -> None:
         self._policy, self._collector, self._envs, self._state = policy, collector, envs, state
         self._compiler = compiler
-        self._fused_step, self._fused_turn, self._fused_scan = map(
-            compiler.attempt, (self._step, self._turn, self._scan)
-        )
+        self._fused_step = compiler.attempt(self._step)
+        self._fused_turn = compiler.attempt(self._turn)
+        self._fused_scan = compiler.attempt(self._scan)
 
     def is_active(self) -> bool:
         if self._envs.changes > MAX_CHANGES:

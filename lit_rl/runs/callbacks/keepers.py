@@ -60,7 +60,7 @@ class Best(ModelCheckpoint):
         if self.file_exists(path, trainer):
             score = self._score_in(Checkpoint.read(path), learner(pl_module)) if trainer.is_global_zero else None
             if (score := trainer.strategy.broadcast(score)) is not None:
-                rival = torch.tensor(score, dtype=pl_module.dtype)
+                rival = torch.tensor(score, dtype=torch.float64).to(pl_module.dtype)
                 self.best_model_score = self.kth_value = self.best_k_models[path] = rival
                 self.best_model_path = self.kth_best_model_path = path
 

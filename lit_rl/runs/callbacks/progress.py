@@ -101,7 +101,7 @@ class StepBar(ProgressBar):
             self._bar.clear()
         return True
 
-    def _close(self, *args: Any) -> None:
+    def _close(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:
             for name in RANK_ZERO_LOGGERS:
                 logging.getLogger(name).removeFilter(self._make_room)
