@@ -1,16 +1,14 @@
-"""Every use of a private Lightning or PyTorch name. `tests/test_internals.py` fails when one changes."""
+"""The private names of Lightning and PyTorch, the compiler's aside. `tests/test_internals.py` fails when one changes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
-from torch._higher_order_ops.scan import scan as _scan
 from torch.optim import Optimizer, optimizer
 
 
@@ -78,10 +76,9 @@ def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
     saver._last_global_step_saved = trainer.global_step if saved else -1
 
 
-def mark_static(*tensors: torch.Tensor) -> None:
-    """Promise that these stay where they are, so that a CUDA graph may change them in place."""
-    for tensor in tensors:
-        torch._dynamo.mark_static_address(tensor)
+def write_counts(values: Iterable[object]) -> list[int]:
+    """For each tensor, a number that rises when it is written in place."""
+    return [getattr(value, "_version", 0) for value in values]
 
 
 def versions(network: nn.Module) -> list[tuple[int, bool]]:
@@ -120,68 +117,3 @@ def registries(network: nn.Module) -> list[Mapping[Any, Any]]:
     """The live dicts that hold the layers, tensors and forward hooks of a network."""
     names = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
     return [vars(layer)[name] for layer in network.modules() for name in names]
-
-
-def tracing_gradients(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a result of `torch.compile` trace `autograd.grad`, and keep DDP from splitting its graph, which would fail.
-
-    The two settings hold only during a call, and only in its thread.
-    """
-    patched: Callable[..., Any] = torch._dynamo.config.patch(trace_autograd_ops=True, optimize_ddp=False)(compiled)
-    return patched
-
-
-def scan(step: Any, carry: Any, inputs: Any) -> Any:
-    """Traces as one loop of `carry, output = step(carry, inputs[t])`. Returns the last carry and all outputs."""
-    return _scan(step, carry, inputs)
-
-
-class _Decompositions(dict[Any, Any]):
-    """Inductor's table of operators' definitions, with `forms` in place of some.
-
-    Inductor caches a graph only if it can pickle the table, which fails for its own entries. So only `forms` is saved.
-    """
-
-    def __init__(self, forms: Mapping[str, Any]) -> None:
-        from torch._inductor.decomposition import select_decomp_table  # This is slow to import.
-
-        own = {getattr(torch.ops.aten, name).default: form for name, form in forms.items()}
-        super().__init__(select_decomp_table() | own)
-        self._forms = forms
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._forms,)
-
-
-def _differentiates_a_loop(graph: torch.fx.GraphModule) -> bool:
-    """Whether a gradient can flow through a `scan` in it, or in a graph inside it."""
-    nodes = (node for part in graph.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes)
-    results = (node.meta["example_value"] for node in nodes if node.target is torch.ops.higher_order.scan)
-    return any(tensor.requires_grad for result in results for tensor in result if isinstance(tensor, torch.Tensor))
-
-
-def compile_graph(
-    backend: str, graph: torch.fx.GraphModule, examples: list[Any], options: Any, forms: Any, version: str
-) -> Any:
-    """What `torch.compile` does with a traced graph.
-
-    Inductor takes `options`, and `forms` of some operators. It reuses only what it cached for the same `version`.
-    """
-    if _differentiates_a_loop(graph):
-        raise NotImplementedError("the compiler gives wrong results for a `scan` with a backward pass")
-    compile: Any = torch._dynamo.lookup_backend(backend)
-    if backend != "inductor":
-        return compile(graph, examples)
-    # The public `cache_key_tag` would not reach the cache keys of backward graphs. Any entry in this option does.
-    option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": version}
-    options = options | {option: getattr(torch._inductor.config, option) | tag}
-    return compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
-
-
-def compile_error() -> type[Exception]:
-    """What `torch.compile` raises when it, and not the function, fails."""
-    return torch._dynamo.exc.TorchDynamoException
-
-
-def recompile_limit_error() -> type[Exception]:
-    return torch._dynamo.exc.FailOnRecompileLimitHit

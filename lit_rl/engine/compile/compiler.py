@@ -8,14 +8,16 @@ import shutil
 import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from threading import Thread
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rl import internals
-from lit_rl.engine.compile import kernels
+from lit_rl.engine.compile import generated, inductor, kernels
+from lit_rl.engine.compile.inductor import Graph
+from lit_rl.engine.compile.planned import Planned
 from lit_rl.engine.compile.shortcut import Shortcut
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import tree_map
@@ -95,8 +97,11 @@ class Compiler:
         attempt = self.attempt(method, differentiable)
         return lambda *inputs: method(*inputs) if (result := attempt(*inputs)) is None else result
 
-    def attempt(self, method: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
-        """Like `wrap`, except that the function returns None where it would run eagerly."""
+    def attempt(self, method: Callable[..., Any], differentiable: bool = False, pure: bool = False) -> Callable[..., Any]:
+        """Like `wrap`, except that the function returns None where it would run eagerly.
+
+        A method that must be `pure` does not compile if it changes a Python object.
+        """
         compiled: Callable[..., Any] | None = None
 
         def run(*inputs: Any) -> Any:
@@ -106,12 +111,12 @@ class Compiler:
             if compiled is None:
                 if not self._shortcuts:
                     rank_zero_info(f"Compiling the {self._subject}. This may take a minute, and later runs reuse them.")
-                compiled = self._compile(method, self._device.type == "cuda" and not differentiable)
+                compiled = self._compile(method, self._device.type == "cuda" and not differentiable, pure)
             try:
                 return compiled(*inputs)
-            except internals.recompile_limit_error() as error:
+            except inductor.recompile_limit_error() as error:
                 self._fail("a Python value that they read keeps changing (make it a schedule or a tensor)", error)
-            except internals.compile_error() as error:
+            except inductor.compile_error() as error:
                 lines = [line.strip() for line in str(error).splitlines() if line.strip() and "TORCH_LOGS" not in line]
                 cause = next((line for line in lines if not line.endswith(":")), type(error).__name__)
                 self._fail(f"they do not compile ({cause[:200]})", error)
@@ -119,21 +124,21 @@ class Compiler:
 
         return run
 
-    def _compile(self, method: Any, cuda_graph: bool) -> Callable[..., Any]:
+    def _compile(self, method: Any, cuda_graph: bool, pure: bool) -> Callable[..., Any]:
         # PyTorch allows eight variants of a code object in a process. With its own copy, each model has eight.
         # `isolate_recompiles` would still count all models' variants against one limit of 256.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
-        forms = kernels.FORMS if self._device.type == "cpu" else {}
-        # Inductor's pattern matcher would turn those forms back into its own.
-        options = {"pattern_matcher": False} if forms else {"triton.cudagraphs": cuda_graph}
-        name = self.backend  # PyTorch never frees `backend`, which must therefore not refer to `self`.
+        # PyTorch never frees `backend`, which must therefore not refer to `self`.
+        build: Callable[..., Graph] = partial(_build, self.backend, {"triton.cudagraphs": cuda_graph}, {})
+        if self.backend == "inductor" and self._device.type == "cpu":
+            build = partial(_build_for_cpu, _preparation())
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-                return watch(internals.compile_graph(name, graph, examples, options, forms, _VERSION))
+                return watch(build(graph, examples))
 
             compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
-            return types.MethodType(internals.tracing_gradients(compiled), method.__self__)
+            return types.MethodType(inductor.tracing(compiled, pure), method.__self__)
 
         self._shortcuts.append(shortcut := Shortcut(compile))
         shortcut.forget(self._trusted)
@@ -143,6 +148,23 @@ class Compiler:
         if self._insists:
             raise InputError(f"`compile` is True, but {reason}. Use 'auto' or False.") from cause
         self.give_up(reason)
+
+
+_preparation = cache(inductor.prepare_in_background)
+
+
+def _build(backend: str, options: Any, forms: Any, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
+    return inductor.compile_graph(backend, graph, examples, options, forms, _VERSION)
+
+
+def _build_for_cpu(preparation: Thread, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
+    def load(name: str, path: str) -> types.ModuleType:
+        preparation.join()
+        return generated.load(name, path)
+
+    options = {"pattern_matcher": False}  # It would turn the forms back into Inductor's own.
+    with inductor.loading_with(load):
+        return Planned(_build("inductor", options, kernels.FORMS, graph, examples))
 
 
 def _replay_graph(compiled: Callable[..., Any], *inputs: Any) -> Any:

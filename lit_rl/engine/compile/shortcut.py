@@ -1,17 +1,19 @@
 """Calls a compiled graph again without the checks and the gathering of inputs that `torch.compile` does each time.
 
 These run on processor caches that the last update has emptied, and so take as long as a small network does. The first
-call with each set of shapes goes through `torch.compile`, and shows which tensors the graph took and gave.
+calls with each set of shapes go through `torch.compile`, and show which tensors the graph took and gave.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import is_, itemgetter
 from typing import Any, cast
 
 from torch import Tensor
 
-from lit_rl_datamodules.spaces import Tree, tree_map
+from lit_rl.engine.compile.inductor import Graph
+from lit_rl_datamodules.spaces import Tree, tensors_of
 
 
 class Shortcut:
@@ -24,8 +26,10 @@ class Shortcut:
     def __init__(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         # PyTorch's caches keep the wrapper, so a strong reference would keep the model alive.
         self._checked = compile(partial(Shortcut._watch, cast("Shortcut", weakref.proxy(self))))
-        self._known: dict[tuple[Any, ...], Callable[[list[Tensor]], Any]] | None = None
+        self._known: dict[tuple[Any, ...], _Direct] | None = None
         """The direct call for each set of shapes. None while every call is checked."""
+        self._seen: dict[tuple[Any, ...], _Direct] = {}
+        """The latest checked call for each."""
         self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
         """The graph that ran last, with its arguments and outputs."""
 
@@ -38,12 +42,14 @@ class Shortcut:
             return self._checked(*inputs)
         tensors: list[Tensor] = []
         _gather(inputs, tensors)
-        shapes = tuple([tensor.shape for tensor in tensors])
-        if direct := self._known.get(shapes):
+        layouts = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
+        if direct := self._known.get(layouts):
             return direct(tensors)
         result = self._checked(*inputs)
-        if self._latest and (direct := _direct(*self._latest, tensors, result)):
-            self._known[shapes] = direct
+        if self._latest and (direct := _Direct(*self._latest, tensors, result)).possible:
+            if layouts in self._seen and direct.repeats(self._seen[layouts]):
+                self._known[layouts] = direct
+            self._seen[layouts] = direct
         self._latest = None
         return result
 
@@ -65,26 +71,41 @@ def _gather(tree: Tree, found: list[Tensor]) -> None:
             _gather(part, found)
 
 
-def _direct(
-    graph: Callable[..., Any], arguments: Sequence[Any], outputs: Sequence[Any], tensors: list[Tensor], result: Tree
-) -> Callable[[list[Tensor]], Any] | None:
-    """A function that repeats for new `tensors` the call in which `graph(*arguments)` gave `outputs`.
+class _Direct:
+    """Repeats for new `tensors` the call in which `graph(*arguments)` gave `outputs`.
 
     It puts each new tensor where the old one was among the `arguments`, and arranges the outputs like `result`. That
-    is impossible, and None is returned, if a tensor was given twice or one in `result` did not come from the graph.
+    is not `possible` if a tensor was given twice, or one in `result` did not come from the graph.
     """
-    given, made = ({id(item): index for index, item in enumerate(items)} for items in (tensors, outputs))
-    returned: list[Tensor] = []
-    _gather((result,), returned)
-    if len(given) < len(tensors) or not all(id(tensor) in made for tensor in returned):
-        return None
-    fixed, moves = list(arguments), [(place, given[id(a)]) for place, a in enumerate(arguments) if id(a) in given]
-    template = tree_map(lambda tensor: tensor, result)  # The caller may change the dicts of `result`.
 
-    def call(new: list[Tensor]) -> Any:
-        for place, index in moves:
-            fixed[place] = new[index]
-        fresh = graph(*fixed)
-        return tree_map(lambda tensor: fresh[made[id(tensor)]], template)
+    def __init__(
+        self, graph: Graph, arguments: Sequence[Any], outputs: Sequence[Any], tensors: list[Tensor], result: Tree
+    ) -> None:
+        given, made = ({id(item): index for index, item in enumerate(items)} for items in (tensors, outputs))
+        self.possible = len(given) == len(tensors) and all(id(tensor) in made for tensor in tensors_of(result))
+        self.graph, self.fixed = graph, [None if id(argument) in given else argument for argument in arguments]
+        self._moves = [(place, given[id(each)]) for place, each in enumerate(arguments) if id(each) in given]
+        self._arrange = _arranger(result, made) if self.possible else itemgetter(0)
 
-    return call
+    def repeats(self, other: _Direct) -> bool:
+        """Whether both read the same tensors besides the inputs. A new one may be a number that Python has drawn."""
+        return self.graph is other.graph and all(map(is_, self.fixed, other.fixed))
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        arguments = self.fixed.copy()
+        for place, index in self._moves:
+            arguments[place] = tensors[index]
+        return self._arrange(self.graph(*arguments))
+
+
+def _arranger(tree: Tree, places: dict[int, int]) -> Callable[[Sequence[Any]], Tree]:
+    """A function from a graph's outputs to a new `tree`, given the place among them of each of its tensors' ids."""
+    if isinstance(tree, Tensor):
+        return itemgetter(places[id(tree)])
+    if isinstance(tree, dict):
+        entries = [(key, _arranger(part, places)) for key, part in tree.items()]
+        return lambda outputs: {key: take(outputs) for key, take in entries}
+    if isinstance(tree, tuple) and tree:
+        make, parts = getattr(tree, "_make", tuple), [_arranger(part, places) for part in tree]
+        return lambda outputs: make([take(outputs) for take in parts])
+    return lambda outputs: tree

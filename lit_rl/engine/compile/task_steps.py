@@ -1,24 +1,24 @@
 """A step of a policy and of a tensor task as one compiled graph.
 
-Usually episodes restart between two calls of that graph. With small instances they restart inside it, so on a CPU a
-whole rollout is a single call.
+Usually episodes restart between two calls of that graph. With small instances they restart inside it, and it reads and
+writes tensors that hold the whole rollout. Python then does nothing between two steps.
 """
 
 from collections.abc import Iterable
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lit_rl import internals
+from lit_rl.engine.compile import inductor
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import Collector, Rollout
 from lit_rl_datamodules.adapters.tensor import Running, Stepped, TensorEnvs
 from lit_rl_datamodules.collection.rollout import Trace
 from lit_rl_datamodules.collection.state import EpisodeState, State
-from lit_rl_datamodules.spaces import Tree, own_copy, tree_map
+from lit_rl_datamodules.spaces import Tree, own_copy, tensors_of, tree_map
 from lit_rl_datamodules.support.arrays import Array, like
 from lit_rl_datamodules.tasks.base import Batch, choose
 
@@ -31,6 +31,17 @@ type Episodes = tuple[Running, Tree]
 """The task's side of the episodes in progress, and the policy's carry."""
 
 
+class Tape(NamedTuple):
+    """A rollout in progress. Its tensors serve every rollout of their size."""
+
+    time: Tensor
+    """[1] The next step's number."""
+    episodes: Episodes
+    inputs: tuple[Tensor, Batch]
+    """[T, N, ...] The noise, and the spare instances."""
+    trace: Trace
+
+
 class TaskSteps:
     """If compiling fails, a method returns None and changes nothing. Eager steps then work or name the cause."""
 
@@ -40,8 +51,8 @@ class TaskSteps:
         self._policy, self._collector, self._envs, self._state = policy, collector, envs, state
         self._compiler = compiler
         self._fused_step = compiler.attempt(self._step)
-        self._fused_turn = compiler.attempt(self._turn)
-        self._fused_scan = compiler.attempt(self._scan)
+        self._fused_turn = compiler.attempt(self._turn_on_tape, pure=True)
+        self._tape: Tape | None = None
 
     def is_active(self) -> bool:
         if self._envs.changes > MAX_CHANGES:
@@ -70,9 +81,7 @@ class TaskSteps:
             spares = envs.replacements(n_steps * envs.num_envs)
             spares = tree_map(lambda part: part.contiguous().unflatten(0, (n_steps, envs.num_envs)), spares)
             with self._collector.plain_modes(), torch.no_grad():
-                # A GPU would wait at each pass of a compiled loop, so it replays a CUDA graph for each step.
-                play = self._fused_scan if self._policy.anchor.is_cpu else self._loop
-                played = play((envs.running(), self._state.carry), (torch.cat([*noise]), spares))
+                played = self._play((envs.running(), self._state.carry), (torch.cat([*noise]), spares))
         except Exception as error:
             self._compiler.give_up(f"a whole rollout failed ({error!r})")
         if played is None:
@@ -83,15 +92,26 @@ class TaskSteps:
         envs.go_on_from(running)
         return self._collector.account(trace, envs.last_infos(trace.ended, trace.done))
 
-    def _loop(self, episodes: Episodes, inputs: Tree) -> tuple[Episodes, Trace] | None:
-        """`_scan` as a loop in Python."""
-        traces = []
-        for step in range(len(inputs[0])):
-            if not (turn := self._fused_turn(episodes, tree_map(itemgetter(step), inputs))):
+    def _play(self, episodes: Episodes, inputs: Tree) -> tuple[Episodes, Trace] | None:
+        """A `_turn` for each of the [T, N, ...] noise and spare instances in `inputs`."""
+        given, n_steps = (torch.zeros(1, dtype=torch.int64, device=inputs[0].device), episodes, inputs), len(inputs[0])
+        if self._tape and _layout(self._tape[:3]) == _layout(given):
+            tree_map(Tensor.copy_, self._tape[:3], given)
+        else:
+            with isolate_rng(include_cuda=inputs[0].is_cuda):  # This turn only shows the shapes of a trace.
+                trace = self._turn(tree_map(own_copy, episodes), tree_map(lambda part: part[0].clone(), inputs))[1]
+            traces = tree_map(lambda part: part.new_empty(n_steps, *part.shape), trace)
+            self._tape = Tape(*tree_map(own_copy, given), traces)
+            if inputs[0].is_cuda:
+                inductor.mark_static(*tensors_of(self._tape))
+        self._compiler.recheck(trusted=True)  # None of a user's code runs between two turns.
+        try:
+            if any(self._fused_turn() is None for _ in range(n_steps)):
                 return None
-            episodes = turn[0]
-            traces.append(turn[1])
-        return episodes, tree_map(lambda *steps: torch.stack(steps), *traces)
+        finally:
+            self._compiler.recheck(trusted=False)
+        played: tuple[Episodes, Trace] = tree_map(torch.clone, (self._tape.episodes, self._tape.trace))
+        return played
 
     # The functions that are compiled
 
@@ -111,16 +131,20 @@ class TaskSteps:
         carry = choose(done, tree_map(torch.zeros_like, carry), carry)
         ended = (running.instance, stepped.state) if envs.has_info else ()
         trace = Trace(seen, sample, stepped.reward, stepped.terminated, done, stepped.seen, ended, stepped.changed)
-        # The results of a compiled loop's body may not share memory.
-        result: tuple[Episodes, Trace] = tree_map(own_copy, ((following, carry), trace))
+        result: tuple[Episodes, Trace] = tree_map(own_copy, ((following, carry), trace))  # None may be a view of the tape.
         return result
 
-    def _scan(self, episodes: Episodes, inputs: Tree) -> tuple[Episodes, Trace]:
-        """A `_turn` for each of the [T, N, ...] noise and spare instances in `inputs`."""
+    def _turn_on_tape(self) -> tuple[()]:
+        assert self._tape is not None
+        time, episodes, inputs, traces = self._tape
+        following, trace = self._turn(episodes, tree_map(lambda part: part[time][0], inputs))
+        if _layout(following) != _layout(episodes):
+            raise TypeError("a step changes the shape or the type of the state")
+        tree_map(lambda steps, step: steps.index_put_((time,), step[None]), traces, trace)
+        tree_map(lambda part, value: part.copy_(value), episodes, following)
+        time += 1
+        return ()
 
-        def turn(before: Tree, given: Tree) -> Tree:  # a compiled loop takes no named tuples
-            (running, carry), trace = self._turn((Running(*before[0]), before[1]), given)
-            return ((*running,), carry), (*trace,)
 
-        (running, carry), trace = internals.scan(turn, ((*episodes[0],), episodes[1]), inputs)
-        return (Running(*running), carry), Trace(*trace)
+def _layout(tree: Tree) -> Tree:
+    return tree_map(lambda part: (part.shape, part.dtype), tree)

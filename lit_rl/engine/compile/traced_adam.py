@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_rl import internals
+from lit_rl.engine.compile import inductor
 from lit_rl_datamodules.support.arrays import writable
 
 
@@ -32,7 +32,7 @@ class TracedAdam:
         """The step's size, the second moment's correction and the weights' decay. Floats would recompile the graph."""
         self._steps, self._factors = writable(steps), writable(self.factors)
         if self.factors.is_cuda:
-            internals.mark_static(*self.means, *self.squares, self.factors)
+            inductor.mark_static(*self.means, *self.squares, self.factors)
         self.advance()
 
     @classmethod
