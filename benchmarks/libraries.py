@@ -26,7 +26,7 @@ def ours(work: Workload, total: int, compile: Any, eval_episodes: int = 0) -> tu
     model = getattr(lit_rl, work.algorithm)(total_timesteps=total, compile=compile, **own, **work.settings)
     wrappers: list[Any] = [{wrapper: kwargs} for wrapper, kwargs in work.wrappers]
     env = work.own_env or work.env, work.num_envs, work.env_kwargs, wrappers
-    return model, lit_rl.EnvDataModule(*env, num_workers=work.workers, eval_episodes=eval_episodes)
+    return model, lit_rl.EnvDataModule(*env, num_workers=work.workers or None, eval_episodes=eval_episodes)
 
 
 def peer(work: Workload, package: str = "stable_baselines3", device: str = "cpu", seed: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""The private names of Lightning and PyTorch, the compiler's aside. `tests/test_internals.py` fails when one changes."""
+"""Private names of Lightning and PyTorch, but for the compiler's. `tests/test_internals.py` fails when one changes."""
 
 import math
 from collections.abc import Iterable, Mapping

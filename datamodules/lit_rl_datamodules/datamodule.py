@@ -15,6 +15,7 @@ from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike
 from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
 from lit_rl_datamodules.adapters.lookup import saved_arguments
 from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.adapters.sharing import usable_cores
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
@@ -31,8 +32,14 @@ EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
 
-_COUNTS = {"num_workers": (0, MAX_WORKERS), "eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
-_OPTIONAL_COUNTS = {"num_envs": (1, MAX_ENVS), "eval_num_envs": (0, MAX_ENVS), "eval_every": (), "eval_max_steps": ()}
+_COUNTS = {"eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
+_OPTIONAL_COUNTS = {
+    "num_envs": (1, MAX_ENVS),
+    "eval_num_envs": (0, MAX_ENVS),
+    "eval_every": (),
+    "eval_max_steps": (),
+    "num_workers": (0, MAX_WORKERS),
+}
 """The lowest and the highest value of each argument that is a count. Without them, any from 1 is allowed."""
 
 
@@ -67,6 +74,7 @@ class EnvDataModule(AssignableDataModule):
         wrappers: Applied to every environment, innermost first. Each is a callable, its name, or
             `{name: keywords}`. Gymnasium's own need no module.
         num_workers: Processes that share the environments, at most one for each. Worth it from about 0.2 ms a step.
+            By default only Gymnasium's own environments use other processes, on idle cores. 0 turns that off.
         eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
             ready `env` is validated only if this is given, or with `eval_num_envs=0`.
         eval_env_kwargs: Keywords for the evaluation environment. Without `eval_env` they update `env_kwargs`.
@@ -84,7 +92,7 @@ class EnvDataModule(AssignableDataModule):
 
     code_arguments = ("env", "eval_env", "wrappers")
     num_envs: int | None
-    num_workers: int
+    num_workers: int | None
     eval_num_envs: int | None
     eval_episodes: int
     eval_max_steps: int | None
@@ -100,7 +108,7 @@ class EnvDataModule(AssignableDataModule):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[WrapperLike] | None = None,
         *,
-        num_workers: Count = 0,
+        num_workers: Count | None = None,
         eval_env: EnvLike | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
         eval_num_envs: Count | None = None,
@@ -191,9 +199,10 @@ class EnvDataModule(AssignableDataModule):
         usual, rank = (self._model.envs_wanted(), self.trainer.global_rank) if self.trainer else (1, 0)
         # This follows from the run's seed and is not drawn, so that a continued run makes the same environments.
         seed = _training_seed(int(np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1)[0]))
-        envs = self.train_envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed)
+        cores = usable_cores() // self.trainer.num_devices if self.trainer and self.num_workers is None else 1
+        envs = self.train_envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed, cores=cores)
         _check_number("num_envs", self.num_envs, envs)
-        if self.num_workers > envs.num_envs:
+        if (self.num_workers or 0) > envs.num_envs:
             rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.num_envs} can work. Raise `num_envs`.")
 
     def _open_evaluation(self) -> None:

@@ -18,6 +18,7 @@ from lit_rl_datamodules.adapters.base import Envs
 from lit_rl_datamodules.adapters.layers import seeded_construction
 from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.adapters.lookup import display_name, find_env, identity_of, task_class, wrapper_pairs
+from lit_rl_datamodules.adapters.sharing import SharedEnvs, can_lend
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.adapters.vector import VectorEnvs
 from lit_rl_datamodules.adapters.workers import WorkerEnvs
@@ -71,11 +72,13 @@ class EnvFactory:
         self.identity = identity_of(self._source)
         """The id or class of the environment, where that is known without making one."""
 
-    def open(self, num_envs: int, num_workers: int, tensor_rows: int | None = None, seed: int = 0) -> Envs:
+    def open(
+        self, num_envs: int, num_workers: int | None, tensor_rows: int | None = None, seed: int = 0, cores: int = 1
+    ) -> Envs:
         """Make `num_envs` environments. A ready one, or a vector from a callable, keeps its own number.
 
         A tensor task without wrappers or workers runs as one batch, of `tensor_rows` if that is given. The seed
-        `seed + row` decides what each constructor draws.
+        `seed + row` decides what each constructor draws. Without workers, Gymnasium's own may use several `cores`.
         """
         if num_workers and self.ready:
             raise InputError("`num_workers` needs an id, class or callable from which workers can make copies.")
@@ -85,13 +88,13 @@ class EnvFactory:
         with isolate_rng(include_cuda=False):
             first = self.make(num_envs, seed)
             if type(first) is not TaskEnv or self.ready:
-                return self.adapt(first, num_envs, seed)
+                return self.adapt(first, num_envs, seed, cores=cores)
         envs = TensorEnvs(self.name, first.task, tensor_rows or num_envs)
         # A step holds several copies of the observations, at four bytes a number or more.
         self._check_fits(envs.num_envs, 16 * sum(math.prod(leaf.shape) for leaf in envs.leaves))
         return envs
 
-    def adapt(self, first: Any, num_envs: int, seed: int = 0, total: int = 0) -> Envs:
+    def adapt(self, first: Any, num_envs: int, seed: int = 0, total: int = 0, cores: int = 1) -> Envs:
         """What `make` returned as a batch, with more copies if it is a single one. Workers make `total` in all."""
         with ExitStack() as on_error:
             if not self.ready:
@@ -105,7 +108,10 @@ class EnvFactory:
                     members.extend(self._copies(num_envs, seed, total or num_envs, on_error))
                 if len({id(env.unwrapped) for env in members}) < len(members):
                     raise _given_twice(self.name)
-                envs = LocalEnvs(self.name, members, owned=not self.ready)
+                if cores > 1 and self._is_private() and can_lend(members[0]):
+                    envs = SharedEnvs(self.name, members, cores)
+                else:
+                    envs = LocalEnvs(self.name, members, owned=not self.ready)
             on_error.pop_all()
         if envs.normalizer:
             envs.close()
@@ -114,6 +120,11 @@ class EnvFactory:
                 "and `predict`. Leave it out, and set the model's `normalize_observations=True`."
             )
         return envs
+
+    def _is_private(self) -> bool:
+        """Whether no function of a user's gets to see the environments that are made, and could keep or change one."""
+        by_name = isinstance(self._source, EnvSpec) and str(self._source.entry_point).startswith("gymnasium.envs.")
+        return by_name and all(isinstance(wrapper, type) for wrapper, _ in self._wrappers)
 
     def _copies(self, num_envs: int, seed: int, total: int, on_error: ExitStack) -> Iterator[gym.Env[Any, Any]]:
         """The copies after the first. It stops as soon as they show that `total` of them would not fit in memory."""
@@ -137,7 +148,7 @@ class EnvFactory:
         first = self.make(len(rows), seed + rows.start)
         if isinstance(first, VectorEnv) and (type(first) is not SyncVectorEnv or first.num_envs != len(rows)):
             first.close()
-            raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` at 0.")
+            raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` out.")
         return cast(LocalEnvs, self.adapt(first, len(rows), seed + rows.start, total))
 
     def task_notes(self) -> dict[str, Any]:

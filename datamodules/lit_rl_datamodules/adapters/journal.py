@@ -35,7 +35,10 @@ class Journal:
 
     def note_reset(self, row: int, seed: int | None = None) -> None:
         """Record how an episode begins. Call this before the reset."""
-        origin = self._envs[row].unwrapped.np_random.bit_generator.state if seed is None else seed
+        self.note_origin(row, self._envs[row].unwrapped.np_random.bit_generator.state if seed is None else seed)
+
+    def note_origin(self, row: int, origin: Any) -> None:
+        """Record that an episode begins, from this seed or state of `np_random`."""
         self._starts[row], self._changes[row] = (self._tick, origin), []
 
     def note_step(self, actions: NDArray[Any]) -> None:
@@ -55,8 +58,25 @@ class Journal:
 
     def episodes(self) -> list[dict[str, Any] | None]:
         """For each environment, what `replay` needs, or None if its episode is too long."""
-        table = np.frombuffer(b"".join(self._actions), self._dtype).reshape(len(self._actions), *self._shape)
+        table = self._table()
         return [self._episode(row, table[:, row]) for row in range(len(self._envs))]
+
+    def age(self, row: int) -> int:
+        """The steps of a row's episode so far."""
+        return self._tick - self._starts[row][0]
+
+    def so_far(self, rows: Sequence[int]) -> list[tuple[Any, NDArray[Any]]]:
+        """The origin and the actions of each row's episode, none of which may be too long."""
+        table = self._table()
+        return [(self._starts[row][1], table[len(table) - self.age(row) :, row].copy()) for row in rows]
+
+    def catch_up(self, rows: Sequence[int], steps_ago: int = 0) -> None:
+        """Bring environments to where they would be had they taken their rows' steps, up to `steps_ago`."""
+        for row, (origin, actions) in zip(rows, self.so_far(rows), strict=True):
+            _play(self._envs[row], origin, actions[: len(actions) - steps_ago], self._changes[row])
+
+    def _table(self) -> NDArray[Any]:
+        return np.frombuffer(b"".join(self._actions), self._dtype).reshape(len(self._actions), *self._shape)
 
     def _episode(self, row: int, actions: NDArray[Any]) -> dict[str, Any] | None:
         start, origin = self._starts[row]

@@ -105,12 +105,23 @@ class LocalEnvs(Envs):
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = on_host(actions, self.action_space.dtype)
-        rewards, endings, envs, ndarray = np.zeros(self.num_envs), [], self.envs, np.ndarray
-        _, _, store, cells, shape, fits = self._direct
+        rewards, endings = np.zeros(self.num_envs), list[Ending]()
         if journal := self._journal:
             journal.note_step(batch)
+        self._step_rows(self.live, batch, rewards, endings)
+        if self._taps:
+            self.unscaled = rewards.copy()
+            for row, tap in self._taps.items():
+                self.unscaled[row : row + 1] = tap.take()
+        return rewards, endings
+
+    def _step_rows(
+        self, rows: Sequence[int], batch: NDArray[Any], rewards: NDArray[np.float64], endings: list[Ending]
+    ) -> None:
+        """Step some environments with their rows of `batch`, and add their results to the other two."""
+        envs, ndarray, (_, _, store, cells, shape, fits) = self.envs, np.ndarray, self._direct
         try:
-            for row in self.live:
+            for row in rows:
                 result = envs[row].step(batch[row])
                 try:
                     observation, reward, terminated, truncated, info = result
@@ -136,11 +147,6 @@ class LocalEnvs(Envs):
         except Exception as error:
             error.add_note(f"This happened while stepping {self.name}.")
             raise
-        if self._taps:
-            self.unscaled = rewards.copy()
-            for row, tap in self._taps.items():
-                self.unscaled[row : row + 1] = tap.take()
-        return rewards, endings
 
     def _wrong_step(self, result: Any) -> InputError:
         given = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"

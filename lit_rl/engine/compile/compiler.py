@@ -97,7 +97,9 @@ class Compiler:
         attempt = self.attempt(method, differentiable)
         return lambda *inputs: method(*inputs) if (result := attempt(*inputs)) is None else result
 
-    def attempt(self, method: Callable[..., Any], differentiable: bool = False, pure: bool = False) -> Callable[..., Any]:
+    def attempt(
+        self, method: Callable[..., Any], differentiable: bool = False, pure: bool = False
+    ) -> Callable[..., Any]:
         """Like `wrap`, except that the function returns None where it would run eagerly.
 
         A method that must be `pure` does not compile if it changes a Python object.

@@ -135,7 +135,7 @@ def build_threads() -> int:
 
 
 def start_library(kernels: Mapping[str, Kernel]) -> Callable[[], str]:
-    """Build one library with a Python module for each kernel, whose function has its name. The result gives its path."""
+    """Build one library with a module and a function of each kernel's name. The result waits for its path."""
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
@@ -153,7 +153,8 @@ def start_library(kernels: Mapping[str, Kernel]) -> Callable[[], str]:
     lines = "\n".join(parts).splitlines(keepends=True)
     includes = dict.fromkeys(line for line in lines if line.startswith("#include"))  # They cannot be in a namespace.
     source = "".join([*includes, *(line for line in lines if line not in includes), "\n", _NO_KERNEL])
-    finish = _start_build(source, AsyncCompile.submit)
+    # With one thread, `submit` would build at once, and wait for a lock that its caller holds.
+    finish = _start_build(source, AsyncCompile.submit if build_threads() > 1 else None)
     return lambda: str(finish().__self__.__file__)
 
 

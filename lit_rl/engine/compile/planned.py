@@ -6,7 +6,6 @@ wrappers around it take as long again.
 
 import ast
 import math
-import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -19,7 +18,7 @@ from lit_rl.engine.compile.inductor import Graph
 
 type Call = Callable[[list[Any]], Sequence[Any]]
 
-MAX_KEPT = 2**17
+MAX_KEPT = 2**22
 """The numbers in the largest buffer that is kept. A larger one is better placed in memory that has just been freed."""
 _ALLOCATE, _VIEW = "empty_strided_cpu", "reinterpret_tensor"
 
@@ -76,7 +75,7 @@ class Planned:
 
 
 def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+    return [*map(id, first)] == [*map(id, second)]
 
 
 def _without_autocast(call: Call | None) -> Call | None:

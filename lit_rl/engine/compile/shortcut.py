@@ -7,7 +7,7 @@ calls with each set of shapes go through `torch.compile`, and show which tensors
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import Any, cast
 
 from torch import Tensor
@@ -89,7 +89,7 @@ class _Direct:
 
     def repeats(self, other: _Direct) -> bool:
         """Whether both read the same tensors besides the inputs. A new one may be a number that Python has drawn."""
-        return self.graph is other.graph and all(map(is_, self.fixed, other.fixed))
+        return self.graph is other.graph and [*map(id, self.fixed)] == [*map(id, other.fixed)]
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         arguments = self.fixed.copy()

@@ -131,7 +131,9 @@ class TaskSteps:
         carry = choose(done, tree_map(torch.zeros_like, carry), carry)
         ended = (running.instance, stepped.state) if envs.has_info else ()
         trace = Trace(seen, sample, stepped.reward, stepped.terminated, done, stepped.seen, ended, stepped.changed)
-        result: tuple[Episodes, Trace] = tree_map(own_copy, ((following, carry), trace))  # None may be a view of the tape.
+        result: tuple[Episodes, Trace] = tree_map(
+            own_copy, ((following, carry), trace)
+        )  # None may be a view of the tape.
         return result
 
     def _turn_on_tape(self) -> tuple[()]:

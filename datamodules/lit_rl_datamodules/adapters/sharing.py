@@ -1,0 +1,225 @@
+"""Gymnasium's own environments, some of which are lent to idle cores while that makes a step faster.
+
+Lending changes no result, so a clock may decide on it. An environment moves to a helper, and back, by playing its
+episode again from the journal. All come back as soon as a user's code asks for one.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from inspect import isfunction
+from itertools import pairwise
+from multiprocessing import Pipe
+from multiprocessing.util import register_after_fork
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+from gymnasium import wrappers
+from numpy.typing import NDArray
+
+from lit_rl_datamodules.adapters import helper, restoring
+from lit_rl_datamodules.adapters.base import Ending
+from lit_rl_datamodules.adapters.journal import MAX_STEPS
+from lit_rl_datamodules.adapters.layers import layers
+from lit_rl_datamodules.adapters.local import LocalEnvs
+from lit_rl_datamodules.spaces import is_float
+from lit_rl_datamodules.spaces.conversion import numeric
+from lit_rl_datamodules.support.arrays import Array, on_host
+
+FIRST_SECONDS, WINDOW_SECONDS = 0.05, 1.0
+"""How long steps are timed before helpers start, and then between two judgements of them."""
+MIN_SHARE_SECONDS = 4e-5
+"""A smaller share of a step would take less time than sending it does."""
+MAX_HELPERS, MAX_SHARE = 7, 0.95
+"""Helpers stay while a step takes at most this share of what it took without them."""
+
+
+def usable_cores() -> int:
+    """A user who gives PyTorch fewer threads than there are cores means to leave the others free."""
+    return min(torch.get_num_threads(), psutil.cpu_count(logical=False) or 1)
+
+
+def can_lend(env: gym.Env[Any, Any]) -> bool:
+    """Whether a copy in another process is known to do exactly the same, and to keep nothing but its episode."""
+    for layer in layers(env):
+        functions = (each for kind in type(layer).__mro__ for each in vars(kind).values() if isfunction(each))
+        is_unpatched = all(each.__module__.startswith(("gymnasium.", "typing")) for each in functions)
+        if not is_unpatched or isinstance(layer, wrappers.RecordEpisodeStatistics | wrappers.ClipReward):
+            return False
+    is_plain = isinstance(env.observation_space, gym.spaces.Box) and is_float(env.observation_space)
+    return is_plain and env.render_mode is None and not restoring.not_replayable(env) and os.name == "posix"
+
+
+class _Helper:
+    """The process that steps some `rows`."""
+
+    def __init__(self, rows: range) -> None:
+        self.rows, self.part, self.has_envs = rows, slice(rows.start, rows.stop), False
+        ours, theirs = Pipe()
+        register_after_fork(ours, type(ours).close)  # so that the run's death ends the helper
+        command, null = [sys.executable, "-P", helper.__file__, str(theirs.fileno())], subprocess.DEVNULL
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        with theirs:
+            options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True, "env": variables}
+            self._process = subprocess.Popen(command, stdin=null, stdout=null, stderr=null, **options)
+        self.line = helper.Line(ours)
+
+    def is_ready(self, envs: Sequence[gym.Env[Any, Any]]) -> bool:
+        """Whether it has made its copies of `envs`. This does not wait for it."""
+        if not self.has_envs and self.line.has_message():
+            self.line.receive()
+            self.line.send(cloudpickle.dumps(envs[self.part]))
+            self.has_envs = True
+        return self.has_envs and self.line.has_message()
+
+    def ask(self, actions: NDArray[Any]) -> None:
+        """Start a step, given the actions of all rows."""
+        with suppress(OSError):  # The lack of an answer shows it.
+            self.line.send(actions[self.part].tobytes())
+
+    def answer(self, rewards: NDArray[np.float64], seen: NDArray[Any]) -> list[helper.End] | None:
+        """Write its rows of that step's results. None if the process has ended."""
+        try:
+            reply = self.line.receive()
+        except EOFError, OSError:
+            return None
+        own_rewards, own = rewards[self.part], seen[self.part]
+        own_rewards[:] = np.frombuffer(reply, own_rewards.dtype, own_rewards.size)
+        own[:] = np.ndarray(own.shape, own.dtype, reply, own_rewards.nbytes)
+        rest = reply[own_rewards.nbytes + own.nbytes :]
+        ends: list[helper.End] = pickle.loads(rest) if rest else []
+        return ends
+
+    def close(self) -> None:
+        self.line.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class SharedEnvs(LocalEnvs):
+    """Gives the results and the checkpoints of a `LocalEnvs`. Each of `envs` must pass `can_lend`.
+
+    Args:
+        name: What errors call the environment.
+        envs: Instances that no other code holds.
+        cores: How many processes may step them, this one included.
+    """
+
+    def __init__(self, name: str, envs: Sequence[gym.Env[Any, Any]], cores: int) -> None:
+        super().__init__(name, envs)
+        self._most = min(cores, len(envs), 1 + MAX_HELPERS) if 0 < (self.time_limit or 0) <= MAX_STEPS else 1
+        """The most processes. It is 1 once lending has ended."""
+        self._helpers: list[_Helper] = []
+        self.lent = range(0)
+        """The rows that helpers step. Their environments here are out of date."""
+        self._seconds, self._steps, self._seconds_alone = 0.0, 0, 0.0
+
+    def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        if self._most == 1 or not self._journal:
+            return super()._step(actions)
+        if not self.lent and self._helpers:
+            self._lend_if_ready()
+        started = time.perf_counter()
+        result = self._step_together(actions) if self.lent else super()._step(actions)
+        self._seconds, self._steps = self._seconds + time.perf_counter() - started, self._steps + 1
+        if self._seconds > (WINDOW_SECONDS if self._seconds_alone else FIRST_SECONDS):
+            self._judge(self._seconds / self._steps)
+        return result
+
+    def _judge(self, step_seconds: float) -> None:
+        self._seconds, self._steps = 0.0, 0
+        if not self.lent:
+            self._seconds_alone = step_seconds
+            count = min(self._most, int(step_seconds / MIN_SHARE_SECONDS))
+            if count > 1 and not self._helpers:
+                self._start_helpers(count)
+        elif step_seconds > MAX_SHARE * self._seconds_alone:  # The other cores have work of their own.
+            self._end_lending()
+
+    def _start_helpers(self, processes: int) -> None:
+        borders = [-(-index * self.num_envs // processes) for index in range(1, processes + 1)]
+        try:
+            self._helpers.extend(_Helper(range(*rows)) for rows in pairwise(borders))
+        except OSError:
+            self._end_lending()
+
+    def _lend_if_ready(self) -> None:
+        assert self._journal
+        try:
+            if not all(each.is_ready(self.envs) for each in self._helpers):
+                return
+            for each in self._helpers:
+                each.line.receive()
+                each.line.send(pickle.dumps((self._journal.so_far(each.rows), self._arrays[0][each.part])))
+        except EOFError, OSError, TypeError, pickle.PicklingError:
+            self._end_lending()
+        else:
+            self.lent = range(self._helpers[0].rows.start, self.num_envs)
+            self._seconds, self._steps = 0.0, 0
+
+    def _step_together(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
+        assert self._journal
+        batch, seen = on_host(actions, self.action_space.dtype), self._arrays[0]
+        rewards, endings = np.zeros(self.num_envs), list[Ending]()
+        self._journal.note_step(batch)
+        for each in self._helpers:
+            each.ask(batch)
+        self._step_rows(range(self.lent.start), batch, rewards, endings)
+        failed = False
+        for each in self._helpers:
+            if (ends := each.answer(rewards, seen)) is None:
+                self._journal.catch_up(each.rows, steps_ago=1)
+                self._step_rows(each.rows, batch, rewards, endings)
+                failed = True
+            for index, terminated, final, info, origin in ends or ():
+                self._journal.note_origin(each.rows[index], origin)
+                endings.append(Ending(each.rows[index], terminated, [final], numeric(info)))
+        if failed:
+            self._end_lending()
+        return rewards, endings
+
+    def _end_lending(self) -> None:
+        if self._journal:
+            self._journal.catch_up(self.lent)
+        self._most = 1
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        helpers, self._helpers, self.lent = self._helpers, [], range(0)
+        for each in helpers:
+            each.close()
+
+    def _reset(self, seed: int) -> None:
+        self._dismiss()
+        super()._reset(seed)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self._end_lending()
+        return super().call(name, *args, **kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._end_lending()
+        super().set_attr(name, value)
+
+    def state(self) -> list[Any]:
+        states = super().state()
+        for row in self.lent:
+            assert self._journal
+            states[row]["own"]["clocks"] = [self._journal.age(row) for _ in states[row]["own"]["clocks"]]
+        return states
+
+    def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        self._dismiss()
+        return super().restore(states, episodes)
+
+    def close(self) -> None:
+        self._dismiss()
+        super().close()
