@@ -15,7 +15,6 @@ from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike
 from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
 from lit_rl_datamodules.adapters.lookup import saved_arguments
 from lit_rl_datamodules.adapters.restoring import NotRestored
-from lit_rl_datamodules.adapters.sharing import usable_cores
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
@@ -23,6 +22,7 @@ from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
+from lit_rl_datamodules.support.cores import usable_cores
 from lit_rl_datamodules.support.packing import pack, unpack
 
 MAX_WORKERS = 1024

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 SPIN_SECONDS = 5e-4
 """Waking a process takes as long as several cheap steps, so each side stays awake for this long."""
 
-type End = tuple[int, bool, NDArray[Any], dict[str, Any], Any]
+type End = tuple[int, bool, bytes, dict[str, Any], Any]
 """An episode's row, `terminated`, last observation and last info, and the state of `np_random` before the reset."""
 
 
@@ -56,7 +56,7 @@ def _step(envs: Sequence[Any], actions: NDArray[Any], seen: NDArray[Any], reward
     for row, env in enumerate(envs):
         seen[row], rewards[row], terminated, truncated, info = env.step(actions[row])
         if terminated or truncated:
-            ends.append((row, bool(terminated), seen[row].copy(), info, env.unwrapped.np_random.bit_generator.state))
+            ends.append((row, bool(terminated), seen[row].tobytes(), info, env.unwrapped.np_random.bit_generator.state))
             seen[row] = env.reset()[0]
     return ends
 

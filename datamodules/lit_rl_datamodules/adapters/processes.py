@@ -27,6 +27,7 @@ from lit_rl_datamodules.adapters import reaper
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces.conversion import BadValue
+from lit_rl_datamodules.support.cores import confine
 
 _SENT_AS_THEY_ARE = (InputError, NotRestored, BadValue)
 """The errors that the parent handles by their type. Any other arrives as a `RuntimeError` with its traceback."""
@@ -58,6 +59,8 @@ class Processes:
             for make in makers:
                 self._start(make if forks else _portable(name, make), forks)
             pids = [os.getpid(), *(process.pid for process in self._processes)]
+            for index, process in enumerate(self._processes):
+                confine(process.pid or 0, index, len(makers))
             command, null = [sys.executable, "-P", reaper.__file__, *map(str, pids)], subprocess.DEVNULL
             self._reaper = subprocess.Popen(command, stdin=null, stdout=null, stderr=null, start_new_session=True)
             self._receive()

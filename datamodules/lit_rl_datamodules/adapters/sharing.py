@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from inspect import isfunction
-from itertools import pairwise
 from multiprocessing import Pipe
 from multiprocessing.util import register_after_fork
 from typing import Any
@@ -20,8 +19,6 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-import psutil
-import torch
 from gymnasium import wrappers
 from numpy.typing import NDArray
 
@@ -33,6 +30,7 @@ from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.spaces import is_float
 from lit_rl_datamodules.spaces.conversion import numeric
 from lit_rl_datamodules.support.arrays import Array, on_host
+from lit_rl_datamodules.support.cores import confine
 
 FIRST_SECONDS, WINDOW_SECONDS = 0.05, 1.0
 """How long steps are timed before helpers start, and then between two judgements of them."""
@@ -40,11 +38,6 @@ MIN_SHARE_SECONDS = 4e-5
 """A smaller share of a step would take less time than sending it does."""
 MAX_HELPERS, MAX_SHARE = 7, 0.95
 """Helpers stay while a step takes at most this share of what it took without them."""
-
-
-def usable_cores() -> int:
-    """A user who gives PyTorch fewer threads than there are cores means to leave the others free."""
-    return min(torch.get_num_threads(), psutil.cpu_count(logical=False) or 1)
 
 
 def can_lend(env: gym.Env[Any, Any]) -> bool:
@@ -59,9 +52,10 @@ def can_lend(env: gym.Env[Any, Any]) -> bool:
 
 
 class _Helper:
-    """The process that steps some `rows`."""
+    """The process that steps the share `index` of `count` equal shares of `num_envs` rows."""
 
-    def __init__(self, rows: range) -> None:
+    def __init__(self, index: int, count: int, num_envs: int) -> None:
+        rows = range(index * num_envs // count, (index + 1) * num_envs // count)
         self.rows, self.part, self.has_envs = rows, slice(rows.start, rows.stop), False
         ours, theirs = Pipe()
         register_after_fork(ours, type(ours).close)  # so that the run's death ends the helper
@@ -70,6 +64,7 @@ class _Helper:
         with theirs:
             options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True, "env": variables}
             self._process = subprocess.Popen(command, stdin=null, stdout=null, stderr=null, **options)
+        confine(self._process.pid, index, count)
         self.line = helper.Line(ours)
 
     def is_ready(self, envs: Sequence[gym.Env[Any, Any]]) -> bool:
@@ -145,9 +140,8 @@ class SharedEnvs(LocalEnvs):
             self._end_lending()
 
     def _start_helpers(self, processes: int) -> None:
-        borders = [-(-index * self.num_envs // processes) for index in range(1, processes + 1)]
         try:
-            self._helpers.extend(_Helper(range(*rows)) for rows in pairwise(borders))
+            self._helpers.extend(_Helper(index, processes, self.num_envs) for index in range(1, processes))
         except OSError:
             self._end_lending()
 
@@ -181,7 +175,8 @@ class SharedEnvs(LocalEnvs):
                 failed = True
             for index, terminated, final, info, origin in ends or ():
                 self._journal.note_origin(each.rows[index], origin)
-                endings.append(Ending(each.rows[index], terminated, [final], numeric(info)))
+                last = np.ndarray(seen.shape[1:], seen.dtype, bytearray(final))
+                endings.append(Ending(each.rows[index], terminated, [last], numeric(info)))
         if failed:
             self._end_lending()
         return rewards, endings

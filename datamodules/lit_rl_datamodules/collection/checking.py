@@ -23,11 +23,11 @@ class Checker:
 
     def check_outcome(self, rewards: NDArray[np.float64], endings: Sequence[Ending]) -> None:
         """Check [N] rewards, and the last observations of the episodes that ended."""
-        if not math.sqrt(rewards.dot(rewards)) <= self._max_reward:
-            row = int(np.abs(np.nan_to_num(rewards, nan=math.inf)).argmax())
-            if not abs(reward := rewards[row]) <= self._max_reward:
-                why = f", which is too large for {self._envs.dtype}" if math.isfinite(reward) else ""
-                raise BadValue(f"reward is {reward}{why}").at(row)
+        # A long dot product would wake NumPy's threads, which then compete with PyTorch's for a tenth of a second.
+        row = int(np.abs(rewards).argmax())  # the first NaN, if there is one
+        if not abs(reward := rewards[row]) <= self._max_reward:
+            why = f", which is too large for {self._envs.dtype}" if math.isfinite(reward) else ""
+            raise BadValue(f"reward is {reward}{why}").at(row)
         for ending in endings:
             for field, problem, passes in self._checks:
                 if not passes(ending.final[field]):

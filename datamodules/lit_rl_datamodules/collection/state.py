@@ -82,4 +82,5 @@ class EpisodeState:
         # This makes new tensors, since the carry may share its memory with actions that the caller has kept.
         self.carry = tree_map(lambda part: part.index_fill(0, torch.tensor(rows).to(part.device), 0), self.carry)
         if self.noise is not None:
-            self.noise[rows] = 0
+            for row in rows:  # For a few rows, this is several times as fast as one assignment.
+                self.noise[row] = 0

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -61,17 +61,19 @@ def compile_graph(
     """
     if _differentiates_a_loop(graph):
         raise NotImplementedError("the compiler gives wrong results for a `scan` with a backward pass")
-    compile: Any = torch._dynamo.lookup_backend(backend)
-    compiled: Graph
+    compiled: Any
     if backend != "inductor":
-        compiled = compile(graph, examples)
-        return compiled
+        compiled = torch._dynamo.lookup_backend(backend)(graph, examples)
+        return cast(Graph, compiled)
+    # The backend of that name would also start processes that each import PyTorch, though only a GPU needs them.
+    from torch._inductor.compile_fx import compile_fx
+
     # The public `cache_key_tag` would not reach the cache keys of backward graphs. Any entry in this option does.
     option, tag = "unsafe_marked_cacheable_functions", {"lit_rl": version}
     options = options | _trusting_the_processor() | {option: getattr(torch._inductor.config, option) | tag}
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # so that `loading_with` sees it
-        compiled = compile(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
-    return compiled
+        compiled = compile_fx(graph, examples, config_patches=options, decompositions=_Decompositions(forms))
+    return cast(Graph, compiled)
 
 
 class _Decompositions(dict[Any, Any]):

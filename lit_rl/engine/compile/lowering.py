@@ -3,6 +3,7 @@
 The calls are recorded from one ordinary pass, so normalisers, layers and heads are still written once.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -20,13 +21,25 @@ from lit_rl.networks.layers import is_built_in
 type Function = Callable[..., Sequence[Any]]
 
 MAX_PRODUCTS = 2**18
-"""Above this many multiplications in one layer, PyTorch's threads and kernels win."""
+"""Above this many multiplications NumPy would wake its threads, which then compete with PyTorch's."""
+MIN_BLOCK_ROWS, MAX_BLOCKS = 16, 32
+"""A narrow layer takes more rows than that in blocks. For a wider one, or more blocks, PyTorch's threads win."""
 _ZERO = np.zeros((), np.float32)  # a Python number would be converted at each call
 
 
 def _linear(rows: Any, weight: Any, bias: Any) -> Any:
-    product = rows.dot(weight.T)
+    if len(rows) <= (block := MAX_PRODUCTS // weight.size):
+        product = rows.dot(weight.T)
+    else:
+        product, columns = np.empty((*rows.shape[:-1], len(weight)), rows.dtype), weight.T.copy()
+        for start in range(0, len(rows), block):
+            rows[start : start + block].dot(columns, out=product[start : start + block])
     return product if bias is None else np.add(product, bias, out=product)
+
+
+def _is_narrow(rows: Tensor, weight: Tensor) -> bool:
+    block = MAX_PRODUCTS // max(1, weight.numel())
+    return 0 < math.prod(rows.shape[:-1]) <= block * (MAX_BLOCKS if block >= MIN_BLOCK_ROWS else 1) and weight.numel() > 0
 
 
 def _scatter(base: Any, axis: int, indices: Any, value: float) -> Any:
@@ -87,7 +100,7 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
     values: list[Any] = [tensor.numpy() for tensor in inputs]
     places, program = {id(tensor): place for place, tensor in enumerate(inputs)}, []
     for func, arguments, result in recorder.calls:
-        if func not in _ON_NUMPY or (func is F.linear and result.numel() * arguments[1].shape[1] > MAX_PRODUCTS):
+        if func not in _ON_NUMPY or (func is F.linear and not _is_narrow(*arguments[:2])):
             return None
         for argument in arguments:
             if id(argument) not in places:
