@@ -19,7 +19,7 @@ from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.choice import choose_networks
 from lit_rl.networks.heads import make_head
-from lit_rl.networks.layers import built_in
+from lit_rl.networks.layers import built_in, count_units
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.returns import advantages
 from lit_rl_datamodules import Collector, Rollout, checks
@@ -29,6 +29,8 @@ from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
 MAX_BATCH = 10**9
 MIN_SHARED_STEPS = 32
 """Ranks that share the default rollout keep this many steps of each environment, over which advantages add up."""
+COMPILED_OUTPUTS = 2**20
+"""From this many outputs of layers, the one pass over a rollout gains more by compiling than that takes."""
 
 
 class Samples(NamedTuple):
@@ -266,7 +268,8 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
                 Clip("grad_norm", actor, self.max_grad_norm),
                 Clip("critic_grad_norm", critic, self.critic_max_grad_norm),
             ]
-        self._assess = compiler.wrap(self._outputs)
+        is_large = self._sampler.size * count_units(self) >= COMPILED_OUTPUTS or not self.policy.is_small
+        self._assess = compiler.wrap(self._outputs) if is_large else self._outputs
         return [Update(self, self._loss_of_rows, optimizer, clips, compiler)]
 
     def _outputs(self, observation: Tree) -> Tree:

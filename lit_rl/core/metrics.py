@@ -4,13 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from lightning import LightningModule, Trainer
-from torch import Tensor
-from torchmetrics import CatMetric
+from torch import Tensor, distributed
 
 from lit_rl_datamodules import Episode
-from lit_rl_datamodules.support.ranks import connected, gather
+from lit_rl_datamodules.support.ranks import connected, gather, sum_over_ranks
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -110,21 +110,32 @@ class Report:
         logged = summarise(self.episodes, "train", self._names)
         if self._means:
             own = torch.stack([torch.stack(rows).float().mean() for rows in self._means.values()])
-            means = _over_ranks(own).view(-1, len(own)).mean(0)
-            logged |= zip((f"train/{name}" for name in self._means), means.tolist(), strict=True)
+            means = (sum(ranks) / len(ranks) for ranks in zip(*_of_each_rank(own), strict=True))
+            logged |= zip((f"train/{name}" for name in self._means), means, strict=True)
         for name, tensor in self._spreads.items():
-            values = _over_ranks(tensor.flatten())
-            if values.numel():
-                summary = torch.stack([values.mean(), values.std(correction=0), values.min(), values.max()])
-                logged |= zip((f"{name}/{key}" for key in ("mean", "std", "min", "max")), summary.tolist(), strict=True)
+            logged |= {f"{name}/{key}": value for key, value in _spread(tensor.flatten().float()).items()}
         self.episodes, self._means, self._spreads = [], {}, {}
         return logged
 
 
-def _over_ranks(values: Tensor) -> Tensor:
-    """The 1-D `values` of all ranks, joined."""
+def _of_each_rank(values: Tensor) -> list[list[float]]:
+    """Every rank's 1-D `values`. They travel as a sum, which on one machine is far quicker than gathering them."""
     if not connected():
-        return values.float()
-    joined = CatMetric(nan_strategy="disable").to(values.device)
-    joined.update(values.float())
-    return torch.as_tensor(joined.compute())
+        return [values.tolist()]
+    table = values.new_zeros(distributed.get_world_size(), len(values))
+    table[distributed.get_rank()] = values
+    return sum_over_ranks(table).tolist()
+
+
+def _spread(values: Tensor) -> dict[str, float]:
+    """The mean, deviation, minimum and maximum of all ranks' 1-D `values`. Nothing if there are none."""
+    own = values.new_zeros(5)
+    if len(values):
+        own = torch.stack([own[0] + len(values), *torch.std_mean(values, correction=0), *values.aminmax()])
+    if not (parts := [part for part in _of_each_rank(own) if part[0]]):
+        return {}
+    counts, deviations, means, lows, highs = np.array(parts).T
+    with np.errstate(invalid="ignore"):
+        mean = counts @ means / counts.sum()
+        variance = counts @ (deviations**2 + (means - mean) ** 2) / counts.sum()
+    return {"mean": float(mean), "std": float(variance**0.5), "min": float(lows.min()), "max": float(highs.max())}

@@ -97,14 +97,11 @@ def test_training_carries_and_clears_the_state(cls, make):
     assert perfect([episode for batch in batches.seen for episode in batch.episodes])
 
 
-@pytest.mark.parametrize("way", ["scan", "loop", "step"])
+@pytest.mark.parametrize("way", ["rollout", "step"])
 def test_compiled_steps_carry_and_clear_the_state(way, traced, messages):
     policy = fit(counting(total_timesteps=32), task(Ages())).policy
     acting = Acting(policy, collector(Ages(padding=40 * (way == "step"))))
     acting.compile(Compiler(True, 0, torch.device("cpu")))
-    if way == "loop":
-        steps = acting._compiled  # noqa: SLF001
-        steps._fused_scan = steps._loop  # noqa: SLF001
     for _ in range(3):
         assert acting.collect(7, torch.Generator()).reward.all()
     assert "Compiling" in messages.text and "without compilation" not in messages.text

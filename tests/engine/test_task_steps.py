@@ -1,6 +1,7 @@
 """A tensor task's steps, compiled together with the policy."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lit_rl import DQN, PPO, SAC, InputError, TensorTask
 from lit_rl.engine.compile.task_steps import TaskSteps
 from lit_rl_envs.routing.tsp import TSP
 
-WHOLE = "_scan"
+WHOLE = "_turn_on_tape"
 
 
 class Walk(TensorTask):
@@ -122,7 +123,7 @@ def test_generated_code_follows_the_rules_and_resumes_exactly(messages):
     check_rollouts(batches.seen)
     counters.clear()
     assert same(whole, fit(small(total_timesteps=256, compile=True), task(Walk()), saves.paths[2]))
-    assert counters["aot_autograd"]["autograd_cache_hit"] >= 2  # the update and the values are not compiled again
+    assert counters["aot_autograd"]["autograd_cache_hit"] >= 2  # the update and the steps are not compiled again
     assert "without compilation" not in messages.text
 
 
@@ -164,17 +165,28 @@ def test_a_curriculum_reaches_the_compiled_steps(traced):
     assert gains == [1, 2]
 
 
-def test_the_loop_for_a_gpu_follows_the_rules(traced, monkeypatch):
-    make, names, batches = TaskSteps.__init__, graphs(monkeypatch), Batches()
+class Counts(Walk):
+    def step(self, instance, state, action):
+        self.steps.append(1)
+        return super().step(instance, state, action)
 
-    def with_loop(self, *args):
-        make(self, *args)
-        self._fused_scan = self._loop
 
-    monkeypatch.setattr(TaskSteps, "__init__", with_loop)
-    fit(small(total_timesteps=256, compile=True), task(Walk()), callbacks=[batches])
-    check_rollouts(batches.seen)
-    assert names == ["_turn"]
+class Draws(Walk):
+    def step(self, instance, state, action):
+        state, reward, terminated = super().step(instance, state, action)
+        return state, reward + random.random(), terminated
+
+
+def test_a_task_that_changes_itself_does_so_at_every_step(traced, monkeypatch, messages):
+    monkeypatch.setattr(Counts, "steps", steps := [], raising=False)
+    fit(small(total_timesteps=128, compile=True), task(Counts(), eval_episodes=0))
+    assert len(steps) >= 64 and "The task's steps run without compilation" in messages.text
+
+
+def test_a_number_that_python_draws_is_new_at_every_step(traced):
+    fit(small(total_timesteps=128, compile=True), task(Draws()), callbacks=[batches := Batches()])
+    drawn = torch.cat([batch.reward[:, 0] % 1 for batch in batches.seen])
+    assert len(drawn.round(decimals=5).unique()) >= len(drawn) - 1
 
 
 @pytest.mark.parametrize("fault", [None, "untraceable"])

@@ -34,8 +34,8 @@ from lit_rl_datamodules.support.cores import confine
 
 FIRST_SECONDS, WINDOW_SECONDS = 0.05, 1.0
 """How long steps are timed before helpers start, and then between two judgements of them."""
-MIN_SHARE_SECONDS = 4e-5
-"""A smaller share of a step would take less time than sending it does."""
+MIN_SHARE_SECONDS = 1e-4
+"""Sending a share of a step takes up to half of this, so a smaller one gains little."""
 MAX_HELPERS, MAX_SHARE = 7, 0.95
 """Helpers stay while a step takes at most this share of what it took without them."""
 

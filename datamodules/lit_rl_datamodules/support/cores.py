@@ -16,7 +16,10 @@ def confine(pid: int, index: int, count: int) -> None:
     """Keep a process to the share `index` of `count` equal shares of the cores, if there are that many.
 
     Linux tends to wake a process on the core of its waker, where several would then take turns beside an idle core.
+    As a batch job it also does not interrupt its waker, which may have others to wake.
     """
-    with suppress(AttributeError, OSError):  # Other systems have no such call.
+    with suppress(AttributeError, OSError):  # Other systems have no such calls.
+        if os.sched_getscheduler(pid) == os.SCHED_OTHER:
+            os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0))
         if count <= len(cores := sorted(os.sched_getaffinity(0))):
             os.sched_setaffinity(pid, cores[index * len(cores) // count : (index + 1) * len(cores) // count])

@@ -39,7 +39,9 @@ def _linear(rows: Any, weight: Any, bias: Any) -> Any:
 
 def _is_narrow(rows: Tensor, weight: Tensor) -> bool:
     block = MAX_PRODUCTS // max(1, weight.numel())
-    return 0 < math.prod(rows.shape[:-1]) <= block * (MAX_BLOCKS if block >= MIN_BLOCK_ROWS else 1) and weight.numel() > 0
+    return (
+        0 < math.prod(rows.shape[:-1]) <= block * (MAX_BLOCKS if block >= MIN_BLOCK_ROWS else 1) and weight.numel() > 0
+    )
 
 
 def _scatter(base: Any, axis: int, indices: Any, value: float) -> Any:
@@ -122,6 +124,8 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
         program.append((_ON_NUMPY[func], fetch, len(values)))
         values.append(value)
     results = [places[id(output)] for output in outputs]
+    for _, _, target in program:
+        values[target] = None
 
     def run(*arrays: Any) -> Sequence[Any]:
         own = values.copy()  # so that threads can share the function

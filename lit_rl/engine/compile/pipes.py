@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Listener
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from lit_rl_datamodules.adapters.helper import Line
 from lit_rl_datamodules.support.ranks import gather, quicker_sums
 
 MAX_BYTES = 2**23
@@ -23,7 +25,7 @@ def summing_through_pipes() -> Iterator[None]:
         (address,) = gather([listener.address] if listener else [])
         for other in range(1, size):  # They connect in turn, so that every run adds in the same order.
             if rank in (0, other):
-                pipes.append(stack.enter_context(listener.accept() if listener else Client(address)))
+                pipes.append(Line(stack.enter_context(listener.accept() if listener else Client(address))))
             distributed.barrier()
         if listener:
             listener.close()
@@ -32,27 +34,22 @@ def summing_through_pipes() -> Iterator[None]:
         yield
 
 
-def _sum(pipes: Sequence[Connection], tensor: Tensor) -> bool:
+def _sum(pipes: Sequence[Line], tensor: Tensor) -> bool:
     """Replace a small tensor by its sum over ranks. Return False for one that is better left to Gloo."""
     if not (tensor.is_cpu and 0 < tensor.nbytes * distributed.get_world_size() <= MAX_BYTES):
         return False
+    if tensor.dtype == torch.bfloat16 or not tensor.is_contiguous():
+        return False
+    values = tensor.detach().numpy().reshape(-1)  # NumPy's calls take a fifth of the time.
     try:
         if distributed.get_rank() == 0:
             for pipe in pipes:
-                tensor += _receive(pipe, tensor)
-            _send(pipes, tensor)
+                values += np.frombuffer(pipe.receive(), values.dtype)
+            for pipe in pipes:
+                pipe.send(values.tobytes())
         else:
-            _send(pipes, tensor)
-            tensor.copy_(_receive(pipes[0], tensor))
+            pipes[0].send(values.tobytes())
+            values[:] = np.frombuffer(pipes[0].receive(), values.dtype)
     except EOFError, ConnectionError:
         raise RuntimeError("Another rank has stopped. Its own error gives the cause.") from None
     return True
-
-
-def _send(pipes: Sequence[Connection], tensor: Tensor) -> None:
-    for pipe in pipes:
-        pipe.send_bytes(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
-
-
-def _receive(pipe: Connection, like: Tensor) -> Tensor:
-    return torch.frombuffer(bytearray(pipe.recv_bytes()), dtype=like.dtype).view(like.shape)

@@ -5,7 +5,6 @@ wrappers around it take as long again.
 """
 
 import ast
-import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -18,8 +17,8 @@ from lit_rl.engine.compile.inductor import Graph
 
 type Call = Callable[[list[Any]], Sequence[Any]]
 
-MAX_KEPT = 2**22
-"""The numbers in the largest buffer that is kept. A larger one is better placed in memory that has just been freed."""
+MAX_KEPT_BYTES = 2**25
+"""What one graph keeps at most. Further buffers are allocated in each call, where they can share memory."""
 _ALLOCATE, _VIEW = "empty_strided_cpu", "reinterpret_tensor"
 
 
@@ -105,11 +104,15 @@ def plan(source: ast.FunctionDef, names: dict[str, Any]) -> Call | None:
             kept[name := f"view_{len(kept)}"] = eval(ast.unparse(node), kept)
             return ast.Name(name)
 
-    lines = []
+    lines, room = list[str](), MAX_KEPT_BYTES
     for statement in (ast.parse(ast.unparse(each)).body[0] for each in body):  # `source` stays as it is.
         match statement:
             case ast.Assign([ast.Name(name)], value) if name not in escaping and _is_fixed(value, kept):
-                kept[name] = eval(ast.unparse(value), kept)
+                tensor = eval(ast.unparse(value), kept)
+                if (size := tensor.nbytes if _callee(statement) == _ALLOCATE else 0) <= room:
+                    kept[name], room = tensor, room - size
+                else:
+                    lines.append(ast.unparse(statement))
             case ast.Delete():
                 lines += [f"del {name}" for name in _names(statement, ast.Del) if name not in kept]
             case _:
@@ -132,12 +135,12 @@ def _escaping(body: Sequence[ast.stmt]) -> set[str]:
 
 
 def _is_fixed(node: ast.expr, kept: dict[str, Any]) -> bool:
-    """Whether it allocates a small buffer, or is a kept one or a view of that."""
+    """Whether it is a kept buffer, a view of one or an allocation, with sizes that no call computes."""
     match node:
         case ast.Name(name):
             return isinstance(kept.get(name), torch.Tensor)
-        case ast.Call(ast.Name(callee), [first, *_]) if set(_names(node, ast.Load)) <= kept.keys():
-            return callee == _VIEW or (callee == _ALLOCATE and math.prod(ast.literal_eval(first)) <= MAX_KEPT)
+        case ast.Call(ast.Name(callee)):
+            return callee in (_ALLOCATE, _VIEW) and kept.keys() >= set(_names(node, ast.Load))
     return False
 
 

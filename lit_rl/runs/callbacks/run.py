@@ -179,7 +179,7 @@ class Run(Callback):
             on_exception=self.on_exception,
         )
         trainer.callbacks = [first, *trainer.callbacks, self._saving]  # type: ignore[attr-defined]
-        if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu":
+        if trainer.world_size > 1 and trainer.num_nodes == 1 and pl_module.device.type == "cpu" and os.name == "posix":
             self._undo.enter_context(summing_through_pipes())
         if pl_module.device.type == "cpu":  # This comes after the replay is made, which would fill the kept space.
             self._undo.enter_context(keeping_freed_memory())
