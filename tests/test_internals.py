@@ -60,14 +60,6 @@ def test_registries_are_live():
     assert any(table.get("bias") is layer.bias for table in tables)
 
 
-def test_gradients_trace_and_a_failure_to_trace_is_recognised():
-    weight = torch.ones(1, requires_grad=True)
-    slope = torch.compile(lambda: torch.autograd.grad((3 * weight).sum(), weight), fullgraph=True, backend="eager")
-    assert internals.tracing_gradients(slope)()[0] == 3
-    with pytest.raises(internals.compile_error()):
-        torch.compile(lambda x: 1 if x > 0 else 2, fullgraph=True, backend="eager")(weight)
-
-
 def test_the_cli_step_that_is_skipped_still_exists():
     assert set(vars(internals.PlainCLI)) & set(vars(LightningCLI)) >= {"_parse_ckpt_path"}
 
@@ -92,6 +84,7 @@ def test_versions_show_a_write_in_place():
     assert internals.versions(layer) != before
 
 
-def test_tensors_can_be_marked_static():
-    internals.mark_static(tensor := torch.zeros(1))
-    assert any("static" in name for name in vars(tensor))
+def test_write_counts_rise_only_for_the_tensor_that_is_written():
+    values = [torch.zeros(1), torch.zeros(1), 3]
+    values[1].add_(1)
+    assert internals.write_counts(values) == [0, 1, 0]

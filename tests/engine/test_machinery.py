@@ -11,7 +11,7 @@ from torch import nn
 
 from helpers import fit, small, task_for
 from lit_rl import SAC
-from lit_rl.engine.compile import allocator
+from lit_rl.engine.compile import allocator, lowering, products
 from lit_rl.engine.compile.kernels import addmm, mm, tanh
 from lit_rl.networks.layers import is_built_in
 from lit_rl.networks.mlp import MLP
@@ -30,6 +30,26 @@ def test_the_compilers_forms_of_operators_agree_with_pytorchs():
         torch.testing.assert_close(mm(left, right), left @ right)
     assert mm(torch.ones(2049, 30), torch.ones(30, 40)) is NotImplemented
     assert tanh(values.double()) is mm(torch.ones(2, 9), torch.ones(9, 2)) is NotImplemented
+
+
+@pytest.mark.parametrize("rows", [1, 64, 65, 1000])
+def test_a_narrow_layer_on_numpy_agrees_with_pytorchs_on_any_number_of_rows(rows):
+    layer, inputs = nn.Linear(64, 64), torch.randn(rows, 64)
+    (result,) = lowering.lower(lambda given: (layer(given),), layer, torch.zeros(rows, 64))(inputs.numpy())
+    torch.testing.assert_close(torch.from_numpy(result), layer(inputs))
+
+
+@pytest.mark.parametrize("has_idle_avx512", [False, True])
+def test_large_products_stay_in_float32_and_leave_pytorchs_setting_alone(has_idle_avx512, monkeypatch):
+    monkeypatch.setattr(products, "has_idle_avx512", lambda: has_idle_avx512)
+    library, before = products.for_this_processor(torch), torch.backends.mkldnn.matmul.fp32_precision
+    left, right = torch.randn(2, 2, 256, 256)
+    exact = (left.double() @ right.double()).float()
+    torch.testing.assert_close(library.bmm(left, right, out=torch.empty_like(left)), exact, atol=2e-4, rtol=0)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        library.mm(left[0], right[0, 1:])
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert library.cat is torch.cat
 
 
 def test_every_default_model_is_marked_as_built_in(algorithm):
