@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import subprocess
 import sys
 import time
@@ -9,6 +11,18 @@ from pathlib import Path
 
 Result = dict[str, float]
 HERE = Path(__file__).resolve().parent
+
+
+def machine() -> str:
+    """The processor and its vector extensions, on which the ratios depend."""
+    text = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    facts = dict(re.findall(r"(?m)^(model name|cpu family|model|flags|Features)\s*: (.*)$", text))
+    name = facts.get("model name", platform.processor() or platform.machine())
+    if "cpu family" in facts:
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
+    flags = facts.get("flags", facts.get("Features", "")).split()
+    vectors = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve") if flag in flags]
+    return f"{os.process_cpu_count()} cores of {name} with {', '.join(vectors) or 'unknown vector extensions'}"
 
 
 def environment(cache: str, checkout: Path) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import math
 import resource
 import tempfile
 import time
 from typing import Any
 
 import libraries
+import psutil
 from turns import Turn
 from workloads import WORKLOADS, Workload
 
@@ -15,17 +17,21 @@ from workloads import WORKLOADS, Workload
 class Clock:
     """Notes the time at which each number of steps has been collected and learned from."""
 
-    def __init__(self, turn: Turn | None = None) -> None:
+    def __init__(self, turn: Turn | None = None, total: float = math.inf) -> None:
         self.started, self._turn = time.perf_counter(), turn
         self.marks: dict[int, float] = {}
+        self.total, self.children_bytes = total, 0
+        """The memory that child processes do not share with this one, as the last step is taken."""
 
     def mark(self, steps: int) -> None:
         self.marks[steps] = time.perf_counter()
+        if steps >= self.total:
+            self.children_bytes = sum(child.memory_full_info().uss for child in psutil.Process().children(True))
         if self._turn:
             self._turn.end()
 
 
-def run_ours(work: Workload, total: int, clock: Clock, compile: bool, device: str, ranks: int) -> None:
+def run_ours(work: Workload, total: int, clock: Clock, compile: bool, **options: Any) -> None:
     from lightning import Callback, Trainer
 
     class Marks(Callback):
@@ -33,7 +39,7 @@ def run_ours(work: Workload, total: int, clock: Clock, compile: bool, device: st
             clock.mark(module.env_steps)
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = Trainer(accelerator=device, devices=ranks, default_root_dir=folder, callbacks=[Marks()])
+        trainer = Trainer(default_root_dir=folder, callbacks=[Marks()], **options)
         trainer.fit(*libraries.ours(work, total, compile))
 
 
@@ -64,20 +70,38 @@ def run_rejax(work: Workload, total: int, clock: Clock) -> None:
     clock.mark(total)
 
 
+def run_environments(work: Workload, total: int, clock: Clock) -> None:
+    """Random actions in one process, with nothing else to do."""
+    envs = [libraries.make_env(work) for _ in range(work.num_envs)]
+    actions = [envs[0].action_space.sample() for _ in range(997)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    clock.mark(work.warm_up)
+    for step in range(work.warm_up, total):
+        if any((env := envs[step % len(envs)]).step(actions[step % len(actions)])[2:4]):
+            env.reset()
+    clock.mark(total)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("library", choices=("compiled", "eager", "stable_baselines3", "sbx", "rejax"))
+    parser.add_argument("library", choices=("compiled", "eager", "stable_baselines3", "sbx", "rejax", "environments"))
     parser.add_argument("--threads", type=int, default=1, help="a peer's PyTorch threads")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the timed steps")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--precision", default="32-true", help="lit_rl's")
     parser.add_argument("--ranks", type=int, default=1, help="lit_rl's processes, each of which does the workload")
     parser.add_argument("--turns", action="store_true", help="wait after each cycle, as `turns.py` needs")
     args = parser.parse_args()
-    work, clock = WORKLOADS[args.workload], Clock(Turn() if args.turns else None)
+    work = WORKLOADS[args.workload]
     total = args.ranks * (work.warm_up + args.scale * work.steps)
+    clock = Clock(Turn() if args.turns else None, total)
     if args.library in ("compiled", "eager"):
-        run_ours(work, total, clock, args.library == "compiled", args.device, args.ranks)
+        options = {"accelerator": args.device, "devices": args.ranks, "precision": args.precision}
+        run_ours(work, total, clock, args.library == "compiled", **options)
+    elif args.library == "environments":
+        run_environments(work, total, clock)
     elif args.library == "rejax":
         run_rejax(work, total, clock)
     else:
@@ -88,7 +112,7 @@ def main() -> None:
     result = {
         "rate": rate,
         "start_up_seconds": clock.marks[first] - clock.started - learned / rate,
-        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10 + clock.children_bytes / 2**20,
     }
     print("\n" + json.dumps(result))
 

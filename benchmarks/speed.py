@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from processes import HERE, Result, run, run_script
+from processes import HERE, Result, machine, run, run_script
 from trained import GOALS
 from workloads import POMO, REFERENCE, SURVEY, WORKLOADS
 
@@ -36,16 +36,15 @@ def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
         jobs = [(library, "pomo_runners.py", [library, POMO[name]]) for library in ("compiled", "eager", "rl4co")]
     else:
         peers = [peer for peer in WORKLOADS[name].peers if args.device == "cpu" or peer == SB3]
-        variants = [[library] for library in ("compiled", "eager", *peers)] + [[SB3, "--threads=2"]] * (SB3 in peers)
+        variants = [[library] for library in ("compiled", "eager", *peers)]
+        variants += [[SB3, "--threads=2"], ["environments"]] * (SB3 in peers)
         jobs = [(variant[0], "runners.py", [name, *variant, f"--device={args.device}"]) for variant in variants]
     runs: dict[str, list[Result]] = {library: [] for library, _, _ in jobs}
     with TemporaryDirectory() as cache:
-        for library, script, arguments in jobs * args.repeats:
+        # The second compiled run finds a warm cache.
+        for library, script, arguments in jobs * args.repeats + jobs[:1] * (args.repeats == 1):
             python = args.rl4co_python if library == "rl4co" else sys.executable
             runs[library].append(run_script(script, arguments, cache, python))
-        if name not in SURVEY:
-            warm = run_script(*jobs[0][1:], cache)
-            runs["compiled"][0]["warm_start_seconds"] = warm["start_up_seconds"]
     return runs
 
 
@@ -56,6 +55,7 @@ def training(args: argparse.Namespace) -> Iterator[list[str]]:
         "vs SB3",
         "vs other peer",
         "Eager vs SB3",
+        "In environments",
         "Start (s): cold, warm",
         "Peak (MB), SB3's",
     ]
@@ -63,14 +63,25 @@ def training(args: argparse.Namespace) -> Iterator[list[str]]:
     for name in args.workloads:
         runs = turns(name, args)
         rates = {library: max(result["rate"] for result in results) for library, results in runs.items()}
+        if args.repeats == 1:  # It would be unfair to take the better of two runs on one side.
+            rates["compiled"] = runs["compiled"][0]["rate"]
         cartpole = rates[SB3] if name == "ppo-cartpole" else cartpole
         sb3 = rates.get(SB3, cartpole if "rejax" in rates else math.nan)
         others = [f"{rates['compiled'] / rates[peer]:.2f} {label}" for peer, label in NAMES.items() if peer in rates]
         peaks = [f"{runs[library][-1]['peak_megabytes']:,.0f}" for library in ("compiled", SB3) if library in runs]
         compiled, eager = ("" if math.isnan(sb3) else f"{rates[mode] / sb3:.2f}" for mode in ("compiled", "eager"))
-        first = runs["compiled"][0]
-        starts = ", ".join(f"{first[key]:.0f}" for key in ("start_up_seconds", "warm_start_seconds") if key in first)
-        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, starts, ", ".join(peaks)]
+        share = f"{rates['compiled'] / rates['environments']:.0%}" if "environments" in rates else ""
+        starts = ", ".join(f"{result['start_up_seconds']:.0f}" for result in runs["compiled"][:2])
+        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, share, starts, ", ".join(peaks)]
+
+
+def bfloat16(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Workload", "float32 (steps/s)", "`bf16-mixed`", "Ratio"]
+    for name in ("sac-cheetah", "td3-cheetah", "ppo-wide", "ppo-atari", "ppo-cartpole"):
+        with TemporaryDirectory() as cache:
+            flags = ([name, "compiled", f"--precision={precision}"] for precision in ("32-true", "bf16-mixed"))
+            full, mixed = (run_script("runners.py", each, cache)["rate"] for each in flags)
+        yield [name, f"{full:,.0f}", f"{mixed:,.0f}", f"{mixed / full:.2f}"]
 
 
 def tasks(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -129,7 +140,7 @@ def auto(args: argparse.Namespace) -> Iterator[list[str]]:
         yield [short, *(f"{time:.0f}" for time in times), f"{times[2] / min(times[:2]) - 1:+.0%}"]
 
 
-TABLES: dict[str, Any] = {table.__name__: table for table in (training, tasks, waits, trained, auto)}
+TABLES: dict[str, Any] = {table.__name__: table for table in (training, bfloat16, tasks, waits, trained, auto)}
 
 if __name__ == "__main__":
     everything = [*REFERENCE, *POMO, *SURVEY]
@@ -141,6 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for `training`")
     parser.add_argument("--rl4co-python", default=sys.executable, help="an interpreter that has rl4co")
     options = parser.parse_args()
+    print(machine(), end="\n\n")
     for table in options.tables:
         for index, row in enumerate(TABLES[table](options)):
             print(f"| {' | '.join(row)} |" + ("" if index else "\n|" + "---|" * len(row)), flush=True)
