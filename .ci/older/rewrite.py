@@ -13,6 +13,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+REWRITES = [
+    (rb"(?m)^( *except )([\w.]+(?:, [\w.]+)+):", rb"\1(\2):"),
+    (rb"(\bmap\([\w.]+, .*), strict=True\)\)", rb"\1))"),
+    (rb"with (\w+)\.set\(", rb"with __import__('lit_rl_backports').setting(\1, "),
+]
+"""`except` needs brackets, `map` has no `strict`, and a context variable's token is no context manager."""
 
 
 def copy_sources(target: Path) -> None:
@@ -23,14 +29,15 @@ def copy_sources(target: Path) -> None:
 
 
 def lower_syntax(target: Path) -> None:
-    """Postpone annotations, put `except`'s brackets back, and load the backports before each package."""
+    """Postpone annotations, make the `REWRITES`, and load the backports before each package."""
     packages = [target / Path(package).name / "__init__.py" for package in PACKAGES]
     for line, files in (("import lit_rl_backports", packages), ("from __future__ import annotations", [target])):
         required = f"lint.isort.required-imports = ['{line}']"
         options = "--fix", "--quiet", "--isolated", "--no-cache", "--select=I002", "--target-version=py314"
         subprocess.run([sys.executable, "-m", "ruff", "check", *options, f"--config={required}", *files], check=True)
     for file in target.rglob("*.py"):
-        file.write_bytes(re.sub(rb"(?m)^( *except )([\w.]+(?:, [\w.]+)+):", rb"\1(\2):", file.read_bytes()))
+        for pattern, older in REWRITES:
+            file.write_bytes(re.sub(pattern, older, file.read_bytes()))
 
 
 def register_plugins(target: Path) -> None:

@@ -68,13 +68,14 @@ CASES = {
     "tsp": (PPO, "lit_rl/TSP-v0", {}),
     "coalition": (POMO, "lit_rl/Coalition-v0", {"batch_size": 2, "total_timesteps": 2}),
     "workflow": (PPO, "lit_rl/Workflow-v0", {}),
-    "energy": (TD3, "lit_rl/EnergyDispatch-v0", {}),
+    "energy": (TD3, "lit_rl/EnergyDispatch-v0", {"encoder_kwargs": None}),
 }
 SIZES = {"tsp": {"cities": 5}, "coalition": {"tasks": 3}, "workflow": {"tasks": 5}}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_kind_of_environment_trains_as_on_the_cpu(case, device):
+def test_each_kind_of_environment_trains_as_on_the_cpu(case, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # PyTorch's default rounds a convolution's inputs
     cls, env, settings = CASES[case]
     results = []
     for place in (device.trainer, {}):

@@ -32,14 +32,17 @@ class Ledger:
         self, rewards: NDArray[np.float64], done: NDArray[np.bool_], infos: Mapping[str, Sequence[float]]
     ) -> list[Episode]:
         """Count [T, N] steps at once, and return the episodes that they ended. `infos` has a value for each."""
-        episodes, first, counted = [], self.steps, [0] * len(self._starts)
-        for index, (time, row) in enumerate(np.argwhere(done).tolist()):
-            self._returns[row] += rewards[counted[row] : time + 1, row].sum()
-            self.steps, counted[row] = first + time + 1, time + 1
-            episodes.append(self.finish(row, {key: values[index] for key, values in infos.items()}))
-        self._returns += rewards.sum(0, where=np.arange(len(rewards))[:, None] >= counted)
-        self.steps = first + len(rewards)
-        return episodes
+        totals, lengths, starts = list[float](), list[int](), np.array(self._starts)
+        for reward, ended in zip(rewards, done, strict=True):
+            self.steps += 1
+            self._returns += reward
+            if (rows := ended.nonzero()[0]).size:
+                totals += self._returns[rows].tolist()
+                lengths += (self.steps - starts[rows]).tolist()
+                self._returns[rows], starts[rows] = 0.0, self.steps
+        self._starts = starts.tolist()
+        last_infos = ({key: values[index] for key, values in infos.items()} for index in range(len(totals)))
+        return [Episode(*fields) for fields in zip(totals, lengths, last_infos, strict=True)]
 
     def finish(self, row: int, info: dict[str, float]) -> Episode:
         """Return the episode in `row`, and count the next one from here."""

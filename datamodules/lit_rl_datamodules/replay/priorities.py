@@ -46,8 +46,12 @@ class Priorities:
             values = np.asarray(values, np.float32)
             if values.min() < 0:
                 raise InputError(f"A priority must not be negative, but the sampler has set one to {values.min():g}.")
-        self._write(ids, values)
         self.highest = self.highest.clip(min=values.max())
+        if isinstance(self._leaves, torch.Tensor) and values.ndim:
+            # Of several values for one id, NumPy keeps the last. A GPU would keep any, and another in each run.
+            ordered, order = torch.as_tensor(ids, device=values.device).sort(stable=True)
+            ids, values = ordered, values[order[torch.searchsorted(ordered, ordered, right=True) - 1]]
+        self._write(ids, values)
 
     def renew(self, slots: slice, filled: bool) -> None:
         """For the storage: these slots now hold new transitions if `filled`, or else none."""

@@ -90,6 +90,10 @@ def own_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+GPU_CHUNK_FACTOR = 16
+"""A chunk that fits a processor's caches would leave most of a GPU idle."""
+
+
 def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int = 2**21) -> Tree:
     """Apply `function` to a few rows of `batch` at a time, which bounds the memory it takes.
 
@@ -97,7 +101,8 @@ def in_chunks(function: Callable[[Tree], Tree], batch: Tree, max_elements: int =
     """
     tensors = tensors_of(batch)
     total = len(tensors[0])
-    count = math.ceil(total / max(1, min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors))))
+    fitting = min(4096, max_elements * total // sum(tensor.numel() for tensor in tensors))
+    count = math.ceil(total / max(1, fitting * (GPU_CHUNK_FACTOR if tensors[0].is_cuda else 1)))
     if count <= 1:
         return function(batch)
     rows = math.ceil(total / count)

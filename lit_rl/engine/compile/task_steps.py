@@ -131,22 +131,24 @@ class TaskSteps:
         carry = choose(done, tree_map(torch.zeros_like, carry), carry)
         ended = (running.instance, stepped.state) if envs.has_info else ()
         trace = Trace(seen, sample, stepped.reward, stepped.terminated, done, stepped.seen, ended, stepped.changed)
-        result: tuple[Episodes, Trace] = tree_map(
-            own_copy, ((following, carry), trace)
-        )  # None may be a view of the tape.
+        result: tuple[Episodes, Trace] = tree_map(own_copy, ((following, carry), trace))  # not views of the tape
         return result
 
     def _turn_on_tape(self) -> tuple[()]:
         assert self._tape is not None
         time, episodes, inputs, traces = self._tape
         following, trace = self._turn(episodes, tree_map(lambda part: part[time][0], inputs))
-        if _layout(following) != _layout(episodes):
-            raise TypeError("a step changes the shape or the type of the state")
         tree_map(lambda steps, step: steps.index_put_((time,), step[None]), traces, trace)
-        tree_map(lambda part, value: part.copy_(value), episodes, following)
+        tree_map(_overwrite, episodes, following)
         time += 1
         return ()
 
 
 def _layout(tree: Tree) -> Tree:
     return tree_map(lambda part: (part.shape, part.dtype), tree)
+
+
+def _overwrite(part: Tensor, value: Tensor) -> None:
+    if part.shape != value.shape or part.dtype != value.dtype:
+        raise TypeError("a step changes the shape or the type of the state")
+    part.copy_(value)

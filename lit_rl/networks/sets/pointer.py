@@ -123,7 +123,8 @@ class PointerNetwork(nn.Module):
     def encode(self, constant: Mapping[str, Tensor]) -> Encoding:
         nodes, agents = self.encoder(constant["nodes"], constant.get("agents"), constant.get("positions"))
         width = nodes.shape[-1]
-        keys, values, pointers, *queries = self.project(nodes).split(width, -1)
+        parts = self.project(nodes).split(width, -1)
+        (keys, values, pointers), queries = parts[:3], list(parts[3:])
         if self.agent is not None:
             queries.append(self.agent(agents))
         if self.context is not None:
