@@ -35,6 +35,8 @@ def peer(work: Workload, package: str = "stable_baselines3", device: str = "cpu"
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
     package, name = ("sb3_contrib", "MaskablePPO") if work.masks else (package, work.algorithm)
+    if package == "stable_baselines3" and name in ("TQC", "CrossQ", "QRDQN"):
+        package = "sb3_contrib"
     algorithm = getattr(importlib.import_module(package), name)
     processes: Any = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if work.workers else {}
     env = make_vec_env(partial(make_env, work), work.num_envs, seed=seed, **processes)
@@ -50,8 +52,8 @@ def peer_settings(settings: dict[str, Any], action_space: Any) -> dict[str, Any]
     from stable_baselines3.common.noise import NormalActionNoise
 
     converted = dict(settings)
-    if "net_arch" in converted:
-        converted["policy_kwargs"] = {"net_arch": converted.pop("net_arch")}
+    if of_policy := {key: converted.pop(key) for key in ("net_arch", "n_quantiles") if key in converted}:
+        converted["policy_kwargs"] = of_policy
     if noise := settings.get("action_noise"):
         zeros = np.zeros(action_space.shape)
         converted["action_noise"] = NormalActionNoise(zeros, zeros + noise["sigma"])

@@ -22,9 +22,9 @@ WITHOUT_PEER = {
 }
 LIT_RL = [sys.executable, "-m", "lit_rl"]
 AUTO = [
-    "--model PPO --data.env CartPole-v1 --model.total_timesteps 3e5",
-    "--model PPO --data.env CartPole-v1 --model.total_timesteps 5e5",
-    "--model PPO --data.env lit_rl/Pendulum-v0 --model.total_timesteps 4e5",
+    "--model PPO --data.env CartPole-v1 --model.total_timesteps 2e5",
+    "--model PPO --data.env CartPole-v1 --model.total_timesteps 4e5",
+    "--model PPO --data.env lit_rl/Pendulum-v0 --model.total_timesteps 3e5",
     "--model SAC --data.env Pendulum-v1 --model.total_timesteps 6e3",
 ]
 """Runs near the length from which compiling pays, where the choice is hardest."""
@@ -33,16 +33,16 @@ AUTO = [
 def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
     """Each library's runs of one workload. They take turns, so that the machine's drift reaches all alike."""
     if name in POMO:
-        jobs = [(library, "pomo_runners.py", [library, POMO[name]]) for library in ("compiled", "eager", "rl4co")]
+        jobs = [(library, "pomo_runners.py", [library, POMO[name]]) for library in ("compiled", "rl4co")]
     else:
         peers = [peer for peer in WORKLOADS[name].peers if args.device == "cpu" or peer == SB3]
-        variants = [[library] for library in ("compiled", "eager", *peers)]
+        variants = [[library] for library in ("compiled", *["eager"] * (name in REFERENCE), *peers)]
         variants += [[SB3, "--threads=2"], ["environments"]] * (SB3 in peers)
         jobs = [(variant[0], "runners.py", [name, *variant, f"--device={args.device}"]) for variant in variants]
     runs: dict[str, list[Result]] = {library: [] for library, _, _ in jobs}
     with TemporaryDirectory() as cache:
         # The second compiled run finds a warm cache.
-        for library, script, arguments in jobs * args.repeats + jobs[:1] * (args.repeats == 1):
+        for library, script, arguments in jobs * args.repeats + jobs[:1] * (args.repeats == 1 and name not in SURVEY):
             python = args.rl4co_python if library == "rl4co" else sys.executable
             runs[library].append(run_script(script, arguments, cache, python))
     return runs
@@ -69,7 +69,7 @@ def training(args: argparse.Namespace) -> Iterator[list[str]]:
         sb3 = rates.get(SB3, cartpole if "rejax" in rates else math.nan)
         others = [f"{rates['compiled'] / rates[peer]:.2f} {label}" for peer, label in NAMES.items() if peer in rates]
         peaks = [f"{runs[library][-1]['peak_megabytes']:,.0f}" for library in ("compiled", SB3) if library in runs]
-        compiled, eager = ("" if math.isnan(sb3) else f"{rates[mode] / sb3:.2f}" for mode in ("compiled", "eager"))
+        compiled, eager = (f"{rates[m] / sb3:.2f}" if m in rates and sb3 > 0 else "" for m in ("compiled", "eager"))
         share = f"{rates['compiled'] / rates['environments']:.0%}" if "environments" in rates else ""
         starts = ", ".join(f"{result['start_up_seconds']:.0f}" for result in runs["compiled"][:2])
         yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, share, starts, ", ".join(peaks)]

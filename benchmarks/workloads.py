@@ -68,6 +68,8 @@ _PPO = {
 _REPLAY = {"buffer_size": 1_000_000, "learning_starts": 200, "gamma": 0.99, "gradient_steps": 1}
 _CHEETAH = _REPLAY | {"learning_rate": 3e-4, "batch_size": 256, "tau": 0.005, "train_freq": 1, "net_arch": [256, 256]}
 _NOISE = {"action_noise": {"kind": "normal", "sigma": 0.1}}
+_CROSSQ = _REPLAY | {"learning_rate": 1e-3, "batch_size": 256, "net_arch": {"pi": [256, 256], "qf": [1024, 1024]}}
+_A2C = {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "ent_coef": 0.0, "net_arch": [64, 64]}
 _DQN = _REPLAY | {
     "learning_rate": 1e-4,
     "batch_size": 64,
@@ -108,6 +110,10 @@ REFERENCE = {
     "td3-cheetah": Workload("TD3", "HalfCheetah-v5", 1, _CHEETAH | _NOISE | {"policy_delay": 2}, 400, 1000, peers=_JAX),
     "ddpg-cheetah": Workload("DDPG", "HalfCheetah-v5", 1, _CHEETAH | _NOISE, 400, 1000, peers=_JAX),
     "dqn-cartpole": replace(_dqn, peers=_JAX),
+    "tqc-cheetah": Workload("TQC", "HalfCheetah-v5", 1, _CHEETAH, 400, 600, peers=_JAX),
+    "crossq-cheetah": Workload("CrossQ", "HalfCheetah-v5", 1, _CROSSQ, 230, 120, peers=_JAX),
+    "qrdqn-cartpole": Workload("QRDQN", "CartPole-v1", 1, _DQN | {"n_quantiles": 32}, 2000, 10_000, {"double": False}),
+    "a2c-cartpole": Workload("A2C", "CartPole-v1", 8, _A2C, 4000, 80_000),
 }
 SURVEY = {
     "ppo-1-env": _ppo("CartPole-v1", 1, 1024, 64, 10, 5),

@@ -8,7 +8,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer, optimizer
 
 
@@ -77,8 +77,8 @@ def set_saved(saver: ModelCheckpoint, trainer: Trainer, saved: bool) -> None:
 
 
 def write_counts(values: Iterable[object]) -> list[int]:
-    """For each tensor, a number that rises when it is written in place."""
-    return [getattr(value, "_version", 0) for value in values]
+    """For each tensor, a number that rises when it is written in place. One from inference mode has none."""
+    return [value._version if isinstance(value, Tensor) and not value.is_inference() else 0 for value in values]
 
 
 def versions(network: nn.Module) -> list[tuple[int, bool]]:

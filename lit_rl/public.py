@@ -1,11 +1,15 @@
 """The names that `lit_rl` offers. `as` tells type checkers that each is meant to be imported from here."""
 
+from lit_rl.algorithms import A2C as A2C
 from lit_rl.algorithms import DDPG as DDPG
 from lit_rl.algorithms import DQN as DQN
 from lit_rl.algorithms import POMO as POMO
 from lit_rl.algorithms import PPO as PPO
+from lit_rl.algorithms import QRDQN as QRDQN
 from lit_rl.algorithms import SAC as SAC
 from lit_rl.algorithms import TD3 as TD3
+from lit_rl.algorithms import TQC as TQC
+from lit_rl.algorithms import CrossQ as CrossQ
 from lit_rl.algorithms import load as load
 from lit_rl.core.agent import Agent as Agent
 from lit_rl.core.algorithm import Algorithm as Algorithm

@@ -7,10 +7,10 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, EnvDataModule
+from lit_rl import A2C, DDPG, DQN, POMO, PPO, QRDQN, SAC, TD3, TQC, CrossQ, EnvDataModule
 from lit_rl_datamodules import Collector
 from lit_rl_datamodules.adapters.factory import EnvFactory
-from toys import Encoder
+from toys import Bits, Encoder
 
 ALGORITHMS = {
     PPO: {"learning_rate": {"kind": "linear", "start": 1e-2}},
@@ -18,9 +18,21 @@ ALGORITHMS = {
     DDPG: {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40},
     TD3: {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
     SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True},
+    A2C: {"learning_rate": {"kind": "linear", "start": 1e-2}, "n_steps": 1, "residual": True, "net_arch": [8]},
+    CrossQ: {"renorm_warmup_steps": 40, "n_steps": 2},
     POMO: {"learning_rate": {"kind": "linear", "start": 1e-2, "warmup": 0.2}, "ent_coef": 0.01, "chunk_size": 3},
 }
 """Every test of the Trainer's promises runs for each of these, with settings that give it much state to lose."""
+
+FEATURES = {
+    "sde-ppo": (PPO, "Pendulum-v1", {"use_sde": True, "sde_sample_freq": 3, "squash_output": True, "n_steps": 8}),
+    "sde-a2c-tensor-task": (A2C, "lit_rl/Pendulum-v0", {"use_sde": True}),
+    "sde-tqc": (TQC, "Pendulum-v1", {"use_sde": True, "sde_sample_freq": 5, "prioritized_replay": True}),
+    "discrete-sac-masks": (SAC, "Taxi-v4", {"prioritized_replay": True}),
+    "hindsight-residual-sac": (SAC, Bits, {"hindsight": True, "residual": True, "n_steps": 2, "optimizer": "AdamW"}),
+    "qrdqn-masks": (QRDQN, "Taxi-v4", {"dueling": True}),
+}
+"""Optional features, each with an algorithm and an environment to try it on."""
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -46,6 +58,8 @@ def small(cls=PPO, **kwargs):
         kwargs.pop("normalize_rewards", None)
         total = kwargs.pop("total_timesteps", 64)
         return cls(**{"total_instances": total, "batch_size": 8, "attention": TINY} | kwargs)
+    if issubclass(cls, A2C):
+        return cls(**{"total_timesteps": 64, "n_steps": 4} | kwargs)
     own = {"learning_starts": 16, "buffer_size": 1000, "net_arch": [16], "train_freq": 1}
     if issubclass(cls, PPO):
         own = {"n_steps": 16, "n_epochs": 2}
@@ -67,8 +81,14 @@ def task_for(cls, **kwargs):
     """Its episodes are short, and their length divides no cycle."""
     if issubclass(cls, POMO):
         return task("lit_rl/CVRP-v0", **{"num_envs": None, "env_kwargs": {"customers": 4, "capacity": 12}} | kwargs)
-    env = "CartPole-v1" if issubclass(cls, PPO | DQN) else "Pendulum-v1"
+    env = "CartPole-v1" if issubclass(cls, PPO | A2C | DQN) else "Pendulum-v1"
     return task(env, **{"env_kwargs": {"max_episode_steps": 13}} | kwargs)
+
+
+def featured(name, **kwargs):
+    """A small model with one of `FEATURES`, and its task."""
+    cls, env, settings = FEATURES[name]
+    return small(cls, **{"normalize_observations": True} | settings | kwargs), task(env, eval_max_steps=5)
 
 
 def fit(model=None, data=None, ckpt_path=None, **kwargs):

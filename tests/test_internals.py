@@ -85,6 +85,6 @@ def test_versions_show_a_write_in_place():
 
 
 def test_write_counts_rise_only_for_the_tensor_that_is_written():
-    values = [torch.zeros(1), torch.zeros(1), 3]
+    values = [torch.zeros(1), torch.zeros(1), 3, torch.inference_mode()(torch.zeros)(1)]
     values[1].add_(1)
-    assert internals.write_counts(values) == [0, 1, 0]
+    assert internals.write_counts(values) == [0, 1, 0, 0]

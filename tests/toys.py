@@ -237,3 +237,37 @@ def bowl(settings):
     if settings["layers"] > 4:
         raise MemoryError("too deep")
     return abs(settings["rate"] - 0.003) + settings["layers"] / 100 + (settings["activation"] == "tanh")
+
+
+class Bits(gym.Env):
+    """Flip bits until they match the goal, which random play all but never does."""
+
+    action_space = spaces.Discrete(10)
+    observation_space = spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), spaces.MultiBinary(10)))
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.full((16, 16, 3), self.steps, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.steps = self.np_random.integers(2, size=(2, 10), dtype=np.int8), 0
+        return dict(zip(self.observation_space, self.bits.copy(), strict=True)), {}
+
+    def step(self, action):
+        self.bits[0, action], self.steps = 1 - self.bits[0, action], self.steps + 1
+        reward = self.compute_reward(*self.bits, {})
+        seen = dict(zip(self.observation_space, self.bits.copy(), strict=True))
+        return seen, reward, reward == 0, self.steps == 10, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved, desired, info):
+        return (achieved == desired).all(-1) - 1.0
+
+    def state_dict(self):
+        return {"bits": self.bits, "steps": self.steps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)

@@ -70,13 +70,17 @@ class DQN(OffPolicy[QNetworks]):
     def loss(self, batch: Transitions) -> tuple[Tensor, Stats]:
         with torch.no_grad():
             next_value = self.next_value(batch)
-        return self.td_loss(self.networks(batch.observation).gather(1, batch.action[:, None]).T, next_value, batch)
+        return self.td_loss(self.value_of(self.networks(batch.observation), batch.action)[None], next_value, batch)
 
     def next_value(self, batch: Transitions) -> Tensor:
         """The target network's [B] values of the best legal actions (van Hasselt et al. 2016, equations 3 and 4)."""
         values = full_precision(self.networks.target(batch.next_observation))
         judged = self.networks(batch.next_observation) if self.double_q else values
-        return values.gather(1, self.policy.head.sample(judged, batch.next_mask, None)[:, None])[:, 0]
+        return self.value_of(values, self.policy.head.sample(judged, batch.next_mask, None))
+
+    def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:
+        """The [B] values of each row's action."""
+        return outputs.gather(1, action[:, None])[:, 0]
 
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
         self.rng.random(dtype=last.dtype, out=last)

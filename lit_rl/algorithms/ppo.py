@@ -2,29 +2,22 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lit_rl.core import limits
 from lit_rl.core.algorithm import Algorithm, inside_fit
 from lit_rl.core.arguments import Kind, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
-from lit_rl.core.shared_arguments import CriticArguments, Keywords, PolicyGradientArguments, ValueArguments
-from lit_rl.engine import Clip, Stats, Update
+from lit_rl.engine import Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
-from lit_rl.engine.optimizers import make_optimizer
-from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.choice import choose_networks
-from lit_rl.networks.heads import make_head
 from lit_rl.networks.layers import built_in, count_units
-from lit_rl.networks.modes import update_batch_norm
-from lit_rl.returns import advantages
+from lit_rl.on_policy.base import OnPolicy, select
+from lit_rl.on_policy.samples import Samples
 from lit_rl_datamodules import Collector, Rollout, checks
 from lit_rl_datamodules.collection.minibatches import Minibatches
-from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tree_map
+from lit_rl_datamodules.spaces import Tree, in_chunks, tree_map
 
 MAX_BATCH = 10**9
 MIN_SHARED_STEPS = 32
@@ -33,38 +26,9 @@ COMPILED_OUTPUTS = 2**20
 """From this many outputs of layers, the one pass over a rollout gains more by compiling than that takes."""
 
 
-class Samples(NamedTuple):
-    """`B` steps, with what the policy that took them thought of them."""
-
-    observation: Tree
-    """[B, ...] Normalised."""
-    mask: Tensor | None
-    action: Tensor
-    log_prob: Tensor
-    value: Tensor
-    advantage: Tensor
-    target: Tensor
-    """[B] The return that the critic should predict."""
-    valid: Tensor | None
-    """[B] False for the rows that only fill the place of a vector environment's reset."""
-
-    def mean(self, values: Tensor) -> Tensor:
-        """The mean of [B] values over the real steps."""
-        if self.valid is None:
-            return values.mean()
-        return torch.where(self.valid, values, 0.0).sum() / self.valid.sum().clamp(min=1)
-
-    def variance(self, values: Tensor) -> Tensor:
-        """The unbiased variance of [B] values over the real steps, or 0 if there is only one."""
-        if self.valid is None:
-            return values.var(correction=int(len(values) > 1))
-        count = self.valid.sum()
-        return self.mean((values - self.mean(values)).square()) * count / (count - 1).clamp(min=1)
-
-
 @built_in
 @takes_arguments
-class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
+class PPO(OnPolicy):
     """Proximal Policy Optimization with a clipped objective.
 
     A schedule is a number, a description such as `{kind: linear, start: 3e-4, end: 0}`, or a function of the
@@ -72,8 +36,6 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     `batch_size` is left to its default, the ranks share the default sizes, and make the updates of one device.
     """
 
-    default_num_envs = 8
-    whole_networks: ClassVar[dict[str, str]] = {"pi": "actor", "vf": "critic"}
     transient = (*Algorithm.transient, "_assess")
 
     n_steps: SharedSize = argument(
@@ -86,42 +48,17 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     """Steps in a minibatch. By default 256 over all ranks."""
     n_epochs: Size = argument(default=10, check=checks.count, high=10_000, kind=Kind.LIVE)
     """Passes over each rollout."""
-    gae_lambda: float = argument(default=0.95, check=checks.number, high=1, kind=Kind.LIVE)
-    """Trades the advantages' bias for variance. 1 gives plain discounted returns."""
     clip_range: ScheduleLike = argument(default=0.2, kind=Kind.SCHEDULE)
     """How far the probability ratio may move from 1. A schedule."""
     clip_range_vf: ScheduleLike | None = argument(default=None, kind=Kind.SCHEDULE)
     """How far a value may move from its old estimate, in normalised reward. A schedule."""
-    normalize_advantage: bool = argument(default=True)
-    """Standardise the advantages of each minibatch."""
-    vf_coef: float = argument(default=0.5, check=checks.number, kind=Kind.LIVE)
-    """The weight of the value loss."""
     target_kl: float | None = argument(default=None, check=checks.limit, kind=Kind.LIVE)
     """Stop a rollout's updates when a minibatch's KL divergence exceeds 1.5 times this."""
-    max_grad_norm: float | None = argument(default=0.5)
-    critic_max_grad_norm: float | None = argument(default=None, check=checks.limit, kind=Kind.BETWEEN_RUNS)
-    """Clip the critic's gradient on its own, to this norm."""
-    normalize_rewards: bool = argument(default=True)
-    optimizer_kwargs: Keywords = argument(default=None)
-    """Its keywords. Adam's `eps` is 1e-5 unless given."""
-    net_arch: NetArch | None = argument(default=None)
-    """Hidden widths for both actor and critic, or a dict of them under `pi`, `vf` and `shared`. By default [64, 64],
-    and none after an image's CNN."""
-    share_encoder: bool = argument(default=True)
-    """Actor and critic use one encoder. Not with `critic_keys`, `actor` or `critic`."""
-    ortho_init: bool = argument(default=True, kind=Kind.FIRST_WEIGHTS)
-    """Start the built-in layers with orthogonal weights."""
-    squash_output: bool = argument(default=False, kind=Kind.WEIGHTS)
-    """Pass Box actions through tanh instead of clipping them."""
 
     def use_arguments(self) -> None:
         super().use_arguments()
         if self.normalize_advantage:  # a single advantage cannot be standardised
             self.setting("batch_size", self.batch_size, checks.optional_count, low=2, high=MAX_BATCH)
-
-    def architecture_options(self) -> dict[str, Any]:
-        own = {"parts": ("shared", "pi", "vf"), "share_encoder": self.share_encoder, "ortho_init": self.ortho_init}
-        return super().architecture_options() | own
 
     # The algorithm
 
@@ -140,28 +77,11 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     @torch.no_grad()
     def estimate(self, rollout: Rollout) -> Samples:
         """Old log-probabilities, values and advantages, from one pass over the whole rollout."""
-        steps, envs = rollout.reward.shape
-        seen = tree_map(lambda a: a.flatten(0, 1), rollout.observation)
-        seen, size = self.networks.normalize(seen), steps * envs
-        outputs, value = in_chunks(self._assess, seen)
-        final_value = value.new_zeros(len(rollout.episodes))
-        if rollout.truncated.any():
-            final_value = in_chunks(self.networks, self.networks.normalize(rollout.final_observation))[1]
-        value = value.view(steps + 1, envs)
-        next_value, value = rollout.successors(value, final_value), value[:-1]
-        reward = rollout.reward
         if self.reward_normalizer is not None:
-            self.reward_normalizer.update(reward, rollout.done, rollout.valid, self.gamma)
-            reward = self.reward_normalizer(reward)
-        advantage = advantages(
-            reward, value, next_value, rollout.terminated, rollout.truncated, self.gamma, self.gae_lambda
-        )
-        mask, action, value, advantage, valid = tree_map(
-            lambda a: a[:steps].flatten(0, 1), (rollout.mask, rollout.action, value, advantage, rollout.valid)
-        )
-        log_prob, _ = self.policy.head.evaluate(outputs[:size], mask, action)
-        observation = tree_map(lambda a: a[:size], seen)
-        return Samples(observation, mask, action, log_prob, value, advantage, advantage + value, valid)
+            self.reward_normalizer.update(rollout.reward, rollout.done, rollout.valid, self.gamma)
+        segment = self.segment(rollout)
+        seen = self.networks.normalize(segment.observation)
+        return self.samples(segment, seen, *in_chunks(self._assess, seen))[0]
 
     def minibatches(self) -> Iterator[Tensor]:
         """The row numbers of each minibatch of each epoch."""
@@ -189,9 +109,7 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
 
     def actor_loss(self, ratio: Tensor, batch: Samples) -> Tensor:
         """The negative of equation 7, for [B] ratios of new to old probability."""
-        advantage, clip = batch.advantage, self.scheduled["clip_range"]
-        if self.normalize_advantage:
-            advantage = (advantage - batch.mean(advantage)) / (batch.variance(advantage).sqrt() + 1e-8)
+        advantage, clip = self.advantage(batch), self.scheduled["clip_range"]
         return -batch.mean(torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage))
 
     def critic_loss(self, value: Tensor, batch: Samples) -> Tensor:
@@ -212,9 +130,8 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
         def real(rows: Tensor) -> Tensor:
             return rows if valid is None else rows[valid]
 
-        self.networks.update_normalizers(tree_map(lambda a: real(a[:steps].flatten(0, 1)), rollout.observation))
-        parts = torch.arange(len(samples.action)).tensor_split(max(1, len(samples.action) // self.batch_size))
-        update_batch_norm(self.networks, (_select(samples.observation, rows) for rows in parts))
+        raw = tree_map(lambda part: part[:steps].flatten(0, 1), rollout.observation)
+        self.update_statistics(raw, samples.observation, valid, self.batch_size)
         unexplained = samples.variance(samples.advantage) / samples.variance(samples.target)
         self.report.means([{"explained_variance": 1 - unexplained}])
         self.report.spreads(
@@ -225,10 +142,6 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
         )
 
     # Its parts
-
-    def build(self, observation_space: Space, action_space: Space) -> None:
-        head = make_head(action_space, self.squash_output, self.log_std_init)
-        self.networks = choose_networks(observation_space, action_space, head, self.architecture, self.attention, True)
 
     def _sharing_ranks(self) -> int:
         """How many ranks share the default sizes. None do once a `batch_size` is given or assigned."""
@@ -246,38 +159,19 @@ class PPO(PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
         steps_alone = self.default_sizes.get("n_steps", self.n_steps)
         self._sampler = Minibatches(num_envs * self.n_steps, envs_alone * steps_alone)
         limits.check_minibatch(self._sampler.size // self._sampler.per_pass(self.batch_size, ranks), self, self.device)
-        return self.rollouts(collector, self.n_steps)
+        return self.rollouts(collector, self.n_steps, self.noise_steps(self.n_steps))
 
     def planned_updates(self) -> float:
         cycles = self.total_timesteps / (self._sampler.size * self.trainer.world_size)
         return cycles * self.n_epochs * self._sampler.per_pass(self.batch_size, self._sharing_ranks())
 
-    def configure_optimizers(self) -> Optimizer:
-        actor = list(self.policy.parameters())
-        shared = set(actor)
-        critic = [parameter for parameter in self.parameters() if parameter not in shared]
-        groups = [("learning_rate", actor), (self.critic_schedule, critic)]
-        return make_optimizer(self.optimizer_factory, groups, self.schedules["learning_rate"](1.0), adam_eps=1e-5)
-
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:
-        optimizer: Any = self.optimizers()
-        actor, critic = (group["params"] for group in optimizer.param_groups)
-        clips = [Clip("grad_norm", actor + critic, self.max_grad_norm)]
-        if self.critic_max_grad_norm is not None:
-            clips = [
-                Clip("grad_norm", actor, self.max_grad_norm),
-                Clip("critic_grad_norm", critic, self.critic_max_grad_norm),
-            ]
         is_large = self._sampler.size * count_units(self) >= COMPILED_OUTPUTS or not self.policy.is_small
         self._assess = compiler.wrap(self._outputs) if is_large else self._outputs
-        return [Update(self, self._loss_of_rows, optimizer, clips, compiler)]
+        return [self.update_for(self._loss_of_rows, compiler)]
 
     def _outputs(self, observation: Tree) -> Tree:
         return self.networks(observation)
 
     def _loss_of_rows(self, samples: Samples, rows: Tensor) -> tuple[Tensor, Stats]:
-        return self.loss(_select(samples, rows))  # inside the update, where it is compiled
-
-
-def _select(tree: Tree, rows: Tensor) -> Tree:
-    return tree_map(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), tree)
+        return self.loss(select(samples, rows))  # inside the update, where it is compiled

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
+from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.core import loading
-from lit_rl.core.arguments import argument, takes_arguments
+from lit_rl.core.arguments import Kind, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
+from lit_rl.core.shared_arguments import SdeArguments
 from lit_rl.engine import Stats
 from lit_rl.networks.layers import built_in
-from lit_rl.networks.off_policy_heads import TanhGaussian
+from lit_rl.networks.off_policy_heads import SoftChoice, TanhGaussian
+from lit_rl.networks.sde import SdeTanhGaussian
 from lit_rl.off_policy import Objective
 from lit_rl.off_policy.continuous import Continuous
 from lit_rl.off_policy.temperature import Temperature, first_logarithm
-from lit_rl_datamodules import Transitions, checks
+from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.spaces import Space, Tree
 from lit_rl_datamodules.support.checkpoint_file import Source
 
@@ -28,15 +32,18 @@ def _check_entropy(name: str, given: object) -> object:
 
 @built_in
 @takes_arguments
-class SAC(Continuous[TanhGaussian]):
-    """Soft Actor-Critic, for a Box of actions with finite bounds."""
+class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
+    """Soft Actor-Critic, for a Box of actions with finite bounds or for Discrete ones."""
 
     learning_rate: ScheduleLike = argument(default=3e-4)
     # `str` comes before the callable in `ScheduleLike`, or `--print_config` would lose the text.
     ent_coef: float | str | ScheduleLike = argument(default="auto", training_only=True)
     """The temperature. "auto" learns it from 1, and "auto_0.1" from 0.1. Otherwise a schedule."""
     wanted_entropy: float | Literal["auto"] = argument(default="auto", alias="target_entropy", check=_check_entropy)
-    """What a learned temperature holds the entropy to. "auto" is minus the number of actions."""
+    """What a learned temperature holds the entropy to. "auto" is minus the size of a Box, and for Discrete actions a
+    share of the most that the legal ones allow."""
+    log_std_init: float = argument(default=-3.0, check=checks.number, low=-20, high=2, kind=Kind.FIRST_WEIGHTS)
+    """With `use_sde`, the first log-deviation of each feature's noise."""
 
     def use_arguments(self) -> None:
         super().use_arguments()
@@ -45,6 +52,8 @@ class SAC(Continuous[TanhGaussian]):
         if not isinstance(self.ent_coef, str):
             self.add_schedule("ent_coef", self.ent_coef)
             self.refuse_unused({"target_entropy": 'unless `ent_coef` is "auto"'})
+        if not self.use_sde:
+            self.refuse_unused({"log_std_init": "without `use_sde`"})
 
     def update(self, batch: Transitions) -> Stats:
         """The inner loop of algorithm 1."""
@@ -57,23 +66,32 @@ class SAC(Continuous[TanhGaussian]):
 
     def next_value(self, batch: Transitions, noise: Tensor) -> Tensor:
         """Equation 3, with the lowest target critic."""
-        return self.soft_value(self.networks.target_critics, batch.next_observation, noise)[0]
+        return self.soft_value(self.networks.target_critics, batch.next_observation, noise, batch.next_mask)[0]
 
     def actor_loss(self, batch: Transitions, noise: Tensor | None) -> tuple[Tensor, Stats]:
         """Equation 9, plus equation 18 for the temperature. Neither has a gradient in the other's weights."""
         assert noise is not None
-        value, log_prob = self.soft_value(self.networks.critics, batch.observation, noise)
+        value, log_prob = self.soft_value(self.networks.critics, batch.observation, noise, batch.mask)
         loss, entropy = -value.mean(), -log_prob.detach().mean()
         stats = {"actor_loss": loss, "entropy": entropy}
         if self._temperature.is_learned:
             stats["ent_coef"] = self.temperature
-            loss = loss + self._temperature.loss(entropy, self.target_entropy)
+            wanted = self.wanted_entropy
+            target = self.policy.head.usual_entropy(batch.mask) if wanted == "auto" else wanted
+            loss = loss + self._temperature.loss(entropy, target)
         return loss, stats
 
-    def soft_value(self, critics: nn.Module, observation: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def soft_value(
+        self, critics: nn.Module, observation: Tree, noise: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The [B] values, with the entropy bonus, of actions drawn from the policy, and their log-densities."""
-        action, log_prob = self.policy.head.sample_with_log_prob(self.networks(observation), noise)
-        return critics(observation, action).amin(0) - self.temperature * log_prob, log_prob
+        outputs = self.networks(observation)
+        values, log_prob = self.policy.head.expected(outputs, mask, noise, partial(critics, observation))
+        return self.combine(values) - self.temperature * log_prob, log_prob
+
+    def combine(self, values: Tensor) -> Tensor:
+        """One [B] estimate from the critics' [n_critics, B] values."""
+        return values.amin(0)
 
     @property
     def temperature(self) -> Tensor:
@@ -81,14 +99,29 @@ class SAC(Continuous[TanhGaussian]):
 
     @property
     def target_entropy(self) -> float:
-        return float(-self.policy.head.n_actions if self.wanted_entropy == "auto" else self.wanted_entropy)
+        return float(self.policy.head.usual_entropy(None) if self.wanted_entropy == "auto" else self.wanted_entropy)
 
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
-        return self.rng.standard_normal(dtype=last.dtype, out=last)
+        counters, period = self.counters, self.sde_sample_freq
+        if self.use_sde and (counters.collected if period < 0 else counters.ticks % period):
+            began = last[:, 0, 0] == 0  # gSDE's noise is kept, except where an episode has begun.
+            last[began] = self.rng.standard_normal(last[began].shape)
+        else:
+            self.policy.head.fill_noise(last, self.rng)
+        return last
 
     def build(self, observation_space: Space, action_space: Space) -> None:
-        head = TanhGaussian(action_space, type(self).__name__)
-        self.make_networks(observation_space, action_space, head)
+        if not isinstance(action_space, spaces.Discrete):
+            self.make_networks(observation_space, action_space, self.box_head(action_space))
+            return
+        if self.use_sde:
+            raise InputError(f"`use_sde` needs a Box action space, not {action_space}.")
+        self.architecture.default = 64, 64
+        self.make_networks(observation_space, action_space, SoftChoice(action_space, type(self).__name__))
+
+    def box_head(self, space: Space) -> TanhGaussian:
+        name = type(self).__name__
+        return SdeTanhGaussian(space, name, self.log_std_init) if self.use_sde else TanhGaussian(space, name)
 
     @classmethod
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:

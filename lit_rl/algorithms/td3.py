@@ -78,11 +78,7 @@ class TD3(Continuous[Deterministic]):
                 self.policy.head.sigma = self.schedules[name](0.0)
 
     def why_no_update(self) -> str | None:
-        rounds = self.pace.rounds_left()
-        updates = self.counters.updates + self.counters.owed + rounds * self.pace.gradient_steps
-        if rounds and self.pace.gradient_steps > 0 and updates < self.policy_delay:
-            return f"it has at most {updates:,} updates of the critics, and `policy_delay` is {self.policy_delay:,}"
-        return super().why_no_update()
+        return self.pace.why_no_update(self.policy_delay)
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = Deterministic(action_space, type(self).__name__, self.schedules["action_noise"](0.0))

@@ -44,15 +44,15 @@ class Acting:
         self._lowered: Lowered[Function | None] = Lowered()
 
     def compile(self, updates: Compiler) -> None:
-        """Compile a tensor task's steps, if the `updates` are."""
+        """Compile a tensor task's steps, if the `updates` are compiled."""
         if isinstance(envs := self.collector.envs, TensorEnvs):
             self._compiled = TaskSteps(self.policy, self.collector, envs, self.state, updates.for_steps())
 
-    def collect(self, n_steps: int, generator: torch.Generator) -> Rollout:
-        """Continue the running episodes for `n_steps` steps of each environment."""
+    def collect(self, n_steps: int, generator: torch.Generator, noise_steps: int = 1) -> Rollout:
+        """Continue the running episodes for `n_steps` steps of each environment, with new noise every `noise_steps`."""
         if self.policy.training:  # a callback has switched it, but the policy that acts must be the one that learns
             self.policy.eval()
-        blocks = partial(self._noise, n_steps, generator)
+        blocks = partial(self._noise, n_steps, generator, noise_steps)
         if self._compiled and (rollout := self._compiled.rollout(n_steps, blocks(), generator)):
             return rollout
         noise = (step for block in blocks() for step in writable(block))
@@ -69,15 +69,18 @@ class Acting:
     def _uncompiled(self) -> Callable[[Array], Sequence[Array]]:
         policy, anchor, inputs = self.policy, self.policy.anchor, self.collector.inputs
         step = partial(self.state.step, *inputs)
-        make = partial(lower, step, policy, anchor.new_zeros(self.rows, *policy.head.noise_shape))
+        noise = anchor.new_zeros(self.rows, *policy.head.noise_shape)
+        make = partial(lower, step, policy, noise)
         if policy.is_small and not policy.is_recurrent and (on_numpy := self._lowered.get(policy, make, *inputs)):
             return on_numpy
         on_torch = without_gradients(policy)(step)
         return lambda noise: on_torch(like(noise, anchor))
 
-    def _noise(self, n_steps: int, generator: torch.Generator) -> Iterator[Tensor]:
+    def _noise(self, n_steps: int, generator: torch.Generator, noise_steps: int) -> Iterator[Tensor]:
         """The noise of a rollout, in [steps, N, ...] blocks."""
-        head, rows = self.policy.head, self.rows
-        block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape)))
+        head, rows, anchor = self.policy.head, self.rows, self.policy.anchor
+        block = max(1, _NOISE_BLOCK // (rows * math.prod(head.noise_shape))) if noise_steps == 1 else noise_steps
         for start in range(0, n_steps, block):
-            yield head.noise((min(block, n_steps - start), rows), generator).to(self.policy.anchor)
+            steps = min(block, n_steps - start)
+            noise = head.noise((math.ceil(steps / noise_steps), rows), generator)
+            yield noise.to(anchor).expand(steps, *noise.shape[1:])

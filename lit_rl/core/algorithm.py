@@ -131,13 +131,13 @@ class Algorithm(Model):
             if self.updates:
                 self.schedules.apply(self.budget, self.trainer.optimizers)
 
-    def rollouts(self, collector: Collector, n_steps: int) -> RolloutDataset:
-        """For `dataset`: rollouts of `n_steps` steps of each environment."""
+    def rollouts(self, collector: Collector, n_steps: int, noise_steps: int = 1) -> RolloutDataset:
+        """For `dataset`: rollouts of `n_steps` steps of each environment, with new noise every `noise_steps`."""
         steps = collector.envs.num_envs * n_steps * self.trainer.world_size
         limits.check_round("n_steps", steps, self.total_timesteps)
         limits.check_rollout(n_steps, collector.envs.seen)
         acting = self.acting = Acting(self.policy, collector)
-        collect = partial(acting.collect, n_steps, self.generator)
+        collect = partial(acting.collect, n_steps, self.generator, noise_steps)
         return RolloutDataset(collect, self.data_source.cycles_per_epoch(self.total_timesteps, steps))
 
     @property

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lit_rl.checkpoints.arguments import CODE
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.arguments import Converted, Kind, argument, takes_arguments
+from lit_rl.core.arguments import Converted, Kind, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.networks import unused_arguments
 from lit_rl.networks.architecture import Architecture, NetArch
 from lit_rl.networks.base import Networks
-from lit_rl.networks.heads import Gaussian
+from lit_rl.networks.heads import Normal
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
@@ -53,6 +53,8 @@ class NetworkArguments(Algorithm):
 
     whole_networks: ClassVar[dict[str, str]] = {"pi": "actor"}
     """Each key of `net_arch`, with the argument that replaces that part by a user's whole network."""
+    adam_defaults: ClassVar[dict[str, Any]] = {}
+    """Where the algorithm's Adam differs from PyTorch's."""
 
     learning_rate: ScheduleLike = argument(default=1e-3, kind=Kind.SCHEDULE)
     """The optimiser's rate. A schedule."""
@@ -66,6 +68,8 @@ class NetworkArguments(Algorithm):
     """Standardise Box observations, other than images, by running statistics."""
     net_arch: NetArch | None = argument(default=None, kind=Kind.WEIGHTS)
     """Hidden widths. By default [64, 64], and none after an image's CNN."""
+    residual: bool = argument(default=False, kind=Kind.WEIGHTS)
+    """Make each width of `net_arch` a normalised residual block, as in SimBa. It is four times as wide inside."""
     activation_fn: Code = argument(default="ReLU", kind=Kind.WEIGHTS)
     """The hidden layers' activation: a class, or its name in `torch.nn`."""
     own_encoder: Code | None = argument(default=None, alias="encoder")
@@ -92,6 +96,7 @@ class NetworkArguments(Algorithm):
         """The fields of `Architecture`. Other groups and algorithms add theirs."""
         return {
             "net_arch": self.net_arch,
+            "residual": self.residual,
             "parts": tuple(self.whole_networks),
             "activation": factory("activation_fn", self.activation_fn),
             "normalize_observations": self.normalize_observations,
@@ -111,6 +116,11 @@ class ActorArguments(NetworkArguments):
 
     def architecture_options(self) -> dict[str, Any]:
         return super().architecture_options() | {"actor": optional_factory("actor", self.own_actor, self.actor_kwargs)}
+
+    def reinitialise(self, name: str) -> bool:
+        if name == "log_std_init" and isinstance(self.policy.head, Normal) and hasattr(self.policy.head, "log_std"):
+            self.policy.head.reset_log_std(getattr(self, name))
+        return name == "log_std_init"
 
 
 @takes_arguments
@@ -155,10 +165,25 @@ class PolicyGradientArguments(ActorArguments):
     """Sizes of the pointer network, which is the default for observations with its keys: `width` (64), `layers` (3),
     `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10)."""
 
-    def reinitialise(self, name: str) -> bool:
-        if name == "log_std_init" and isinstance(self.policy.head, Gaussian):
-            self.policy.head.reset_log_std(self.log_std_init)
-        return name == "log_std_init"
+
+def _check_period(name: str, given: Any) -> int:
+    return -1 if given == -1 else checks.count(name, given)
+
+
+@takes_arguments
+class SdeArguments(Algorithm):
+    """Those of an algorithm that can explore with gSDE."""
+
+    use_sde: bool = argument(default=False, kind=Kind.WEIGHTS)
+    """Explore a Box of actions with noise that is a function of the state, and so is smooth from step to step."""
+    sde_sample_freq: Size = argument(default=-1, check=_check_period)
+    """Steps of each environment for which that function is kept. With -1 it is drawn anew after each round of
+    updates."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        if not self.use_sde:
+            self.refuse_unused({"sde_sample_freq": "without `use_sde`"})
 
 
 def _value_error(name: str, given: str) -> Callable[..., Tensor]:

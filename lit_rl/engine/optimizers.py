@@ -2,7 +2,7 @@
 
 import inspect
 from annotationlib import Format
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,20 @@ from lit_rl_datamodules import InputError
 
 
 def make_optimizer(
-    factory: partial[Any], groups: Sequence[tuple[str, Sequence[nn.Parameter]]], rate: float, adam_eps: float = 1e-8
+    factory: partial[Any],
+    groups: Sequence[tuple[str, Sequence[nn.Parameter]]],
+    rate: float,
+    for_adam: Mapping[str, Any] | None = None,
 ) -> optim.Optimizer:
-    """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`."""
+    """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`.
+
+    Adam gets the keywords `for_adam`, unless the user gives others.
+    """
     if "lr" in factory.keywords:
         raise InputError("Set the rate with `learning_rate`, not in `optimizer_kwargs`.")
     defaults: dict[str, Any] = {"lr": rate}
     if factory.func is optim.Adam:
-        defaults["eps"] = adam_eps
+        defaults |= for_adam or {}
     # A fused step walks each parameter's memory from end to end.
     can_fuse = all(p.is_floating_point() and _is_gapless(p) for _, parameters in groups for p in parameters)
     if factory.func in (optim.Adam, optim.AdamW) and can_fuse and not factory.keywords.get("foreach"):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lit_rl.networks.blocks import EXPANSION, Activation, Blocks, plain_blocks, residual_blocks
 from lit_rl.networks.encoders import default_encoder, example, is_grid, is_image
-from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, Activation, Block, PreciseLinear, plain_block
+from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, PreciseLinear
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
 from lit_rl_datamodules import InputError, checks
@@ -42,8 +43,9 @@ class Architecture:
     encoder: NetworkFactory | None = None
     actor: NetworkFactory | None = None
     critic: NetworkFactory | None = None
-    blocks: Mapping[str, Block] = field(default_factory=dict)
-    """What the hidden layers of a part are made of, where it is not a linear layer and the activation."""
+    residual: bool = False
+    blocks: Mapping[str, Blocks] = field(default_factory=dict)
+    """What the hidden layers of a part are made of, in place of plain or `residual` blocks."""
     parts: Sequence[str] = ("shared", "pi", "vf")
     """The keys that `net_arch` may have."""
     default: Sequence[int] = (64, 64)
@@ -82,6 +84,7 @@ class Architecture:
         checks.count("the number of layers in net_arch", len(layers.get(part, [])), 0, MAX_LAYERS)
         hidden = [checks.count("net_arch", width, high=MAX_WIDTH) for width in layers.get(part, [])]
         weights = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
+        weights += sum(2 * EXPANSION * width**2 for width in hidden if self.residual)
         check_fits(BYTES_PER_WEIGHT * weights, "The hidden layers", "Lower the widths in `net_arch`")
         return hidden
 
@@ -103,9 +106,10 @@ class Architecture:
 
     def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int | None, gain: float = 1.0) -> MLP:
         """A part's layers from [B, n_features] to [B, n_outputs]. With `ortho_init`, the last has this `gain`."""
-        activation, block = partial(self.make, self.activation), self.blocks.get(part, plain_block)
+        activation = partial(self.make, self.activation)
+        blocks = self.blocks.get(part, residual_blocks if self.residual else plain_blocks)
         last, last_gain = PreciseLinear if part == "qf" else nn.Linear, gain if self.ortho_init else None
-        return MLP(n_features, self.hidden(part, space), activation, n_outputs, last_gain, block, last)
+        return MLP(n_features, self.hidden(part, space), activation, n_outputs, last_gain, blocks, last)
 
     def checked(
         self, name: str, network: nn.Module, space: Space, shapes: Sequence[tuple[int, ...]], *inputs: Tensor

@@ -38,7 +38,7 @@ class Networks[H: Head](nn.Module):
             encoder, self.n_features = design.make_encoder(actor_space)
             actor = self.make_actor(actor_space, head.n_inputs, design)
         normalizer = ObservationNormalizer(actor_space, design.normalize_observations)
-        self.policy = Policy(actor_space, action_space, normalizer, encoder, actor, head)
+        self.policy = Policy(actor_space, action_space, normalizer, encoder, head.attach(actor), head)
         self.critic_normalizer = ObservationNormalizer(critic_space, design.normalize_observations)
 
     def make_actor(self, space: Space, n_outputs: int, design: Architecture) -> nn.Module:

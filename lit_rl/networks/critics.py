@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.blocks import Residual
 from lit_rl.networks.heads import full_precision
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.mlp import PreciseLinear
+from lit_rl.networks.renorm import BatchRenorm
 from lit_rl_datamodules.spaces import Space, Tree
 
 NORM_EPS = 1e-5
@@ -24,6 +26,8 @@ class Critics(nn.Module):
     `value_shape` is () for one value, and for example (25,) for as many quantiles.
     """
 
+    reads_actions = True
+
     def __init__(
         self, space: Space, n_actions: int, n_critics: int, design: Architecture, value_shape: tuple[int, ...] = ()
     ) -> None:
@@ -32,23 +36,40 @@ class Critics(nn.Module):
         self.layers: nn.Module | None = None
         """What follows the encoders in `members`, for all critics at once. None if `members` are a user's critics."""
         if design.critic:
-            action, shapes = torch.zeros(2, n_actions), [value_shape, (n_outputs,)]
+            actions, shapes = [torch.zeros(2, n_actions)] * self.reads_actions, [value_shape, (n_outputs,)]
             made = [design.make(design.critic, space, n_actions) for _ in range(n_critics)]
-            self.members = nn.ModuleList(design.checked("critic", one, space, shapes, action) for one in made)
+            self.members = nn.ModuleList(design.checked("critic", one, space, shapes, *actions) for one in made)
         else:
             encoders, widths = zip(*(design.make_encoder(space) for _ in range(n_critics)), strict=True)
             self.members = nn.ModuleList(encoders)
-            mlps = [design.make_layers("qf", space, width + n_actions, n_outputs) for width in widths]
+            mlps = [design.make_layers("qf", space, n + n_actions * self.reads_actions, n_outputs) for n in widths]
             self.layers = nn.Sequential(*map(_stacked, zip(*mlps, strict=True)))
 
     def forward(self, observation: Tree, action: Tensor, count: int | None = None) -> Tensor:
         """With `count`, only that many of the critics are computed."""
-        members = list(self.members)[:count]
+        return self._values(list(self.members)[:count], observation, action)
+
+    def _values(self, members: Sequence[nn.Module], observation: Tree, *actions: Tensor) -> Tensor:
         if self.layers is None:
-            values = torch.stack([member(observation, action) for member in members])
+            values = torch.stack([member(observation, *actions) for member in members])
         else:
-            values = self.layers(torch.stack([torch.cat([encoder(observation), action], 1) for encoder in members]))
+            values = self.layers(torch.stack([torch.cat([encoder(observation), *actions], 1) for encoder in members]))
         return full_precision(values.reshape(values.shape[:2] + self.value_shape))
+
+
+@built_in
+class ChoiceCritics(Critics):
+    """For Discrete actions. Each critic has an output for each action, and [B] actions pick among these."""
+
+    reads_actions = False
+
+    def __init__(self, space: Space, n_actions: int, n_critics: int, design: Architecture) -> None:
+        super().__init__(space, n_actions, n_critics, design, (n_actions,))
+
+    def forward(self, observation: Tree, action: Tensor | None, count: int | None = None) -> Tensor:
+        """Without an `action`, it gives the [n_critics, B, n_actions] values of all."""
+        values = self._values(list(self.members)[:count], observation)
+        return values if action is None else values.gather(2, action.expand(len(values), -1)[..., None])[..., 0]
 
 
 def _stacked(layers: Sequence[nn.Module]) -> nn.Module:
@@ -58,6 +79,10 @@ def _stacked(layers: Sequence[nn.Module]) -> nn.Module:
         return StackedLinear(layers)
     if type(first) is nn.LayerNorm and first.bias is not None and first.eps == NORM_EPS:
         return StackedLayerNorm(layers)
+    if type(first) is BatchRenorm:
+        return BatchRenorm(first.width, first.warmup_steps, (len(layers),))
+    if type(first) is Residual:
+        return Residual(*map(_stacked, zip(*(layer.children() for layer in layers), strict=True)))
     return Separate(layers) if first.state_dict() else first
 
 

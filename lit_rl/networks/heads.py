@@ -45,6 +45,10 @@ class Head(nn.Module, ABC):
         """The members of the action space that samples stand for."""
         return self.codec.decode(sample)
 
+    def attach(self, actor: nn.Module) -> nn.Module:
+        """The module whose outputs this head reads, given the layers that make `n_inputs` numbers."""
+        return actor
+
 
 class Density(Head):
     """A head that can say how likely a sample is, as policy gradients need."""
@@ -149,27 +153,49 @@ class BoxHead(Head):
         return torch.randn(*batch, *self.noise_shape, generator=generator)
 
 
-@built_in
-class Gaussian(BoxHead, Density):
-    """A diagonal Gaussian with a learned deviation."""
+class Normal(BoxHead):
+    """A head that draws from a diagonal Gaussian, whose values a subclass may then squash."""
 
-    def __init__(self, space: spaces.Box, log_std_init: float) -> None:
-        super().__init__(space)
-        self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
+    log_std: nn.Parameter
+    """What the deviation is learned through, unless the actor gives it."""
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """[B, A]"""
+        return full_precision(outputs)
+
+    @abstractmethod
+    def log_deviation(self, outputs: Tensor) -> Tensor:
+        """[B, A], or [A] if it is the same in every state."""
+
+    def draw(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        """[B, A] values of the Gaussian, for what `noise` gives."""
+        return torch.addcmul(self.mean(outputs), self.log_deviation(outputs).exp(), noise)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        return self.mean(outputs) if noise is None else self.draw(outputs, noise)
 
     def reset_log_std(self, value: float) -> None:
         self.log_std.data.fill_(value)
 
-    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        mean = full_precision(outputs)
-        return mean if noise is None else torch.addcmul(mean, self.log_std.exp(), noise)
+
+@built_in
+class Gaussian(Normal, Density):
+    """A diagonal Gaussian with a learned deviation."""
+
+    def __init__(self, space: spaces.Box, log_std_init: float) -> None:
+        super().__init__(space)
+        self.log_std_init = log_std_init
+        self.log_std = nn.Parameter(torch.full(self.noise_shape, float(log_std_init)))
+
+    def log_deviation(self, outputs: Tensor) -> Tensor:
+        return self.log_std
 
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
-        log_std = self.log_std
-        noise = (sample - full_precision(outputs)) / log_std.exp()
-        log_normaliser = log_std.sum() + self.n_inputs * LOG_SQRT_2PI
+        log_std = self.log_deviation(outputs)
+        noise = (sample - self.mean(outputs)) / log_std.exp()
+        log_normaliser = log_std.sum(-1) + self.n_actions * LOG_SQRT_2PI
         log_prob = -0.5 * noise.square().sum(-1) - log_normaliser
-        return log_prob, (log_normaliser + 0.5 * self.n_inputs).expand_as(log_prob)
+        return log_prob, (log_normaliser + 0.5 * self.n_actions).expand_as(log_prob)
 
 
 @built_in
@@ -184,8 +210,9 @@ class SquashedGaussian(Gaussian):
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         log_prob, entropy = super().evaluate(outputs, mask, sample)
         # The entropy has no closed form. Its estimate reuses the sample's noise, so that it has a gradient.
-        noise = ((sample - outputs) / self.log_std.exp()).detach()
-        return log_prob - log_slope(sample), entropy + log_slope(self.sample(outputs, mask, noise))
+        mean, deviation = self.mean(outputs), self.log_deviation(outputs).exp()
+        noise = ((sample - mean) / deviation).detach()
+        return log_prob - log_slope(sample), entropy + log_slope(torch.addcmul(mean, deviation, noise))
 
     def to_env(self, sample: Tensor) -> Tensor:
         return super().to_env(sample.tanh())

@@ -1,28 +1,17 @@
-"""The multi-layer perceptron, the blocks that it is made of, and its initialisation."""
+"""The multi-layer perceptron and its initialisation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from lit_rl.networks.blocks import Activation, Blocks, plain_blocks
 from lit_rl.networks.layers import built_in
-
-type Activation = Callable[[], nn.Module]
-type Block = Callable[[int, int, Activation], list[nn.Module]]
-"""Called as `block(n_inputs, width, activation)`. It returns the layers from [B, n_inputs] to [B, width]."""
 
 HIDDEN_GAIN = math.sqrt(2)
 BYTES_PER_WEIGHT = 16
 """In training a float32 weight is held four times: itself, its gradient and Adam's two moments."""
-
-
-def plain_block(n_inputs: int, width: int, activation: Activation) -> list[nn.Module]:
-    return [nn.Linear(n_inputs, width), activation()]
-
-
-def layer_norm_block(n_inputs: int, width: int, activation: Activation) -> list[nn.Module]:
-    return [nn.Linear(n_inputs, width), nn.LayerNorm(width), activation()]
 
 
 @built_in
@@ -38,7 +27,7 @@ class PreciseLinear(nn.Linear):
 
 @built_in
 class MLP(nn.Sequential):
-    """One block for each hidden width, then a linear output layer if `n_outputs` is given.
+    """The `blocks` of the hidden widths, then a linear output layer if `n_outputs` is given.
 
     With `output_gain`, the weights of the linear layers start orthogonal and their biases at zero.
     """
@@ -50,16 +39,15 @@ class MLP(nn.Sequential):
         activation: Activation,
         n_outputs: int | None = None,
         output_gain: float | None = None,
-        block: Block = plain_block,
+        blocks: Blocks = plain_blocks,
         output_layer: type[nn.Linear] = nn.Linear,
     ) -> None:
         super().__init__()
-        for width in hidden:
-            for layer in block(n_inputs, width, activation):
-                self.append(initialise(layer, output_gain and HIDDEN_GAIN))
-            n_inputs = width
+        widths = [n_inputs, *hidden]
+        for layer in blocks(widths, activation):
+            self.append(initialise(layer, output_gain and HIDDEN_GAIN))
         if n_outputs is not None:
-            self.append(initialise(output_layer(n_inputs, n_outputs), output_gain))
+            self.append(initialise(output_layer(widths[-1], n_outputs), output_gain))
 
 
 def initialise(layer: nn.Module, gain: float | None) -> nn.Module:

@@ -12,7 +12,7 @@ from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.base import AnySizePolicy
 from lit_rl_datamodules.spaces import Space
 
-_FOR_LAYERS = ("net_arch", "activation_fn", "layer_norm")
+_FOR_LAYERS = ("net_arch", "activation_fn", "layer_norm", "residual")
 
 
 def beside_own_networks(design: Architecture, whole: Mapping[str, str]) -> dict[str, str]:
@@ -34,9 +34,9 @@ def in_these_spaces(design: Architecture, policy: Policy[Any], observation_space
     if not isinstance(policy.head, BoxHead):
         unused["log_std_init"] = f"on the actions of {policy.action_space}"
     if isinstance(policy, AnySizePolicy):
-        return unused | dict.fromkeys(("activation_fn", "share_encoder"), "in the network for sets")
+        return unused | dict.fromkeys(("activation_fn", "share_encoder", "residual"), "in the network for sets")
     if not any(
         design.hidden(part, space) for part in design.parts for space in (observation_space, policy.observation_space)
     ):
-        unused |= dict.fromkeys(("activation_fn", "layer_norm"), "without hidden layers, which `net_arch` sets")
+        unused |= dict.fromkeys(_FOR_LAYERS[1:], "without hidden layers, which `net_arch` sets")
     return unused

@@ -16,20 +16,21 @@ from torch.optim import Optimizer
 from lit_rl.core import limits
 from lit_rl.core.acting import Acting
 from lit_rl.core.algorithm import Algorithm, inside_fit
-from lit_rl.core.arguments import Kind, SharedSize, Size, argument, takes_arguments
+from lit_rl.core.arguments import Converted, Kind, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.core.shared_arguments import NetworkArguments, ValueArguments
 from lit_rl.engine import Clip, Loss, Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.networks.base import Networks
-from lit_rl.networks.mlp import layer_norm_block
+from lit_rl.networks.blocks import layer_norm_blocks
 from lit_rl.networks.modes import average_batch_norm
 from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl.networks.targets import Targets
 from lit_rl.off_policy.explorer import ReplayExplorer
 from lit_rl.runs.continuation import is_dev_run
 from lit_rl_datamodules import Collector, Replay, ReplayCycle, ReplayDataset, Transitions, checks
+from lit_rl_datamodules.replay.hindsight import Hindsight, Relabelling, check_hindsight
 from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
@@ -86,6 +87,9 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
     """That power."""
     priority_beta: ScheduleLike | None = argument(default=None, training_only=True)
     """How far importance weights undo the bias. A schedule, by default from 0.4 to 1."""
+    hindsight: Converted[bool | dict[str, Any], Relabelling | None] = argument(default=False, check=check_hindsight)
+    """Also learn from each step as if its goal had been one that the episode reached. True stands for
+    `{n_sampled_goal: 4, goal_selection_strategy: future}`."""
     layer_norm: bool = argument(default=False, kind=Kind.WEIGHTS)
     """Put LayerNorm before the activations of the networks that give values."""
 
@@ -95,6 +99,8 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self.reward_unit: float | None = None
         """What rewards are divided by without a normaliser. The first that are not 0 set it. A huge one raises it."""
         super().use_arguments()
+        if self.residual:
+            self.refuse_unused({"layer_norm": "with `residual`, whose blocks have it already"})
         if self.prioritized_replay:
             rising = {"kind": "linear", "start": 0.4, "end": 1.0}
             self.add_schedule("priority_beta", rising if self.priority_beta is None else self.priority_beta)
@@ -102,7 +108,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
             self.refuse_unused(dict.fromkeys(("priority_alpha", "priority_beta"), "without `prioritized_replay`"))
 
     def architecture_options(self) -> dict[str, Any]:
-        return super().architecture_options() | {"blocks": {"qf": layer_norm_block} if self.layer_norm else {}}
+        return super().architecture_options() | {"blocks": {"qf": layer_norm_blocks} if self.layer_norm else {}}
 
     # What an algorithm defines
 
@@ -213,14 +219,16 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self.pace = self._make_pace(collector.envs.num_envs)
         limits.check_minibatch(self.batch_size, self, self.device)
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
-        self.replay = Replay(Fields.of(collector.envs, action), self.buffer_size, self.trainer.num_devices)
-        self.minibatches = NStep(self.sampler(self.replay), self.gamma, self.n_steps)
+        fields, relabels = Fields.of(collector.envs, action), self.hindsight is not None
+        self.replay = Replay(fields, self.buffer_size, self.trainer.num_devices, notes=relabels)
+        windows = partial(Hindsight, self.hindsight, collector.envs) if self.hindsight else NStep
+        self.minibatches = windows(self.sampler(self.replay), self.gamma, self.n_steps)
         if self.prioritized_replay and not isinstance(self.minibatches.sampler, PrioritizedSampler):
             self.refuse_unused({"prioritized_replay": "unless `sampler` returns a `PrioritizedSampler`"})
         self.acting = Acting(self.policy, collector)
         self._explorer = ReplayExplorer(
             self.acting,
-            self.replay,
+            self.minibatches,
             self.networks,
             self.reward_normalizer,
             self.gamma,
@@ -247,7 +255,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
     def run_state_dict(self) -> dict[str, Any]:
         return super().run_state_dict() | {
             "replay": self.replay.state_dict(),
-            "sampler": self.minibatches.sampler.state_dict(),
+            **self.minibatches.state_dict(),
             "explorer": self._explorer.state_dict(),
             "done": dict(vars(self.counters)),  # saved runs have the counters under this key
         }
@@ -258,8 +266,7 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         steps_at_target = min(state["done"]["steps_at_target"], self.env_steps)
         vars(self.counters).update(state["done"], steps=self.env_steps, steps_at_target=steps_at_target)
         self.replay.load_state_dict(state["replay"])
-        if state.get("sampler"):
-            self.minibatches.sampler.load_state_dict(state["sampler"])
+        self.minibatches.load_state_dict(state)
         self._explorer.load_state_dict(state["explorer"], continues)
 
     def planned_updates(self) -> float:
@@ -270,7 +277,8 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         optimizers = []
         for _, networks, schedule in self.objectives():
             group = schedule, [parameter for network in networks.values() for parameter in network.parameters()]
-            optimizers.append(make_optimizer(self.optimizer_factory, [group], self.schedules[schedule](1.0)))
+            rate = self.schedules[schedule](1.0)
+            optimizers.append(make_optimizer(self.optimizer_factory, [group], rate, self.adam_defaults))
         return optimizers
 
     def configure_updates(self, compiler: Compiler) -> Sequence[Update]:

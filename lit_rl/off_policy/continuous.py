@@ -1,4 +1,4 @@
-"""What DDPG, TD3 and SAC share: an actor for a Box, and critics that learn before it does."""
+"""What TD3, SAC and their relatives share: an actor, and critics that learn before it does."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
 from lit_rl.core.shared_arguments import Code, CriticArguments
 from lit_rl.engine import Stats
 from lit_rl.networks.architecture import NetArch
-from lit_rl.networks.off_policy_heads import Bounded
+from lit_rl.networks.heads import Head
 from lit_rl.networks.q_networks import ActorAndCritics
 from lit_rl.off_policy.base import Objective, OffPolicy
 from lit_rl_datamodules import Transitions, checks
@@ -19,7 +19,7 @@ from lit_rl_datamodules.spaces import Space
 
 
 @takes_arguments
-class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]], CriticArguments):
+class Continuous[B: Head](OffPolicy[ActorAndCritics[B]], CriticArguments):
     """An off-policy actor-critic. Its `updates` are the critics', then the actor's."""
 
     whole_networks: ClassVar[dict[str, str]] = {"pi": "actor", "qf": "critic"}
@@ -50,9 +50,10 @@ class Continuous[B: Bounded](OffPolicy[ActorAndCritics[B]], CriticArguments):
             next_value = self.next_value(batch, noise)
         return self.td_loss(self.networks.critics(batch.observation, batch.action), next_value, batch)
 
-    def make_networks(self, observation_space: Space, action_space: Space, head: B) -> None:
-        """For `build`."""
-        self.networks = ActorAndCritics(observation_space, action_space, head, self.architecture, self.n_critics)
+    def make_networks(self, observation_space: Space, action_space: Space, head: B, **options: Any) -> None:
+        """For `build`. The `options` are further keywords of `ActorAndCritics`."""
+        design = self.architecture
+        self.networks = ActorAndCritics(observation_space, action_space, head, design, self.n_critics, **options)
 
     def objectives(self) -> Sequence[Objective]:
         return [

@@ -13,8 +13,8 @@ from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import BoxHead
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.runs.learner import Diverged
-from lit_rl_datamodules import Replay
 from lit_rl_datamodules.collection.rollout import Step
+from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.pace import Pace
 from lit_rl_datamodules.spaces.values import is_finite
 from lit_rl_datamodules.support.arrays import Array
@@ -29,7 +29,7 @@ class ReplayExplorer:
 
     Args:
         acting: The policy in its training environments.
-        replay: Where their steps are stored.
+        minibatches: What reads their steps from replay.
         networks: Their observation normalisers are updated from those steps.
         reward_normalizer: Likewise, if there is one.
         gamma: The discount of the returns that it follows.
@@ -40,7 +40,7 @@ class ReplayExplorer:
     """
 
     acting: Acting
-    replay: Replay
+    minibatches: NStep
     networks: Networks[Any]
     reward_normalizer: RewardNormalizer | None
     gamma: float
@@ -66,7 +66,7 @@ class ReplayExplorer:
 
     def _begin(self) -> None:
         """Store the first observations after a reset. Any episodes in progress then count as truncated."""
-        self.replay.begin(self.acting.collector.arrays)
+        self.minibatches.replay.begin(self.acting.collector.arrays)
 
     def prepare(self) -> None:
         """Take in what may have changed in the policy since the last cycle."""
@@ -86,6 +86,7 @@ class ReplayExplorer:
         return result
 
     def observe(self, step: Step) -> None:
+        self.minibatches.observe(step)
         self.largest_reward = max(self.largest_reward, *step.reward.tolist())
         if self._normalizes:
             row = self._block[self._unseen]
@@ -99,7 +100,7 @@ class ReplayExplorer:
 
     def _update_normalizers(self) -> None:
         block, self._unseen = self._block[: self._unseen], 0
-        self.networks.update_normalizers(self.replay.latest(int((block[:, 2] == 0).sum())))
+        self.networks.update_normalizers(self.minibatches.latest(int((block[:, 2] == 0).sum())))
         if self.reward_normalizer is not None:
             reward, ended, idle = torch.from_numpy(block).to(self.acting.policy.anchor).unbind(1)
             self.reward_normalizer.update(reward, ended != 0, idle == 0, self.gamma)

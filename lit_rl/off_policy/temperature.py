@@ -27,7 +27,7 @@ class Temperature:
         """The present value, through which no gradient flows."""
         return self.logarithm[0].detach().exp() if self.is_learned else self._scheduled["ent_coef"]
 
-    def loss(self, entropy: Tensor, target: float) -> Tensor:
+    def loss(self, entropy: Tensor, target: Tensor | float) -> Tensor:
         """Equation 18, in the logarithm: too much entropy lowers the temperature."""
         loss: Tensor = self.logarithm[0] * (entropy.detach() - target)
         return loss

@@ -12,8 +12,9 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from helpers import weights
 from lit_rl import DDPG, DQN, SAC, TD3, Transitions
 from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.blocks import layer_norm_blocks, plain_blocks
 from lit_rl.networks.critics import Critics
-from lit_rl.networks.mlp import MLP, layer_norm_block, plain_block
+from lit_rl.networks.mlp import MLP
 from lit_rl.networks.off_policy_heads import TanhGaussian
 from lit_rl.networks.q_networks import Dueling
 from toys import Encoder, Table
@@ -115,12 +116,12 @@ def test_dueling_centres_the_advantages():
 
 @pytest.mark.parametrize(("layer_norm", "activation"), [(False, nn.ReLU), (True, nn.Tanh), (False, nn.PReLU)])
 def test_stacked_critics_equal_separate_networks_and_share_nothing(layer_norm, activation):
-    block = layer_norm_block if layer_norm else plain_block
+    block = layer_norm_blocks if layer_norm else plain_blocks
     design = Architecture([8, 8], activation, blocks={"qf": block}, parts=("pi", "qf"))
     torch.manual_seed(1)
     critics = Critics(FLAT, 2, 2, design)
     torch.manual_seed(1)
-    separate = [MLP(5, [8, 8], activation, 1, block=block) for _ in range(2)]
+    separate = [MLP(5, [8, 8], activation, 1, blocks=block) for _ in range(2)]
     seen, action = torch.randn(6, 3), torch.randn(6, 2)
     expected = torch.stack([network(torch.cat([seen, action], 1))[:, 0] for network in separate])
     assert torch.allclose(critics(seen, action), expected, atol=1e-6)

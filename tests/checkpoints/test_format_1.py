@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lit_rl
-from helpers import ALGORITHMS, trainer
+from helpers import trainer
 from toys import SEARCH_SPACE, bowl
 
 FIXTURES = Path(__file__).parents[1] / "format_1"
@@ -33,7 +33,7 @@ def test_every_algorithm_and_bundled_task_has_a_checkpoint():
     import lit_rl_envs  # noqa: F401
 
     headers = [torch.load(path, weights_only=True)["lit_rl"] for path in CHECKPOINTS]
-    assert {header["algorithm"] for header in headers} == {cls.__name__ for cls in ALGORITHMS}
+    assert {header["algorithm"] for header in headers} == {"PPO", "DQN", "DDPG", "TD3", "SAC", "POMO"}
     assert {header["task"] for header in headers} >= {key for key in gymnasium.registry if key.startswith("lit_rl/")}
 
 

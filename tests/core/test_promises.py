@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_rl
 from helpers import ALGORITHMS, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import DQN, POMO, PPO, SAC, TD3, InputError
+from lit_rl import A2C, DQN, POMO, PPO, SAC, TD3, CrossQ, InputError
 from lit_rl.engine import Update
 from lit_rl.runs.callbacks import saving
 from toys import Reach
@@ -40,11 +40,13 @@ def test_every_precision_learns(algorithm, precision):
         settings = {"total_timesteps": 2048, "n_steps": 64, "batch_size": 64, "n_epochs": 8, "log_std_init": -1}
     if algorithm is POMO:
         settings = {"total_timesteps": 256, "batch_size": 4, "attention": None, "log_std_init": -1}
-    settings |= {DQN: {"target_update_interval": 50}, SAC: {"ent_coef": 0.02}, PPO: {}, POMO: {}}.get(
-        algorithm, {"action_noise": 0.3}
-    )
+    if algorithm is A2C:
+        settings = {"total_timesteps": 2048, "log_std_init": -1}
+    own = {DQN: {"target_update_interval": 50}, SAC: {"ent_coef": 0.02}, TD3: {"action_noise": 0.3}}
+    settings |= next((own[base] for base in algorithm.__mro__ if base in own), {})
+    settings = {name: value for name, value in settings.items() if name != "tau" or algorithm is not CrossQ}
     run = trainer(**scaler() if precision == "16-mixed" else {"precision": precision})
-    data = task(functools.partial(Reach, algorithm is DQN), eval_episodes=10)
+    data = task(functools.partial(Reach, issubclass(algorithm, DQN)), eval_episodes=10)
     run.fit(small(algorithm, learning_rate=3e-3, **settings), data)
     assert run.callback_metrics["val/return"] > 0.7
 

@@ -41,7 +41,8 @@ OTHER = {
     **dict.fromkeys(("actor", "critic", "q_network"), Actor),
     **{f"{name}_kwargs": {"width": 3} for name in ("encoder", "actor", "critic", "q_network")},
     **{"encoder": Encoder, "optimizer": "SGD", "optimizer_kwargs": {"eps": 1.0}, "compile": False},
-    **{"chunk_size": 3, "num_threads": 2},
+    **{"chunk_size": 3, "num_threads": 2, "sde_sample_freq": 2},
+    **{"n_quantiles": 3, "top_quantiles_to_drop_per_net": 1, "renorm_warmup_steps": 1},
 }
 
 
@@ -72,7 +73,7 @@ def test_every_assignment_is_refused_or_is_what_the_constructor_would_have_done(
         assert by_attribute.arguments == by_hparams.arguments == by_attribute.hparams == before | {name: value}
         with pytest.raises(InputError, match=name):
             setattr(by_attribute, name, "many")
-    assert {"learning_rate", "batch_size", "max_grad_norm"} < accepted.keys()
+    assert {"learning_rate", "batch_size", "max_grad_norm"} & keywords(algorithm) < accepted.keys()
     accepted.pop("target_kl", None)  # which would stop every update
     model = brief(algorithm)
     for name, value in accepted.items():

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from lightning import Callback, seed_everything
 
 import lit_rl
-from helpers import ROOT, SaveEach, fit, rich, same, saved, small, task, task_for, trainer, weights
+from helpers import FEATURES, ROOT, SaveEach, featured, fit, rich, same, saved, small, task, task_for, trainer, weights
 from lit_rl import DQN, POMO, PPO, SAC, TD3
 from lit_rl.cli import main
 from lit_rl_datamodules.spaces import tree_map
@@ -85,6 +85,15 @@ def test_each_kind_of_environment_trains_as_on_the_cpu(case, device, monkeypatch
         results.append(weights(fit(model, data, **place)))
         assert np.isfinite(float(model.trainer.callback_metrics["val/return"]))
     # Adam turns the rounding of a gradient near 0 into a whole step, so a few weights differ on a real device.
+    assert torch.isclose(*results, atol=1e-3).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_feature_trains_as_on_the_cpu(feature, device):
+    results = []
+    for place in (device.trainer, {}):
+        seed_everything(0, verbose=False)
+        results.append(weights(fit(*featured(feature, total_timesteps=24), **place)))
     assert torch.isclose(*results, atol=1e-3).float().mean() > 0.9
 
 

@@ -10,6 +10,7 @@ from helpers import SaveEach, fit, rich, same, small, task, task_for, weights
 from lit_rl import DQN, POMO, PPO
 from lit_rl.engine import Update
 from lit_rl_datamodules.support import memory
+from test_commands import CASES, SIZES
 from toys import Masked
 
 pytestmark = pytest.mark.skipif("config.getoption('device') != 'cuda'", reason="needs --device cuda")
@@ -48,6 +49,24 @@ def test_resuming_is_exact(algorithm, precision):
     whole = fit(rich(algorithm), task_for(algorithm), callbacks=[saves := SaveEach()], precision=precision, **GPU)
     path = saves.paths[len(saves.paths) // 2]
     assert same(whole, fit(rich(algorithm), task_for(algorithm), path, precision=precision, **GPU))
+
+
+def test_a_compiled_run_resumes_exactly(algorithm):
+    make = partial(rich, algorithm, compile=True)
+    whole = fit(make(), task_for(algorithm), callbacks=[saves := SaveEach()], **GPU)
+    assert same(whole, fit(make(), task_for(algorithm), saves.paths[len(saves.paths) // 2], **GPU))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if CASES[case][0] is not POMO])
+def test_compiled_steps_agree_with_eager_ones(case, monkeypatch, messages):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    (cls, env, settings), results = CASES[case], []
+    for compile in (False, True):
+        seed_everything(0)
+        model = small(cls, **{"total_timesteps": 128, "compile": compile} | settings)
+        results.append(weights(fit(model, task(env, env_kwargs=SIZES.get(case)), **GPU)))
+    assert torch.isclose(*results, atol=1e-3).float().mean() > 0.9
+    assert "without compilation" not in messages.text
 
 
 @pytest.mark.parametrize(("share", "place"), [(0.7, "cuda"), (0.0, "cpu")])

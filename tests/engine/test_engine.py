@@ -206,15 +206,15 @@ def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle
         def actor_loss(self, ratio, batch):
             return self.sign * super().actor_loss(ratio, batch)
 
-    made, direct = [], shortcut._direct  # noqa: SLF001
-    monkeypatch.setattr(shortcut, "_direct", lambda *args: made.append(direct(*args)) or made[-1])
-    for cls, shortcuts in ((Alternates, 0), (PPO, 6)):  # two cycles: the values, and minibatches of two sizes
+    made, direct = [], shortcut._Direct.__call__  # noqa: SLF001
+    monkeypatch.setattr(shortcut._Direct, "__call__", lambda *args: made.append(args[0]) or direct(*args))  # noqa: SLF001
+    for cls, shortcuts in ((Alternates, 0), (PPO, 3)):  # two cycles with minibatches of two sizes, once each is known
         results = []
         for compile in (False, True):
             seed_everything(0)
             results.append(weights(fit(small(cls, compile=compile, batch_size=12))))
         assert torch.allclose(*results, atol=1e-5)
-        assert len(list(filter(None, made))) == shortcuts
+        assert len(set(made)) == shortcuts
 
 
 def test_a_rate_of_zero_moves_nothing(traced):

@@ -1,5 +1,8 @@
 """The private names of PyTorch's compiler still mean what `inductor.py` takes them to mean."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -57,3 +60,8 @@ def test_generated_code_is_built_here_and_runs_from_its_plan(monkeypatch):
     step(batches[0].clone())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+    kept = weakref.ref(plans.pop())
+    del step
+    gc.collect()
+    assert kept() is None

@@ -1,40 +1,51 @@
 """Critics of any shape and any block, and their targets."""
 
+from functools import partial
+from itertools import pairwise
+
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
 
 from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.blocks import layer_norm_blocks, norm_first_blocks, plain_blocks, residual_blocks
 from lit_rl.networks.critics import Critics
-from lit_rl.networks.mlp import MLP, layer_norm_block, plain_block
+from lit_rl.networks.mlp import MLP
 from lit_rl.networks.off_policy_heads import TanhGaussian
 from lit_rl.networks.q_networks import ActorAndCritics
+from lit_rl.networks.renorm import BatchRenorm
 from lit_rl.networks.targets import Targets, target_of
 
 FLAT, ACTIONS = spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))
 
 
-def unusual_block(n_inputs, width, activation):
+def unusual_blocks(widths, activation):
     """None of these layers can be stacked."""
-    return [nn.Linear(n_inputs, width, bias=False), nn.BatchNorm1d(width), nn.LayerNorm(width, eps=0.5), activation()]
+    for n_inputs, width in pairwise(widths):
+        yield from (nn.Linear(n_inputs, width, bias=False), nn.BatchNorm1d(width), nn.LayerNorm(width, eps=0.5))
+        yield activation()
 
 
-def design(block=plain_block, **kwargs):
+renorm_blocks = partial(norm_first_blocks, norm=partial(BatchRenorm, warmup_steps=0))
+
+
+def design(block=plain_blocks, **kwargs):
     return Architecture([8, 8], nn.Tanh, blocks={"qf": block}, parts=("pi", "qf"), **kwargs)
 
 
-@pytest.mark.parametrize("block", [plain_block, layer_norm_block, unusual_block])
+@pytest.mark.parametrize("block", [plain_blocks, layer_norm_blocks, residual_blocks, renorm_blocks, unusual_blocks])
 @pytest.mark.parametrize("shape", [(1,), (4,), (2, 2)])
 def test_critics_of_several_outputs_equal_separate_networks(block, shape):
     torch.manual_seed(1)
     critics = Critics(FLAT, 2, 2, design(block), shape)
     torch.manual_seed(1)
-    separate = [MLP(5, [8, 8], nn.Tanh, torch.Size(shape).numel(), block=block) for _ in range(2)]
+    separate = [MLP(5, [8, 8], nn.Tanh, torch.Size(shape).numel(), blocks=block) for _ in range(2)]
     seen, action = torch.randn(6, 3), torch.randn(6, 2)
     expected = torch.stack([network(torch.cat([seen, action], 1)).view(6, *shape) for network in separate])
     torch.testing.assert_close(critics(seen, action), expected)
-    torch.testing.assert_close(critics(seen, action, count=1), expected[:1])
+    if block is not renorm_blocks:  # whose statistics always move together
+        torch.testing.assert_close(critics(seen, action, count=1), expected[:1])
 
 
 def test_several_outputs_keep_their_digits_under_mixed_precision():

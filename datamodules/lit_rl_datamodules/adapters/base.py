@@ -132,6 +132,18 @@ class Envs(ABC):
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each environment."""
 
+    def call_first(self, name: str, *args: Any) -> Any:
+        """Call a method that changes nothing, and gives the same in each environment."""
+        return self.call(name, *args)[0]
+
+    def has(self, name: str) -> bool:
+        """Whether the environments have this attribute."""
+        return bool(self.call_first("has_wrapper_attr", name))
+
+    def step_infos(self) -> Sequence[Mapping[str, Any]]:
+        """Each row's `info` from the latest step."""
+        return [{}] * self.num_envs
+
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of each environment."""
         return self.call("get_wrapper_attr", name)

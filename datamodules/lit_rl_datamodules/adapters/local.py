@@ -56,17 +56,23 @@ class LocalEnvs(Envs):
         super().__init__(name, len(envs), *[(env.observation_space, env.action_space) for env in envs])
         for env in envs:
             copy_spaces(env)
-        self.envs, self._owned = envs, owned
+        self._envs, self._owned = envs, owned
         self._take_facts(map(facts_of, envs))
         self.harmless = all(map(restoring.is_harmless, envs))
         self._taps = {row: tap for row, env in enumerate(envs) if (tap := reward_tap(env))}
         self._direct = _Slot(self.leaves[0], "", None, [], None, frozenset())
         """The only slot, where an observation is one array and there is no mask. Otherwise nothing fits it."""
         self._journal: Journal | None = None
+        self._infos: list[Mapping[str, Any]] = [{}] * len(envs)
+
+    @property
+    def envs(self) -> Sequence[gym.Env[Any, Any]]:
+        """The environments themselves."""
+        return self._envs
 
     def _reset(self, seed: int) -> None:
-        replays = self.restarts and restoring.not_saved(self.envs[0]) and not restoring.not_replayable(*self.envs)
-        self._journal = Journal(self.envs) if replays else None
+        replays = self.restarts and restoring.not_saved(self._envs[0]) and not restoring.not_replayable(*self._envs)
+        self._journal = Journal(self._envs) if replays else None
         for row in self.live:
             try:
                 self._start(row, seed + row)
@@ -75,7 +81,7 @@ class LocalEnvs(Envs):
         self._clear_taps()
 
     def _start(self, row: int, seed: int) -> None:
-        env = self.envs[row]
+        env = self._envs[row]
         if self._journal:
             self._journal.note_reset(row, seed)
         generator = seed_generators(env, seed)
@@ -119,7 +125,7 @@ class LocalEnvs(Envs):
         self, rows: Sequence[int], batch: NDArray[Any], rewards: NDArray[np.float64], endings: list[Ending]
     ) -> None:
         """Step some environments with their rows of `batch`, and add their results to the other two."""
-        envs, ndarray, (_, _, store, cells, shape, fits) = self.envs, np.ndarray, self._direct
+        envs, infos, ndarray, (_, _, store, cells, shape, fits) = self._envs, self._infos, np.ndarray, self._direct
         try:
             for row in rows:
                 result = envs[row].step(batch[row])
@@ -127,6 +133,7 @@ class LocalEnvs(Envs):
                     observation, reward, terminated, truncated, info = result
                 except TypeError, ValueError:
                     raise self._wrong_step(result) from None
+                infos[row] = info
                 rewards[row] = reward if isinstance(reward, float) else as_reward(reward)
                 if terminated is not False or truncated is not False:
                     terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
@@ -158,11 +165,12 @@ class LocalEnvs(Envs):
     def _end(self, row: int, observation: Any, terminated: bool, info: Mapping[str, Any]) -> Ending:
         self._write(row, observation, info, last=True)
         ending = Ending(row, terminated, [array[row, ...].copy() for array in self._arrays], numeric(info))
+        self._infos[row] = dict(info)  # the reset may reuse the dict
         if self._journal:
             self._journal.note_reset(row)
         if self.restarts:
             try:
-                self._write(row, *self.envs[row].reset())
+                self._write(row, *self._envs[row].reset())
             except BadValue as error:
                 raise error.at(row, reset=True) from None
         return ending
@@ -185,7 +193,7 @@ class LocalEnvs(Envs):
         if self.mask_source == "observation":
             self.masks.write(observation[MASK_KEY], self._arrays[-1][row])
         elif self.mask_source == "method":
-            self.masks.write(self.envs[row].get_wrapper_attr(MASK_METHOD)(), self._arrays[-1][row])
+            self.masks.write(self._envs[row].get_wrapper_attr(MASK_METHOD)(), self._arrays[-1][row])
         elif last and MASK_KEY not in info:
             if self.mask_source:
                 self._arrays[-1][row] = True
@@ -193,32 +201,38 @@ class LocalEnvs(Envs):
             self.masks.write(self._mask_from(info), self._arrays[-1][row])
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return [env.get_wrapper_attr(name)(*args, **kwargs) for env in self.envs]
+        return [env.get_wrapper_attr(name)(*args, **kwargs) for env in self._envs]
+
+    def call_first(self, name: str, *args: Any) -> Any:
+        return self._envs[0].get_wrapper_attr(name)(*args)
+
+    def step_infos(self) -> Sequence[Mapping[str, Any]]:
+        return self._infos
 
     def set_attr(self, name: str, value: Any) -> None:
-        if not all(env.has_wrapper_attr(name) for env in self.envs):
+        if not all(env.has_wrapper_attr(name) for env in self._envs):
             raise AttributeError(f"{self.name} has no attribute {name!r}.")
         if self._journal:
             self._journal.note_change(name)
-        for env in self.envs:
+        for env in self._envs:
             env.set_wrapper_attr(name, value)
 
     def state(self) -> list[Any]:
         episodes = self._journal.episodes() if self._journal else [None] * self.num_envs
-        return [{"own": restoring.own_state(env), "episode": episodes[row]} for row, env in enumerate(self.envs)]
+        return [{"own": restoring.own_state(env), "episode": episodes[row]} for row, env in enumerate(self._envs)]
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
         """Environments that cannot save an episode play it again from the journal."""
 
         def load() -> None:
-            for env, state in zip(self.envs, states, strict=True):
+            for env, state in zip(self._envs, states, strict=True):
                 restoring.load_own_state(env, state["own"])
 
         load()
-        if not episodes or not (unsaved := restoring.not_saved(*self.envs)):
+        if not episodes or not (unsaved := restoring.not_saved(*self._envs)):
             return {}
         if self._journal is None:
-            unsafe = restoring.not_replayable(*self.envs)
+            unsafe = restoring.not_replayable(*self._envs)
             raise NotRestored(f"{unsaved} has no `state_dict`, and {unsafe} is not known to be safe to replay")
         if not all(state["episode"] for state in states):
             raise NotRestored(f"one is longer than {MAX_STEPS:,} steps, or was not recorded")
@@ -235,5 +249,5 @@ class LocalEnvs(Envs):
         for tap in self._taps.values():
             tap.remove()
         if self._owned:
-            for env in self.envs:
+            for env in self._envs:
                 env.close()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from inspect import isfunction
 from multiprocessing import Pipe
 from multiprocessing.util import register_after_fork
-from typing import Any
+from typing import Any, Generic
 
 import cloudpickle
 import gymnasium as gym
@@ -43,12 +43,19 @@ MAX_HELPERS, MAX_SHARE = 7, 0.95
 def can_lend(env: gym.Env[Any, Any]) -> bool:
     """Whether a copy in another process is known to do exactly the same, and to keep nothing but its episode."""
     for layer in layers(env):
-        functions = (each for kind in type(layer).__mro__ for each in vars(kind).values() if isfunction(each))
-        is_unpatched = all(each.__module__.startswith(("gymnasium.", "typing")) for each in functions)
-        if not is_unpatched or isinstance(layer, wrappers.RecordEpisodeStatistics | wrappers.ClipReward):
+        if not _is_unpatched(type(layer)) or isinstance(layer, wrappers.RecordEpisodeStatistics | wrappers.ClipReward):
             return False
     is_plain = isinstance(env.observation_space, gym.spaces.Box) and is_float(env.observation_space)
     return is_plain and env.render_mode is None and not restoring.not_replayable(env) and os.name == "posix"
+
+
+def _is_unpatched(cls: type) -> bool:
+    """Whether each function in a class, its parents and their modules comes from Gymnasium or its libraries."""
+    kinds = [kind for kind in cls.__mro__ if kind not in (object, Generic)]
+    tables = [*map(vars, kinds), *(vars(sys.modules[kind.__module__]) for kind in kinds)]
+    # `functools.wraps` copies a function's name and module, but not its globals.
+    homes = {each.__globals__.get("__name__", "") for table in tables for each in table.values() if isfunction(each)}
+    return all(home.partition(".")[0] in ("gymnasium", "numpy", *sys.stdlib_module_names) for home in homes)
 
 
 class _Helper:
@@ -60,7 +67,7 @@ class _Helper:
         ours, theirs = Pipe()
         register_after_fork(ours, type(ours).close)  # so that the run's death ends the helper
         command, null = [sys.executable, "-P", helper.__file__, str(theirs.fileno())], subprocess.DEVNULL
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
         with theirs:
             options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True, "env": variables}
             self._process = subprocess.Popen(command, stdin=null, stdout=null, stderr=null, **options)
@@ -110,15 +117,18 @@ class SharedEnvs(LocalEnvs):
 
     def __init__(self, name: str, envs: Sequence[gym.Env[Any, Any]], cores: int) -> None:
         super().__init__(name, envs)
-        self._most = min(cores, len(envs), 1 + MAX_HELPERS) if 0 < (self.time_limit or 0) <= MAX_STEPS else 1
-        """The most processes. It is 1 once lending has ended."""
+        self._most_processes = min(cores, len(envs), 1 + MAX_HELPERS)
+        self._has_ended = self._most_processes == 1 or not 0 < (self.time_limit or 0) <= MAX_STEPS
+        """Whether nothing more is lent."""
         self._helpers: list[_Helper] = []
         self.lent = range(0)
         """The rows that helpers step. Their environments here are out of date."""
-        self._seconds, self._steps, self._seconds_alone = 0.0, 0, 0.0
+        self._seconds, self._steps = 0.0, 0
+        self._seconds_alone = 0.0
+        """What a step took without helpers, or 0 before that has been timed."""
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        if self._most == 1 or not self._journal:
+        if self._has_ended or not self._journal or self.mask_source:
             return super()._step(actions)
         if not self.lent and self._helpers:
             self._lend_if_ready()
@@ -133,7 +143,7 @@ class SharedEnvs(LocalEnvs):
         self._seconds, self._steps = 0.0, 0
         if not self.lent:
             self._seconds_alone = step_seconds
-            count = min(self._most, int(step_seconds / MIN_SHARE_SECONDS))
+            count = min(self._most_processes, int(step_seconds / MIN_SHARE_SECONDS))
             if count > 1 and not self._helpers:
                 self._start_helpers(count)
         elif step_seconds > MAX_SHARE * self._seconds_alone:  # The other cores have work of their own.
@@ -148,7 +158,7 @@ class SharedEnvs(LocalEnvs):
     def _lend_if_ready(self) -> None:
         assert self._journal
         try:
-            if not all(each.is_ready(self.envs) for each in self._helpers):
+            if not all(each.is_ready(self._envs) for each in self._helpers):
                 return
             for each in self._helpers:
                 each.line.receive()
@@ -184,7 +194,7 @@ class SharedEnvs(LocalEnvs):
     def _end_lending(self) -> None:
         if self._journal:
             self._journal.catch_up(self.lent)
-        self._most = 1
+        self._has_ended = True
         self._dismiss()
 
     def _dismiss(self) -> None:
@@ -195,6 +205,11 @@ class SharedEnvs(LocalEnvs):
     def _reset(self, seed: int) -> None:
         self._dismiss()
         super()._reset(seed)
+
+    @property
+    def envs(self) -> Sequence[gym.Env[Any, Any]]:
+        self._end_lending()
+        return super().envs
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._end_lending()

@@ -202,6 +202,12 @@ class TensorEnvs(Envs):
         self.changes += 1
         return [getattr(self.task, name)(*args, **kwargs)] * self.num_envs
 
+    def call_first(self, name: str, *args: Any) -> Any:
+        return getattr(self.task, name)(*args)
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.task, name)
+
     def get_attr(self, name: str) -> list[Any]:
         return [getattr(self.task, name)] * self.num_envs
 

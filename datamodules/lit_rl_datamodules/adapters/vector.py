@@ -53,7 +53,7 @@ class VectorEnvs(Envs):
         observation, info = result
         first = self.leaves[0].of(observation)
         self._tensors = isinstance(first, Tensor)
-        self.mask_source = self._find_mask(info, self._has(MASK_METHOD))
+        self.mask_source = self._find_mask(info, self.has(MASK_METHOD))
         self._allocate(first.device if self._tensors else torch.device("cpu"))
         self._write(observation, info)
         self._take_unscaled(np.zeros(self.num_envs))
@@ -70,6 +70,7 @@ class VectorEnvs(Envs):
         done = terminated | self._column(result[3], np.bool_, "truncated")
         if self._mode == AutoresetMode.SAME_STEP and done.any():
             self._check_finals(observation, info, int(done.argmax()))
+        self._latest = info, done
         self._write(observation, info)
         self._take_unscaled(rewards)
         if self.restarts:
@@ -149,8 +150,7 @@ class VectorEnvs(Envs):
         final = [tensor[row].clone() for tensor in self.seen]
         if self._mode != AutoresetMode.SAME_STEP:
             return Ending(row, terminated, final, numeric(self._row_of(info, row)))
-        last, infos = info["final_obs"], info.get("final_info", {})
-        info = self._row_of(infos, row) if isinstance(infos, Mapping) else infos[row] or {}
+        last, info = info["final_obs"], self._final_info(info, row)
         for index, leaf in enumerate(self.leaves):
             final[index] = _like(_final_part(last, leaf, row), final[index], leaf).clone()
         if self.mask_source == "observation":
@@ -161,11 +161,25 @@ class VectorEnvs(Envs):
             final[-1][...] = True
         return Ending(row, terminated, final, numeric(info))
 
+    def _final_info(self, info: Mapping[str, Any], row: int) -> Mapping[str, Any]:
+        """The last `info` of an episode whose row has been reset in the same step."""
+        infos = info.get("final_info", {})
+        return self._row_of(infos, row) if isinstance(infos, Mapping) else infos[row] or {}
+
+    def step_infos(self) -> Sequence[Mapping[str, Any]]:
+        info, done = self._latest
+        own = {key: value for key, value in info.items() if key not in ("final_obs", "final_info")}
+        was_reset = done & (self._mode == AutoresetMode.SAME_STEP)
+        return [self._final_info(info, row) if reset else self._row_of(own, row) for row, reset in enumerate(was_reset)]
+
     def _row_of(self, info: Mapping[str, Any], row: int) -> dict[str, Any]:
         """One environment's `info`. The entry `_key` says which environments gave `key`."""
         own = {}
         for key, values in info.items():
             if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][row]):
+                continue
+            if isinstance(values, Mapping):
+                own[key] = self._row_of(values, row)
                 continue
             shape = (len(values),) if isinstance(values, list | tuple) else tuple(getattr(values, "shape", ()))
             own[key] = values[row] if shape[:1] == (self.num_envs,) else values  # else one value for all rows
@@ -174,7 +188,7 @@ class VectorEnvs(Envs):
     def _own(self, name: str) -> Any:
         return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
-    def _has(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         if self._delegates:
             return all(self.call("has_wrapper_attr", name))
         return hasattr(self.env, name) or hasattr(self.env.unwrapped, name)
@@ -188,7 +202,7 @@ class VectorEnvs(Envs):
         return super().get_attr(name) if self._delegates else [self._own(name)] * self.num_envs
 
     def set_attr(self, name: str, value: Any) -> None:
-        if not self._has(name):
+        if not self.has(name):
             raise AttributeError(f"{self.name} has no attribute {name!r}.")
         if self._delegates:
             self._own("set_attr")(name, [value] * self.num_envs)

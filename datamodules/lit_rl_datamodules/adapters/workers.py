@@ -1,6 +1,6 @@
 """Environments in worker processes. Each worker owns several and writes into shared memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from multiprocessing.util import Finalize
@@ -71,6 +71,12 @@ class WorkerEnvs(Envs):
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return [result for part in self._ask(methodcaller("call", name, *args, **kwargs)) for result in part]
 
+    def call_first(self, name: str, *args: Any) -> Any:
+        return self._each(_call_first, lambda start, end: () if start else (name, *args))[0]
+
+    def step_infos(self) -> Sequence[Mapping[str, Any]]:
+        return [info for part in self._ask(LocalEnvs.step_infos) for info in part]
+
     def set_attr(self, name: str, value: Any) -> None:
         self._ask(methodcaller("set_attr", name, value))
 
@@ -112,6 +118,10 @@ def _step_part(envs: LocalEnvs, start: int, actions: NDArray[Any]) -> tuple[Any,
     except BadValue as error:
         raise error.at(start + error.row) from None
     return rewards, [ending._replace(row=start + ending.row) for ending in endings], envs.unscaled
+
+
+def _call_first(envs: LocalEnvs, *call: Any) -> Any:
+    return envs.call_first(*call) if call else None
 
 
 def _state(envs: LocalEnvs) -> list[Any]:

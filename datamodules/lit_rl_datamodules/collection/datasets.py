@@ -3,18 +3,20 @@
 Each has a length, because without one the Trainer prefetches, which would collect with stale weights.
 """
 
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lit_rl_datamodules.adapters.base import seed_globals
+from lit_rl_datamodules.adapters.base import Envs, seed_globals
 from lit_rl_datamodules.collection.collector import Actor, Collector
-from lit_rl_datamodules.collection.rollout import Episode, Rollout
+from lit_rl_datamodules.collection.rollout import Cycle, Episode, Rollout
 
 
 @dataclass
@@ -30,6 +32,58 @@ class RolloutDataset(IterableDataset[Rollout]):
     def __iter__(self) -> Iterator[Rollout]:
         for _ in range(self.length):
             yield self.collect()
+
+
+class RolloutSeries(Cycle):
+    """A lazy batch of several short rollouts. Each `next` collects one, with the policy as it then is.
+
+    The fields of `Cycle` are empty until the iteration ends, as it has by `on_train_batch_end`.
+    """
+
+    def __init__(self, rollouts: Iterator[Rollout], envs: Envs) -> None:
+        super().__init__(**vars(Cycle.of([], envs)))
+        self._rollouts, self._device = rollouts, envs.device
+
+    def __iter__(self) -> Generator[Rollout]:
+        parts = []
+        try:
+            for rollout in self._rollouts:
+                parts.append(rollout if self._device.type == "cpu" else rollout.to(self._device))
+                yield parts[-1]
+        finally:
+            if parts:
+                vars(self).update(vars(Cycle.joined(parts)))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # the Trainer copies a batch to change its precision, and must not copy the run
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        return self
+
+
+@dataclass
+class SeriesDataset(IterableDataset[RolloutSeries]):
+    """The `rollouts` in series of at most `most`, which share the Trainer's cost for a batch."""
+
+    rollouts: RolloutDataset
+    envs: Envs
+    most: int
+    collected: int = 0
+    """The rollouts so far. The series divide an epoch evenly, so a resumed run ends each at the same one."""
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rollouts) / self.most)
+
+    def __iter__(self) -> Iterator[RolloutSeries]:
+        for _ in range(len(self)):
+            yield RolloutSeries(self._series(), self.envs)
+
+    def _series(self) -> Iterator[Rollout]:
+        each_epoch, series = len(self.rollouts), len(self)
+        end = math.ceil((self.collected + 1) * series / each_epoch) * each_epoch // series
+        while self.collected < end:
+            self.collected += 1
+            yield self.rollouts.collect()
 
 
 @dataclass

@@ -92,6 +92,14 @@ class Cycle:
             idle.size - int(idle.sum()),
         )
 
+    @staticmethod
+    def joined(parts: Sequence[Cycle]) -> Cycle:
+        """Consecutive cycles as one."""
+        fields = [(part.reward, part.terminated, part.truncated, part.valid) for part in parts]
+        reward, terminated, truncated, valid = tree_map(lambda *tensors: torch.cat(tensors), *fields)
+        episodes = [episode for part in parts for episode in part.episodes]
+        return Cycle(reward, terminated, truncated, valid, episodes, sum(part.steps for part in parts))
+
     @property
     def done(self) -> Tensor:
         """[T, N]"""

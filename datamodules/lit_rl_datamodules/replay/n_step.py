@@ -1,12 +1,14 @@
 """Turns the transitions that a sampler chooses into a minibatch with n-step returns."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.collection.rollout import Step
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
 from lit_rl_datamodules.replay.storage import GOES_ON, NO_STEP, TERMINATES, rows_of
 from lit_rl_datamodules.spaces import Tree
@@ -27,6 +29,8 @@ class Transitions(NamedTuple):
     next_mask: Tensor | None
     weight: Tensor | None
     """[B] The sampler's weights, if it has any."""
+    mask: Tensor | None = None
+    """[B, choices] The legal actions for `observation`, as `next_mask` has those for `next_observation`."""
 
 
 class NStep:
@@ -42,13 +46,15 @@ class NStep:
 
     def sample(self, count: int, generator: np.random.Generator) -> Transitions:
         """A minibatch of `count` windows, on the device that learns."""
-        replay = self.replay
         self._ids = self._choose(count, generator)
-        first, weight = like(self._ids, self._discounts), self.sampler.weights(self._ids)
-        reward, outcome, last = replay.follow(first)
+        return self._windows(like(self._ids, self._discounts), generator)
+
+    def _windows(self, first: Array, generator: np.random.Generator) -> Transitions:
+        replay, weight = self.replay, self.sampler.weights(self._ids)
+        reward, outcome, last = self._follow(first)
         discount = rows_of(self._discounts, outcome)
         for _ in range(self.n_steps - 1):  # past a window's end the reward is 0, the discount 1, and `last` stays
-            later_reward, outcome, last = replay.follow(last)
+            later_reward, outcome, last = self._follow(last)
             reward += discount * later_reward
             discount *= rows_of(self._discounts, outcome)
         return Transitions(
@@ -59,7 +65,25 @@ class NStep:
             replay.observations(last),
             replay.masks(last),
             None if weight is None else replay.deliver(torch.as_tensor(weight, dtype=torch.float32)),
+            replay.masks(first),
         )
+
+    def _follow(self, slots: Array) -> tuple[Array, Array, Array]:
+        return self.replay.follow(slots)
+
+    def observe(self, step: Step) -> None:
+        """Called after each step has been stored."""
+
+    def latest(self, count: int) -> Tree:
+        """The observations of the latest `count` steps, as minibatches would show them. Normalisers take these in."""
+        return self.replay.latest(count)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sampler": self.sampler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("sampler"):
+            self.sampler.load_state_dict(state["sampler"])
 
     def feed_back(self, errors: Tensor | None) -> None:
         """Tell the sampler the [B] absolute errors of the latest minibatch."""

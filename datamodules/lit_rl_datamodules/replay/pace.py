@@ -96,11 +96,15 @@ class Pace:
         warm_up = max(0, self.counters.first_step + self.learning_starts - start) // period
         return max(0, math.ceil((self.total_steps - start) / period) - warm_up)
 
-    def why_no_update(self) -> str | None:
-        """Why the rest of the run will have no update, if it will have none."""
+    def why_no_update(self, policy_delay: int = 1) -> str | None:
+        """Why the rest of the run will not update a policy that waits for `policy_delay` updates, if it will not."""
+        rounds = self.rounds_left()
+        updates = self.counters.updates + self.counters.owed + rounds * self.gradient_steps
+        if rounds and self.gradient_steps > 0 and updates < policy_delay:
+            return f"it has at most {updates:,} updates of the critics, and `policy_delay` is {policy_delay:,}"
         if self.gradient_steps == 0:
             return "`gradient_steps` is 0"
-        if self.counters.owed or self.rounds_left():
+        if self.counters.owed or rounds:
             return None
         return (
             f"updates begin after step {self.counters.first_step + self.learning_starts:,} and the run ends at "

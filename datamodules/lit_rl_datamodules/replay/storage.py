@@ -65,9 +65,10 @@ class Replay:
         fields: What a step consists of.
         size: How many observations to keep, beside each environment's newest.
         ranks_here: How many processes share this machine's memory.
+        notes: Keep a line of text with each transition. All else is then kept on the host too.
     """
 
-    def __init__(self, fields: Fields, size: int, ranks_here: int = 1) -> None:
+    def __init__(self, fields: Fields, size: int, ranks_here: int = 1, notes: bool = False) -> None:
         num_envs, action = len(fields.seen[0]), fields.action
         if size < 3 * num_envs:
             raise InputError(f"`buffer_size` is {size}, but {num_envs} environment(s) need {3 * num_envs}.")
@@ -75,7 +76,7 @@ class Replay:
         layout = [(tensor.shape[1:], kept_dtype(tensor, fields.dtype)) for tensor in fields.seen]
         layout += [(action.shape, action.dtype), *((torch.Size(), t) for t in (fields.dtype, torch.int32, torch.int32))]
         self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + 1)
-        self.device = place_buffer(self.nbytes, action.device, ranks_here)
+        self.device = place_buffer(self.nbytes, torch.device("cpu") if notes else action.device, ranks_here)
         self._learner_device = None if action.is_cpu else action.device
         if self.capacity > MAX_SLOTS:
             raise InputError(f"`buffer_size` must be below {MAX_SLOTS - num_envs:,}.")
@@ -85,6 +86,10 @@ class Replay:
         self._leaves = self._seen[: len(leaves(fields.observation_space))]
         self._has_step = np.zeros(self.capacity, bool)
         """Which slots hold a transition. It is on the host, where it can be read without waiting for the device."""
+        self.notes: NDArray[np.object_] = np.full(self.capacity if notes else 0, "", object)
+        """Each slot's text. Write those of `stepped` after each step."""
+        self.stepped = slice(0, 0)
+        """The slots of the latest step, one for each environment."""
         self._priorities: Priorities | None = None
         self._head = self._filled = 0
         """The slot that is written next, and the number of slots that have ever been written."""
@@ -107,7 +112,8 @@ class Replay:
 
     def add(self, step: Step, seen: Sequence[Array]) -> None:
         """Store a step from the newest observations, after which the environments show `seen`."""
-        slots, endings = self._current, step.endings
+        slots = self.stepped = self._current
+        endings = step.endings
         lasts = (
             [self._append_last(end.final) for end in endings] if endings and not self.fields.pauses_after_end else ()
         )
@@ -206,10 +212,18 @@ class Replay:
 
     def follow(self, slots: Array) -> tuple[Array, Array, Array]:
         """Each slot's reward, its outcome and the slot of its next observation."""
-        return self._reward[slots], self._outcome[slots], slots + self._distance[slots]
+        return self._reward[slots], self._outcome[slots], self.successors(slots)
 
     def observations(self, slots: Array) -> Tree:
         return nest(self.fields.observation_space, [self.deliver(rows_of(column, slots)) for column in self._leaves])
+
+    def leaf(self, index: int, slots: Array) -> Array:
+        """One leaf of the observations, on the storage's device."""
+        return rows_of(self._leaves[index], slots)
+
+    def successors(self, slots: Array) -> Array:
+        """The slots of the next observations. One without a step is its own successor."""
+        return slots + self._distance[slots]
 
     def actions(self, slots: Array) -> Tensor:
         return self.deliver(rows_of(self._action, slots))
@@ -231,7 +245,7 @@ class Replay:
 
     def remember(self) -> None:
         """Make this the state to which `roll_back` returns. Slots are copied only when they are overwritten."""
-        undo = Undo([*self._columns, self._has_step], self._filled)
+        undo = Undo([*self._columns, self._has_step, *([self.notes] if len(self.notes) else [])], self._filled)
         undo.keep(self._current.start, self._current.stop)
         self._limit, priorities = 0, tree_map(Tensor.clone, self._saved_priorities())
         self._before = undo, self._head, self._filled, self._current, priorities
@@ -251,7 +265,10 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """The filled part. It shares the buffer's memory, on the buffer's device."""
         columns = [as_tensor(column[: self._filled]) for column in self._columns]
-        return {"columns": columns, **self._saved_priorities(), "capacity": self.capacity, "head": self._head}
+        state = {"columns": columns, **self._saved_priorities(), "capacity": self.capacity, "head": self._head}
+        if len(self.notes):
+            state["notes"] = torch.from_numpy(np.array(bytearray("\n".join(self.notes[: self._filled]), "utf-8")))
+        return state
 
     def _saved_priorities(self) -> dict[str, Any]:
         if (kept := self._priorities) is None:
@@ -261,13 +278,17 @@ class Replay:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved buffer, and those in its optional list "others". If not all fits, the newest of each."""
         parts = [*state.get("others", ()), state]
+        if len(self.notes):
+            if "notes" not in state:
+                raise InputError("The saved replay buffer was filled without `hindsight`. Start anew with `init_from`.")
+            parts = [{**part, "notes": part["notes"].cpu().numpy().tobytes().decode().split("\n")} for part in parts]
         if [column.shape[1:] for column in state["columns"]] != [column.shape[1:] for column in self._columns]:
             raise InputError("The saved replay buffer does not fit the environment, whose masks have come or gone.")
         self._keep_precision_of(state["columns"])
         self._filled, self._before = 0, None
         sizes = [len(part["columns"][0]) for part in parts]
         if len(parts) == 1 and state["capacity"] == self.capacity:
-            priorities, self._head = [self._take(state, 0, sizes[0])], state["head"]
+            priorities, self._head = [self._take(parts[0], 0, sizes[0])], state["head"]
         else:
             priorities = []
             for part, size, count in zip(parts, sizes, _shares(sizes, self.capacity), strict=True):
@@ -296,6 +317,8 @@ class Replay:
         slots = slice(self._filled, self._filled + stop - start)
         for column, saved in zip(self._columns, state["columns"], strict=True):
             as_tensor(column)[slots].copy_(saved[start:stop])
+        if len(self.notes):
+            self.notes[slots] = state["notes"][start:stop]
         self._filled = slots.stop
         saved, outcomes = state["priorities"], state["columns"][-1][start:stop]
         priorities: Tensor = outcomes != NO_STEP if saved is None else saved[start:stop]

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from threading import Thread
@@ -25,8 +26,8 @@ from lit_rl_datamodules.tasks.base import stored
 
 CompileChoice = bool | Literal["auto"]
 
-BREAK_EVEN_UPDATES = 20_000
-"""A cold compilation takes about 20 s, and saves about 1 ms on the smallest update."""
+BREAK_EVEN_UPDATES = 14_000
+"""A cold compilation takes about 14 s, and saves about 1 ms on the smallest update."""
 
 _VERSION = hashlib.sha256((inspect.getsource(kernels) + inspect.getsource(stored)).encode()).hexdigest()
 """Joins the keys of PyTorch's caches, which cannot see that this code decides what a graph compiles to."""
@@ -63,6 +64,8 @@ class Compiler:
         self.active = self._insists or (choice == "auto" and work >= BREAK_EVEN_UPDATES)
         self._shortcuts: list[Shortcut] = []
         self._trusted = False
+        self._releases: list[Callable[[], None]] = []
+        weakref.finalize(self, _call_each, self._releases)
         needed = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         if self.active and self.backend == "inductor" and device.type == "cpu" and not shutil.which(needed):
             self._fail(f"the C++ compiler {needed} was not found")
@@ -131,9 +134,11 @@ class Compiler:
         # `isolate_recompiles` would still count all models' variants against one limit of 256.
         function = types.FunctionType(method.__code__.replace(), method.__globals__)
         # PyTorch never frees `backend`, which must therefore not refer to `self`.
-        build: Callable[..., Graph] = partial(_build, self.backend, {"triton.cudagraphs": cuda_graph}, {})
+        build: Callable[..., Graph] = partial(_build, self.backend, {}, {})
         if self.backend == "inductor" and self._device.type == "cpu":
-            build = partial(_build_for_cpu, _preparation())
+            build = partial(_build_for_cpu, _preparation(), self._releases)
+        elif cuda_graph:
+            build = partial(_build, self.backend, {"triton.cudagraphs": True}, {})
 
         def compile(watch: Callable[..., Any]) -> Callable[..., Any]:
             def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
@@ -159,14 +164,21 @@ def _build(backend: str, options: Any, forms: Any, graph: torch.fx.GraphModule, 
     return inductor.compile_graph(backend, graph, examples, options, forms, _VERSION)
 
 
-def _build_for_cpu(preparation: Thread, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
+def _build_for_cpu(preparation: Thread, releases: list[Any], graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
     def load(name: str, path: str) -> types.ModuleType:
         preparation.join()
         return generated.load(name, path)
 
     options = {"pattern_matcher": False}  # It would turn the forms back into Inductor's own.
     with inductor.loading_with(load):
-        return Planned(_build("inductor", options, kernels.FORMS, graph, examples))
+        planned = Planned(_build("inductor", options, kernels.FORMS, graph, examples))
+    releases.append(planned.release)
+    return planned
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _replay_graph(compiled: Callable[..., Any], *inputs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from lit_rl import internals
 from lit_rl.engine.compile.compiler import Compiler
@@ -25,7 +25,7 @@ class FusedRoute:
     Args:
         gradients: From the loss's inputs to its gradients and statistics.
         plain_step: Takes over when a parameter has no gradient, since `TracedAdam` counts all their steps together.
-        optimizer: Of any kind. Unless it is a stock Adam, this route stays closed.
+        optimizer: Of any kind. Unless it is a stock Adam or AdamW, this route stays closed.
         compiler: The run's.
         trainer: Whose `global_step` counts the steps.
     """
@@ -49,7 +49,7 @@ class FusedRoute:
         self._clips, self._layout = clips, layout
         self._open = (
             allowed
-            and type(self._optimizer) is Adam
+            and type(self._optimizer) in (Adam, AdamW)
             and not any(parameter.is_complex() for parameter in layout.parameters)
             and not any(group["amsgrad"] for group in self._optimizer.param_groups)
         )

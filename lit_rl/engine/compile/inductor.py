@@ -168,7 +168,8 @@ def loading_with(load: Callable[[str, str], ModuleType]) -> Iterator[None]:
     """
     from torch._inductor import codecache
 
-    usual, thread = codecache._reload_python_module, threading.current_thread()
+    usual: Callable[..., ModuleType] = vars(codecache)["_reload_python_module"]
+    thread = threading.current_thread()
 
     def either(key: str, path: str, **options: Any) -> ModuleType:
         if threading.current_thread() is thread:

@@ -50,10 +50,17 @@ def _scatter(base: Any, axis: int, indices: Any, value: float) -> Any:
     return result
 
 
+def _layer_norm(values: Any, shape: tuple[int], weight: Any, bias: Any, eps: float) -> Any:
+    (width,) = shape
+    centred = values - np.add.reduce(values, -1, keepdims=True) / width
+    return centred * (np.vecdot(centred, centred)[..., None] / width + eps) ** -0.5 * weight + bias
+
+
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 _ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
     F.linear: _linear,
+    F.layer_norm: _layer_norm,
     F.relu: lambda values, inplace: np.maximum(values, _ZERO),
     torch.tanh: np.tanh,
     torch.where: np.where,
@@ -67,6 +74,9 @@ _ON_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.sub: np.subtract,
     Tensor.mul: np.multiply,
     Tensor.exp: np.exp,
+    Tensor.log: np.log,
+    Tensor.rsqrt: lambda values: values**-0.5,
+    Tensor.sum: np.add.reduce,
     Tensor.tanh: np.tanh,
     Tensor.clamp: lambda values, low, high: np.minimum(np.maximum(values, low), high),
     Tensor.argmax: np.ndarray.argmax,
@@ -83,7 +93,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__self__", None) not in (Tensor.dtype, Tensor.shape):
+        if getattr(func, "__self__", None) not in (Tensor.dtype, Tensor.shape, Tensor.requires_grad):
             given = (*args[0], *args[1:]) if func is torch.cat else args
             self.calls.append((func, (*given, *(kwargs or {}).values()), result))
         return result
@@ -111,7 +121,7 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
         sources = [places[id(argument)] for argument in arguments]
         try:
             value = _ON_NUMPY[func](*(values[source] for source in sources))
-        except KeyError, TypeError:  # another form of that call
+        except KeyError, TypeError, ValueError:  # another form of that call
             return None
         if not isinstance(value, np.ndarray) or (torch.from_numpy(value).dtype, value.shape) != (
             result.dtype,

@@ -52,6 +52,12 @@ class Planned:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._is_new = graph, True
         self._call: Call | None = None
+        self._written: list[int] = []
+        """The places of the arguments that the graph changes."""
+
+    def release(self) -> None:
+        """Free the plan's buffers. PyTorch keeps this object until the process ends."""
+        self._call = None
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         if self._call is None:

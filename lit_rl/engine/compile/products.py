@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MIN_MULTIPLICATIONS = 2**22
-"""oneDNN takes 12 µs more for each call, and on such a processor saves 40 µs at this size."""
+MIN_MULTIPLICATIONS = 2**21
+"""oneDNN takes 12 µs more for each call. On such a processor it draws level at half this size."""
 _NAMES = ("mm", "bmm", "addmm")
 
 
@@ -46,13 +46,16 @@ class _ThroughOneDNN:
 
 
 def _choosing(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    settings: Any = torch.backends.mkldnn.matmul
+    parent: Any = torch.backends.mkldnn
+    settings = parent.matmul
 
     def run(*factors: Tensor, **options: Any) -> Tensor:
         left, right = factors[-2:]
         if left.numel() * right.shape[-1] < MIN_MULTIPLICATIONS or left.dtype != torch.float32:
             return product(*factors, **options)
-        before, settings.fp32_precision = settings.fp32_precision, "bf16"
+        # Reading gives the inherited value where there is no own one, and writing that back would cut the tie.
+        before = "none" if (seen := settings.fp32_precision) == parent.fp32_precision else seen
+        settings.fp32_precision = "bf16"
         try:
             return product(*factors, **options)
         finally:

@@ -101,7 +101,7 @@ class TaskSteps:
             with isolate_rng(include_cuda=inputs[0].is_cuda):  # This turn only shows the shapes of a trace.
                 trace = self._turn(tree_map(own_copy, episodes), tree_map(lambda part: part[0].clone(), inputs))[1]
             traces = tree_map(lambda part: part.new_empty(n_steps, *part.shape), trace)
-            self._tape = Tape(*tree_map(own_copy, given), traces)
+            self._tape = Tape._make((*tree_map(own_copy, given), traces))
             if inputs[0].is_cuda:
                 inductor.mark_static(*tensors_of(self._tape))
         self._compiler.recheck(trusted=True)  # None of a user's code runs between two turns.

@@ -1,14 +1,18 @@
 """Lending environments to other processes changes no result."""
 
 import math
+import sys
 import time
+from functools import wraps
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
 import torch
-from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.envs.classic_control import CartPoleEnv, pendulum
+from gymnasium.wrappers import DtypeObservation, FlattenObservation
 
 from lit_rl_datamodules.adapters import sharing
 from lit_rl_datamodules.adapters.factory import EnvFactory
@@ -48,6 +52,7 @@ class Twins:
 def twins(request, monkeypatch):
     for name, value in {"FIRST_SECONDS": 0, "MIN_SHARE_SECONDS": 1e-9, "MAX_SHARE": math.inf}.items():
         monkeypatch.setattr(sharing, name, value)
+    monkeypatch.setattr(sys, "path", [*sys.path, Path()])  # Python tolerates this
     before = set(psutil.Process().children())
     twins = Twins(getattr(request, "param", "CartPole-v1"))
     twins.step_until_lent()
@@ -73,6 +78,13 @@ def test_the_environments_come_back_when_a_users_code_asks_for_them(twins):
     assert not twins.shared.lent
 
 
+def test_they_come_back_for_a_look_at_the_list_too(twins):
+    for env in (*twins.shared.envs, *twins.local.envs):
+        env.unwrapped.gravity = 1.0
+    twins.step(30)
+    assert not twins.shared.lent
+
+
 def test_a_helper_that_dies_costs_nothing(twins):
     twins.step(30)
     twins.helpers.copy().pop().kill()
@@ -95,8 +107,19 @@ def test_only_gymnasiums_own_unchanged_code_is_lent(monkeypatch):
     assert sharing.can_lend(gym.make("CartPole-v1"))
     assert not sharing.can_lend(Own(gym.make("CartPole-v1")))
     assert not sharing.can_lend(gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")))
-    monkeypatch.setattr(CartPoleEnv, "step", lambda self, action: None)
+    assert sharing.can_lend(gym.make("Pendulum-v1")) and sharing.can_lend(gym.make("Hopper-v5"))
+    monkeypatch.setattr(CartPoleEnv, "step", wraps(CartPoleEnv.step)(lambda self, action: None))
+    monkeypatch.setattr(pendulum, "angle_normalize", lambda angle: angle)
     assert not sharing.can_lend(gym.make("CartPole-v1"))
+    assert not sharing.can_lend(gym.make("Pendulum-v1"))
+
+
+def test_environments_with_masks_stay_here(monkeypatch):
+    monkeypatch.setattr(sharing.SharedEnvs, "_judge", None)
+    monkeypatch.setattr(sharing, "FIRST_SECONDS", 0)
+    flat = [DtypeObservation(FlattenObservation(gym.make("Taxi-v4")), np.float32) for _ in range(2)]
+    (envs := sharing.SharedEnvs("Taxi", flat, 2)).reset(0)
+    assert envs.step(np.zeros(2, int))[0].tolist() == [-1, -1]
 
 
 def test_environments_that_a_user_may_hold_are_not_lent():
