@@ -1,11 +1,13 @@
 """Time this checkout against another. A ratio above 1 means that this one is faster. Run nothing else meanwhile.
 
 By default whole runs alternate, and their medians are compared. With `--turns`, both checkouts train at the same time
-and take turns cycle by cycle, which is quicker and less disturbed by drift, but leaves out rare costs such as saving.
+and take short turns, which is quicker and less disturbed by drift, but leaves out rare costs such as saving.
 """
 
 import argparse
+import operator
 import statistics
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,9 +28,9 @@ def by_turns(name: str, args: argparse.Namespace, cache: str) -> str:
     job = ("runners.py", [name, args.mode, "--scale=200"])
     if name in POMO:
         job = ("pomo_runners.py", [args.mode, POMO[name], "--batches=20000"])
-    rounds = take_turns(*job, cache, args.checkouts, args.turns)
-    low, median, high = statistics.quantiles([theirs / ours for ours, theirs in rounds], n=4)
-    return f"{len(rounds)} | {low:.2f} to {high:.2f} | {median:.3f}"
+    ours, theirs = take_turns([[sys.executable, job[0], *job[1]]] * 2, cache, args.turns, args.checkouts)
+    low, median, high = statistics.quantiles(map(operator.truediv, ours, theirs, strict=True), n=4)
+    return f"{args.turns} | {low:.2f} to {high:.2f} | {median:.3f}"
 
 
 if __name__ == "__main__":
@@ -37,7 +39,7 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *POMO], default=[*WORKLOADS, *POMO])
     parser.add_argument("--mode", choices=("compiled", "eager"), default="compiled")
     parser.add_argument("--repeats", type=int, default=5, help="whole runs of each checkout")
-    parser.add_argument("--turns", type=float, metavar="SECONDS", help="take turns for this long on each workload")
+    parser.add_argument("--turns", type=int, metavar="ROUNDS", help="take this many turns on each workload")
     options = parser.parse_args()
     options.checkouts = HERE.parent, options.other.resolve()
     compare, columns = (by_turns, "Rounds | Quartiles") if options.turns else (by_runs, "Steps/s | The other's")

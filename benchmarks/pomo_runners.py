@@ -25,7 +25,7 @@ class Clock(Callback):
     def on_train_batch_end(self, *args: Any) -> None:
         self.marks.append(time.perf_counter())
         if self._turn:
-            self._turn.end()
+            self._turn.mark(BATCH * len(self.marks))
 
 
 def run_ours(task: str, batches: int, clock: Clock, compile: bool) -> None:

@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import math
 import resource
 import tempfile
 import time
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import libraries
@@ -17,18 +18,18 @@ from workloads import WORKLOADS, Workload
 class Clock:
     """Notes the time at which each number of steps has been collected and learned from."""
 
-    def __init__(self, turn: Turn | None = None, total: float = math.inf) -> None:
+    def __init__(self, turn: Turn | None, warm_up: int, total: int) -> None:
         self.started, self._turn = time.perf_counter(), turn
         self.marks: dict[int, float] = {}
-        self.total, self.children_bytes = total, 0
+        self.warm_up, self.total, self.children_bytes = warm_up, total, 0
         """The memory that child processes do not share with this one, as the last step is taken."""
 
     def mark(self, steps: int) -> None:
         self.marks[steps] = time.perf_counter()
         if steps >= self.total:
             self.children_bytes = sum(child.memory_full_info().uss for child in psutil.Process().children(True))
-        if self._turn:
-            self._turn.end()
+        if self._turn and steps >= self.warm_up:
+            self._turn.mark(steps)
 
 
 def run_ours(work: Workload, total: int, clock: Clock, compile: bool, **options: Any) -> None:
@@ -64,23 +65,25 @@ def run_rejax(work: Workload, total: int, clock: Clock) -> None:
     import jax
 
     key = jax.random.PRNGKey(0)
-    train = jax.jit(libraries.rejax(work).train).lower(key).compile()
-    clock.mark(work.warm_up)
-    jax.block_until_ready(train(key))
+    piece = replace(work, steps=work.steps // 8)  # Each call is a whole run, which cannot be stopped for a turn.
+    train = jax.jit(libraries.rejax(piece).train).lower(key).compile()
+    for steps in range(work.warm_up, total, piece.steps):
+        clock.mark(steps)
+        jax.block_until_ready(train(key))
     clock.mark(total)
 
 
-def run_environments(work: Workload, total: int, clock: Clock) -> None:
-    """Random actions in one process, with nothing else to do."""
+def run_environments(work: Workload, clock: Clock) -> None:
+    """Random actions in one process, with nothing else to do. It goes on for as long as it is given turns."""
     envs = [libraries.make_env(work) for _ in range(work.num_envs)]
     actions = [envs[0].action_space.sample() for _ in range(997)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
-    clock.mark(work.warm_up)
-    for step in range(work.warm_up, total):
+    for step in count(work.warm_up):
+        if step % 256 == 0:
+            clock.mark(step)
         if any((env := envs[step % len(envs)]).step(actions[step % len(actions)])[2:4]):
             env.reset()
-    clock.mark(total)
 
 
 def main() -> None:
@@ -94,14 +97,16 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1, help="lit_rl's processes, each of which does the workload")
     parser.add_argument("--turns", action="store_true", help="wait after each cycle, as `turns.py` needs")
     args = parser.parse_args()
+    if args.library == "environments" and not args.turns:
+        parser.error("`environments` needs --turns")
     work = WORKLOADS[args.workload]
     total = args.ranks * (work.warm_up + args.scale * work.steps)
-    clock = Clock(Turn() if args.turns else None, total)
+    clock = Clock(Turn() if args.turns else None, work.warm_up, total)
     if args.library in ("compiled", "eager"):
         options = {"accelerator": args.device, "devices": args.ranks, "precision": args.precision}
         run_ours(work, total, clock, args.library == "compiled", **options)
     elif args.library == "environments":
-        run_environments(work, total, clock)
+        run_environments(work, clock)
     elif args.library == "rejax":
         run_rejax(work, total, clock)
     else:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import operator
 import statistics
 import sys
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from processes import HERE, Result, machine, run, run_script
+from processes import HERE, machine, run, run_script
 from trained import GOALS
+from turns import take_turns
 from workloads import POMO, REFERENCE, SURVEY, WORKLOADS
 
 SB3 = "stable_baselines3"
@@ -30,58 +32,56 @@ AUTO = [
 """Runs near the length from which compiling pays, where the choice is hardest."""
 
 
-def turns(name: str, args: argparse.Namespace) -> dict[str, list[Result]]:
-    """Each library's runs of one workload. They take turns, so that the machine's drift reaches all alike."""
+def job(name: str, library: str, *flags: str, python: str = sys.executable) -> list[str]:
+    """The command that trains in turns, for longer than it will be timed."""
     if name in POMO:
-        jobs = [(library, "pomo_runners.py", [library, POMO[name]]) for library in ("compiled", "rl4co")]
-    else:
-        peers = [peer for peer in WORKLOADS[name].peers if args.device == "cpu" or peer == SB3]
-        variants = [[library] for library in ("compiled", *["eager"] * (name in REFERENCE), *peers)]
-        variants += [[SB3, "--threads=2"], ["environments"]] * (SB3 in peers)
-        jobs = [(variant[0], "runners.py", [name, *variant, f"--device={args.device}"]) for variant in variants]
-    runs: dict[str, list[Result]] = {library: [] for library, _, _ in jobs}
-    with TemporaryDirectory() as cache:
-        # The second compiled run finds a warm cache.
-        for library, script, arguments in jobs * args.repeats + jobs[:1] * (args.repeats == 1 and name not in SURVEY):
-            python = args.rl4co_python if library == "rl4co" else sys.executable
-            runs[library].append(run_script(script, arguments, cache, python))
-    return runs
+        return [python, "pomo_runners.py", library, POMO[name], "--batches=2000"]
+    return [python, "runners.py", name, library, "--scale=40", *flags]
+
+
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(map(operator.truediv, ours, theirs, strict=True))
 
 
 def training(args: argparse.Namespace) -> Iterator[list[str]]:
-    yield [
-        "Workload",
-        "Steps/s",
-        "vs SB3",
-        "vs other peer",
-        "Eager vs SB3",
-        "In environments",
-        "Start (s): cold, warm",
-        "Peak (MB), SB3's",
-    ]
-    cartpole = math.nan
-    for name in args.workloads:
-        runs = turns(name, args)
-        rates = {library: max(result["rate"] for result in results) for library, results in runs.items()}
-        if args.repeats == 1:  # It would be unfair to take the better of two runs on one side.
-            rates["compiled"] = runs["compiled"][0]["rate"]
-        cartpole = rates[SB3] if name == "ppo-cartpole" else cartpole
-        sb3 = rates.get(SB3, cartpole if "rejax" in rates else math.nan)
-        others = [f"{rates['compiled'] / rates[peer]:.2f} {label}" for peer, label in NAMES.items() if peer in rates]
-        peaks = [f"{runs[library][-1]['peak_megabytes']:,.0f}" for library in ("compiled", SB3) if library in runs]
-        compiled, eager = (f"{rates[m] / sb3:.2f}" if m in rates and sb3 > 0 else "" for m in ("compiled", "eager"))
-        share = f"{rates['compiled'] / rates['environments']:.0%}" if "environments" in rates else ""
-        starts = ", ".join(f"{result['start_up_seconds']:.0f}" for result in runs["compiled"][:2])
-        yield [name, f"{rates['compiled']:,.0f}", compiled, ", ".join(others), eager, share, starts, ", ".join(peaks)]
+    yield ["Workload", "Steps/s", "vs SB3", "vs other peer", "Eager vs SB3", "In environments"]
+    with TemporaryDirectory() as cache:
+        for name in args.workloads:
+            peers = ("rl4co",) if name in POMO else WORKLOADS[name].peers if args.device == "cpu" else (SB3,)
+            variants = ["compiled", *peers, *[f"{SB3} --threads=2", "environments"] * (SB3 in peers)]
+            variants += ["eager"] * (SB3 in peers and name in REFERENCE)
+            pythons = [args.rl4co_python if each == "rl4co" else sys.executable for each in variants]
+            flags = ([*each.split(), f"--device={args.device}"] for each in variants)
+            jobs = [job(name, *each, python=python) for each, python in zip(flags, pythons, strict=True)]
+            rates = dict(zip(variants, take_turns(jobs, cache, args.rounds), strict=True))
+            print(name, {key: [round(rate) for rate in each] for key, each in rates.items()}, file=sys.stderr)
+            ours, sb3 = rates["compiled"], max((rates[k] for k in rates if SB3 in k), key=statistics.median, default=[])
+            yield [
+                name,
+                f"{statistics.median(ours):,.0f}",
+                f"{median_ratio(ours, sb3):.2f}" if sb3 else "",
+                ", ".join(f"{median_ratio(ours, rates[peer]):.2f} {NAMES[peer]}" for peer in peers if peer != SB3),
+                f"{median_ratio(rates['eager'], sb3):.2f}" if "eager" in rates else "",
+                f"{median_ratio(ours, rates['environments']):.0%}" if sb3 else "",
+            ]
+
+
+def starts(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Workload", "Cold (s)", "Warm", "Eager", "SB3", "Peak (MB)", "SB3's", "Ratio"]
+    for name in ("ppo-cartpole", "sac-cheetah", "dqn-cartpole"):
+        with TemporaryDirectory() as cache:
+            runs = [run_script("runners.py", [name, each], cache) for each in ("compiled", "compiled", "eager", SB3)]
+        ours, theirs = (each["peak_megabytes"] for each in runs[1::2])
+        seconds = (f"{each['start_up_seconds']:.1f}" for each in runs)
+        yield [name, *seconds, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]
 
 
 def bfloat16(args: argparse.Namespace) -> Iterator[list[str]]:
-    yield ["Workload", "float32 (steps/s)", "`bf16-mixed`", "Ratio"]
-    for name in ("sac-cheetah", "td3-cheetah", "ppo-wide", "ppo-atari", "ppo-cartpole"):
-        with TemporaryDirectory() as cache:
-            flags = ([name, "compiled", f"--precision={precision}"] for precision in ("32-true", "bf16-mixed"))
-            full, mixed = (run_script("runners.py", each, cache)["rate"] for each in flags)
-        yield [name, f"{full:,.0f}", f"{mixed:,.0f}", f"{mixed / full:.2f}"]
+    yield ["Workload", "`bf16-mixed` over float32"]
+    with TemporaryDirectory() as cache:
+        for name in ("sac-cheetah", "ppo-wide", "ppo-atari", "ppo-cartpole"):
+            jobs = [job(name, "compiled", f"--precision={precision}") for precision in ("bf16-mixed", "32-true")]
+            yield [name, f"{median_ratio(*take_turns(jobs, cache, args.rounds)):.2f}"]
 
 
 def tasks(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -140,14 +140,14 @@ def auto(args: argparse.Namespace) -> Iterator[list[str]]:
         yield [short, *(f"{time:.0f}" for time in times), f"{times[2] / min(times[:2]) - 1:+.0%}"]
 
 
-TABLES: dict[str, Any] = {table.__name__: table for table in (training, bfloat16, tasks, waits, trained, auto)}
+TABLES: dict[str, Any] = {table.__name__: table for table in (training, starts, bfloat16, tasks, waits, trained, auto)}
 
 if __name__ == "__main__":
     everything = [*REFERENCE, *POMO, *SURVEY]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--workloads", nargs="+", choices=everything, default=everything, help="for `training`")
-    parser.add_argument("--repeats", type=int, default=1, help="for `training`: the best of this many runs counts")
+    parser.add_argument("--rounds", type=int, default=7, help="for `training` and `bfloat16`: each library's turns")
     parser.add_argument("--seeds", type=int, default=5, help="for `trained`")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for `training`")
     parser.add_argument("--rl4co-python", default=sys.executable, help="an interpreter that has rl4co")

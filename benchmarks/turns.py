@@ -1,5 +1,6 @@
-"""Processes that take turns, one cycle of training each, so that the machine's drift reaches all of them alike."""
+"""Processes that train in turns of a second or less, so that the machine's drift reaches all of them alike."""
 
+import json
 import math
 import os
 import subprocess
@@ -8,10 +9,13 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import mkdtemp
 
 from processes import HERE, environment
 
-WARM_UP_TURNS = 4
+TURN_SECONDS = 0.4
+"""A turn ends with the first cycle that ends after this long."""
+WARM_UP_TURNS = 2
 """These are not timed, since they may still compile."""
 
 
@@ -21,40 +25,41 @@ class Turn:
     def __init__(self) -> None:
         self._driver = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-        self._started = math.nan
+        self._started, self._steps = -math.inf, 0
 
-    def end(self) -> None:
-        """Report this turn's seconds, and wait for the next one."""
-        print(time.perf_counter() - self._started, file=self._driver, flush=True)
+    def mark(self, steps: int) -> None:
+        """Call this after each cycle. If the turn is over, it reports its rate and waits for the next."""
+        if (seconds := time.perf_counter() - self._started) < TURN_SECONDS:
+            return
+        print(json.dumps((steps - self._steps) / seconds), file=self._driver, flush=True)
         if not sys.stdin.readline():
             sys.exit()
-        self._started = time.perf_counter()
+        self._started, self._steps = time.perf_counter(), steps
 
 
 def take_turns(
-    script: str, arguments: list[str], cache: str, checkouts: Sequence[Path], seconds: float
+    commands: Sequence[list[str]], cache: str, rounds: int, checkouts: Sequence[Path] = ()
 ) -> list[list[float]]:
-    """For each round, the seconds that each checkout took. `script` must end a `Turn` after each cycle."""
-    command, log = [sys.executable, str(HERE / script), *arguments, "--turns"], Path(cache, "turns.log")
+    """For each command, its rate in each round. Each is an interpreter, a script here that uses `Turn`, and flags."""
+    log = Path(cache, "turns.log")
 
-    def report(process: subprocess.Popen[str], start: bool = True) -> float:
+    def rate(process: subprocess.Popen[str], start: bool = True) -> float:
         assert process.stdin and process.stdout
         if start:
             print(file=process.stdin, flush=True)
-        return float(process.stdout.readline() or sys.exit(f"{command} ended early:\n{log.read_text()[-4000:]}"))
+        return float(process.stdout.readline() or sys.exit(f"{process.args!r} ended:\n{log.read_text()[-4000:]}"))
 
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stack.enter_context(log.open("w"))}
         processes = []
-        for index, checkout in enumerate(checkouts):
-            (folder := Path(cache, str(index))).mkdir(exist_ok=True)
-            process = subprocess.Popen(command, env=environment(cache, checkout), cwd=folder, text=True, **pipes)  # type: ignore[call-overload]
-            processes.append(stack.enter_context(process))
+        for (python, script, *flags), checkout in zip(
+            commands, checkouts or [HERE.parent] * len(commands), strict=True
+        ):
+            options = {"env": environment(cache, checkout), "cwd": mkdtemp(dir=cache), "text": True, **pipes}
+            processes.append(
+                stack.enter_context(subprocess.Popen([python, HERE / script, *flags, "--turns"], **options))
+            )  # type: ignore[call-overload]
         for process in processes:
-            report(process, start=False)
-        for process in processes * WARM_UP_TURNS:
-            report(process)
-        rounds, end = [], time.monotonic() + seconds
-        while time.monotonic() < end:
-            rounds.append([report(process) for process in processes])
-        return rounds
+            rate(process, start=False)
+        timed = [[rate(process) for process in processes] for _ in range(WARM_UP_TURNS + rounds)][WARM_UP_TURNS:]
+        return [list(rates) for rates in zip(*timed, strict=True)]

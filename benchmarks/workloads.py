@@ -75,7 +75,7 @@ _DQN = _REPLAY | {
     "batch_size": 64,
     "train_freq": 4,
     "target_update_interval": 1000,
-    "exploration_fraction": 0.1,
+    "exploration_fraction": 1e-4,
     "exploration_final_eps": 0.05,
     "net_arch": [64, 64],
 }
