@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.algorithms.sac import SAC
-from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
+from lit_rl.core.arguments import Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Stats
 from lit_rl.networks.blocks import norm_first_blocks, residual_blocks
@@ -29,8 +29,7 @@ class CrossQ(SAC):
     adam_defaults: ClassVar[dict[str, Any]] = {"betas": (0.5, 0.999)}
 
     learning_rate: ScheduleLike = argument(default=1e-3)
-    policy_delay: Size = argument(default=3, check=checks.count, high=1_000_000, kind=Kind.LIVE)
-    """Updates of the critics for each of the actor."""
+    policy_delay: Size = argument(default=3)
     renorm_warmup_steps: Size = argument(default=100_000, check=checks.count, low=0)
     """For how many updates of a network its renormalisation is plain BatchNorm."""
     tau: float = argument(default=1.0, init=False)
@@ -42,13 +41,6 @@ class CrossQ(SAC):
         blocks = partial(residual_blocks if self.residual else norm_first_blocks, norm=norm)
         return super().architecture_options() | {"blocks": {"pi": blocks, "qf": blocks}}
 
-    def update(self, batch: Transitions) -> Stats:
-        update_critics, update_actor = self.updates
-        stats = update_critics(batch, self.normal_noise(batch.action))
-        if self.counters.updates % self.policy_delay == 0:
-            stats |= update_actor(batch, self.normal_noise(batch.action))
-        return stats
-
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Stats]:
         """Present and next pairs pass the critics as one batch, so that the same statistics normalise both."""
         with torch.no_grad():
@@ -56,9 +48,6 @@ class CrossQ(SAC):
         pairs = (batch.observation, batch.action), (batch.next_observation, next_action)
         value, next_value = self.networks.critics(*tree_map(lambda *parts: torch.cat(parts), *pairs)).chunk(2, 1)
         return self.td_loss(value, self.combine(next_value) - self.temperature * log_prob, batch)
-
-    def why_no_update(self) -> str | None:
-        return self.pace.why_no_update(self.policy_delay)
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         self.make_networks(observation_space, action_space, self.box_head(action_space), with_targets=False)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.checkpoints.format import Checkpoint
 from lit_rl.core import loading
-from lit_rl.core.arguments import Kind, argument, takes_arguments
+from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.core.shared_arguments import SdeArguments
 from lit_rl.engine import Stats
@@ -42,6 +42,10 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
     wanted_entropy: float | Literal["auto"] = argument(default="auto", alias="target_entropy", check=_check_entropy)
     """What a learned temperature holds the entropy to. "auto" is minus the size of a Box, and for Discrete actions a
     share of the most that the legal ones allow."""
+    policy_delay: Size = argument(default=1, check=checks.count, high=1_000_000, kind=Kind.LIVE)
+    """Updates of the critics for each of the actor and the temperature."""
+    target_update_interval: Size = argument(default=1)
+    """Updates of the critics between moves of their targets."""
     log_std_init: float = argument(default=-3.0, check=checks.number, low=-20, high=2, kind=Kind.FIRST_WEIGHTS)
     """With `use_sde`, the first log-deviation of each feature's noise."""
 
@@ -59,7 +63,8 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
         """The inner loop of algorithm 1."""
         update_critics, update_actor = self.updates
         stats = update_critics(batch, self.normal_noise(batch.action))
-        stats |= update_actor(batch, self.normal_noise(batch.action))
+        if self.counters.updates % self.policy_delay == 0:
+            stats |= update_actor(batch, self.normal_noise(batch.action))
         if self.counters.updates % self.target_update_interval == 0:
             self.move_targets()
         return stats
@@ -109,6 +114,9 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
         else:
             self.policy.head.fill_noise(last, self.rng)
         return last
+
+    def why_no_update(self) -> str | None:
+        return self.pace.why_no_update(self.policy_delay)
 
     def build(self, observation_space: Space, action_space: Space) -> None:
         if not isinstance(action_space, spaces.Discrete):

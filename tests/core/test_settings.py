@@ -34,7 +34,7 @@ OTHER = {
     **{"clip_range": 1e-3, "clip_range_vf": 1e-3, "ent_coef": 0.5, "vf_coef": 0.1, "target_kl": 1e-9},
     **{"max_grad_norm": 1e-4, "critic_max_grad_norm": 1e-4, "value_loss": "huber", "starts": "sampled"},
     **{"buffer_size": 8, "learning_starts": 4, "train_freq": 2, "gradient_steps": 2, "target_update_interval": 2},
-    **{"policy_delay": 1, "target_policy_noise": 0.9, "target_noise_clip": 0.01, "action_noise": 0.9},
+    **{"policy_delay": 4, "target_policy_noise": 0.9, "target_noise_clip": 0.01, "action_noise": 0.9},
     **{"priority_alpha": 0.1, "priority_beta": 0.1, "target_entropy": 5.0, "n_critics": 3, "log_std_init": -1.0},
     **{"exploration_initial_eps": 0.1, "exploration_final_eps": 0.5, "exploration_fraction": 0.9},
     **{"net_arch": [4], "activation_fn": "ELU", "attention": TINY | {"heads": 1}, "critic_keys": ["secret"]},

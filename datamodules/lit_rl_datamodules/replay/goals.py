@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -77,6 +78,7 @@ class Goals:
         self._dtypes = [part.dtype for part in parts if part is not None]
         self._says_when_it_ends = envs.has("compute_terminated")
         self._takes_batches: dict[str, bool] = {}
+        self._has_compared = False
         self._ends_on_success = True
         """Assumed, until a real episode goes on from a step that reached its goal."""
 
@@ -100,8 +102,14 @@ class Goals:
             return ended
         return ended | [any(map(numeric(Info(note)).get, ("is_success", "success"))) for note in notes]
 
-    def learn_from(self, achieved: NDArray[Any], desired: NDArray[Any], notes: Sequence[str]) -> None:
+    def learn_from(self, achieved: NDArray[Any], desired: NDArray[Any], notes: Sequence[str], reward: Any) -> None:
         """Take in real steps that did not terminate."""
+        if not self._has_compared and not np.allclose(self.reward(achieved, desired, notes), reward, 1e-3, 1e-5):
+            rank_zero_warn(
+                f"{self._envs.name}.compute_reward() differs from the rewards of its steps, so `hindsight` mixes two "
+                "kinds of reward. A wrapper that changes rewards or goals needs a `compute_reward` of its own."
+            )
+        self._has_compared = True
         if self._ends_on_success and not self._says_when_it_ends:
             self._ends_on_success = not self.ends(achieved, desired, notes).any()
 

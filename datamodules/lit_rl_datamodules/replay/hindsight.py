@@ -55,8 +55,9 @@ class Hindsight(NStep):
         replay = self.replay
         replay.notes[replay.stepped] = [*map(note_of, self._envs.step_infos())]
         slots = np.arange(replay.stepped.start, replay.stepped.stop)
-        if (slots := slots[replay.follow(slots)[1] == GOES_ON]).size:
-            self._goals.learn_from(*self._real(slots))
+        reward, outcome, _ = replay.follow(slots)
+        if (goes_on := outcome == GOES_ON).any():
+            self._goals.learn_from(*self._real(slots[goes_on]), reward[goes_on])
 
     def _real(self, slots: Array) -> tuple[Array, Array, Array]:
         """What steps achieved, what they were meant to, and their notes."""

@@ -134,6 +134,11 @@ def test_it_resumes_exactly_and_with_another_size_of_buffer():
     assert all("is_success" in note for note in replay.notes[replay.newest(30)])
 
 
+def test_a_wrapper_that_changes_the_rewards_is_noticed():
+    with pytest.warns(UserWarning, match="compute_reward"):
+        fit(small(DQN, hindsight=True), task(lambda: gym.wrappers.TransformReward(Bits(), lambda reward: 2 * reward)))
+
+
 def test_what_cannot_work_is_refused_by_name(monkeypatch):
     with pytest.raises(InputError, match="achieved_goal"):
         fit(small(DQN, hindsight=True), task())
