@@ -65,7 +65,7 @@ _PPO = {
     "max_grad_norm": 0.5,
     "net_arch": [64, 64],
 }
-_REPLAY = {"buffer_size": 1_000_000, "learning_starts": 200, "gamma": 0.99, "gradient_steps": 1}
+_REPLAY = {"buffer_size": 1_000_000, "learning_starts": 200, "gamma": 0.99, "gradient_steps": 1, "n_steps": 1}
 _CHEETAH = _REPLAY | {"learning_rate": 3e-4, "batch_size": 256, "tau": 0.005, "train_freq": 1, "net_arch": [256, 256]}
 _NOISE = {"action_noise": {"kind": "normal", "sigma": 0.1}}
 _CROSSQ = _REPLAY | {"learning_rate": 1e-3, "batch_size": 256, "net_arch": {"pi": [256, 256], "qf": [1024, 1024]}}
@@ -98,7 +98,8 @@ def _tensor(num_envs: int, cycles: int) -> Workload:
     return _ppo("CartPole-v1", num_envs, 128, 32 * num_envs, 4, cycles, own_env="lit_rl/CartPole-v0", peers=("rejax",))
 
 
-_dqn = Workload("DQN", "CartPole-v1", 1, _DQN, 2000, 10_000, {"double": False})
+_PLAIN_DQN = {"double": False, "value_loss": "huber", "exploration_steps": 1}
+_dqn = Workload("DQN", "CartPole-v1", 1, _DQN, 2000, 10_000, _PLAIN_DQN)
 _sac = Workload("SAC", "Pendulum-v1", 1, _CHEETAH | {"net_arch": [64, 64], "batch_size": 64}, 400, 800)
 
 REFERENCE = {
@@ -129,7 +130,7 @@ SURVEY = {
     "ppo-atari": _ppo(_PONG, 8, 64, 256, 4, 3, settings={"net_arch": []}, **_ATARI),
     "ppo-energy": _ppo("lit_rl_envs:lit_rl/EnergyDispatch-v0", 16, 48, 256, 4, 8),
     "dqn-64-envs": replace(_dqn, num_envs=64, warm_up=2560, steps=102_400),
-    "dqn-prioritised": replace(_dqn, own_settings={"double": False, "prioritized_replay": True}, steps=6000),
+    "dqn-prioritised": replace(_dqn, own_settings=_PLAIN_DQN | {"prioritized_replay": True}, steps=6000),
     "dqn-atari": replace(
         _dqn,
         env=_PONG,

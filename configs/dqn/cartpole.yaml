@@ -5,10 +5,11 @@ model:
     learning_rate: {kind: linear, start: 1e-3}
     n_steps: 5
     train_freq: 2
-    batch_size: 128
-    target_update_interval: 250
     exploration_fraction: 0.2
+    exploration_steps: 1
     dueling: true
+    value_loss: huber
+    normalize_observations: false
     net_arch: [128, 128]
 data:
   env: CartPole-v1

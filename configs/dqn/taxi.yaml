@@ -5,9 +5,10 @@ model:
     learning_rate: {kind: linear, start: 1e-3}
     gamma: 0.95
     train_freq: 2
-    batch_size: 128
     exploration_fraction: 0.4
     exploration_final_eps: 0.1
-    value_loss: mse
+    n_steps: 1
+    exploration_steps: 1
+    target_update_interval: 500
 data:
   env: Taxi-v4

@@ -64,6 +64,7 @@ class A2C(OnPolicy):
         actor_loss, entropy = -batch.mean(self.advantage(batch) * batch.log_prob), batch.mean(entropy)
         critic_loss = batch.mean(self.value_error(value[: len(batch.target)], batch.target, reduction="none"))
         loss = actor_loss + self.vf_coef * critic_loss - self.scheduled["ent_coef"] * entropy
+        loss = self.penalised(loss, outputs[: len(batch.target)], batch)
         return loss, {"loss": loss, "policy_loss": actor_loss, "value_loss": critic_loss, "entropy": entropy}
 
     # Its parts

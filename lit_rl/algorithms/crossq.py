@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lit_rl.algorithms.sac import SAC
 from lit_rl.core.arguments import Size, argument, takes_arguments
-from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Stats
 from lit_rl.networks.blocks import norm_first_blocks, residual_blocks
 from lit_rl.networks.layers import built_in
@@ -28,7 +27,6 @@ class CrossQ(SAC):
 
     adam_defaults: ClassVar[dict[str, Any]] = {"betas": (0.5, 0.999)}
 
-    learning_rate: ScheduleLike = argument(default=1e-3)
     policy_delay: Size = argument(default=3)
     renorm_warmup_steps: Size = argument(default=100_000, check=checks.count, low=0)
     """For how many updates of a network its renormalisation is plain BatchNorm."""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
-from lit_rl.core.schedules import Schedule
+from lit_rl.core.schedules import Schedule, ScheduleLike
 from lit_rl.core.shared_arguments import Code, Keywords, ValueLoss, optional_factory
 from lit_rl.engine import Stats
 from lit_rl.networks.heads import full_precision
@@ -26,12 +27,16 @@ from lit_rl_datamodules.spaces import Space
 class DQN(OffPolicy[QNetworks]):
     """Deep Q-learning, for Discrete actions."""
 
-    batch_size: Size = argument(default=64)
+    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 1e-3}, former=1e-3)
+    normalize_observations: bool = argument(default=True, former=False)
+    buffer_size: Size = argument(default=100_000, former=1_000_000)
+    batch_size: Size = argument(default=128, former=64)
+    n_steps: Size = argument(default=3, former=1)
     tau: float = argument(default=1.0)
     train_freq: TrainFreq = argument(default=4)
-    value_error: ValueLoss = argument(default="huber", alias="value_loss")
+    value_error: ValueLoss = argument(default="mse", former="huber", alias="value_loss")
     max_grad_norm: float | None = argument(default=10.0)
-    target_update_interval: Size = argument(default=500, check=checks.count, kind=Kind.LIVE)
+    target_update_interval: Size = argument(default=250, former=500, check=checks.count, kind=Kind.LIVE)
     """Environment steps, over all ranks, between moves of the target network."""
     exploration_initial_eps: float = argument(default=1.0, check=checks.number, high=1)
     """The first share of actions that are random."""
@@ -39,6 +44,8 @@ class DQN(OffPolicy[QNetworks]):
     """The last share."""
     exploration_fraction: float = argument(default=0.1, check=checks.number, high=1)
     """The part of the run over which the share goes from the one to the other."""
+    exploration_steps: float = argument(default=4.0, former=1.0, check=checks.number, low=1, kind=Kind.LIVE)
+    """For how many steps a random action is kept, on average. Single ones mostly undo each other."""
     double_q: bool = argument(default=True, alias="double")
     """Let the live network choose the action that the target network values."""
     dueling: bool = argument(default=False, kind=Kind.WEIGHTS)
@@ -83,8 +90,13 @@ class DQN(OffPolicy[QNetworks]):
         return outputs.gather(1, action[:, None])[:, 0]
 
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
-        self.rng.random(dtype=last.dtype, out=last)
-        last -= self.scheduled_now("exploration_rate")
+        """Rows that explore and rows that do not are kept equally long, so the share of random actions stays."""
+        fresh = self.rng.random(last.shape, last.dtype) - self.scheduled_now("exploration_rate")
+        if self.exploration_steps == 1:
+            last[:] = fresh
+        else:  # A row is 0 where an episode begins.
+            renewed = (self.rng.random(len(last)) * self.exploration_steps < 1) | (last[:, 0] == 0)
+            np.copyto(last, fresh, where=renewed[:, None])
         return last
 
     def build(self, observation_space: Space, action_space: Space) -> None:

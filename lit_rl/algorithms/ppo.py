@@ -38,6 +38,7 @@ class PPO(OnPolicy):
 
     transient = (*Algorithm.transient, "_assess")
 
+    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 2e-3}, former=1e-3)
     n_steps: SharedSize = argument(
         default=None, size=256, check=checks.optional_count, high=1e8, kind=Kind.BETWEEN_RUNS
     )
@@ -97,6 +98,7 @@ class PPO(OnPolicy):
         actor_loss, critic_loss = self.actor_loss(ratio, batch), self.critic_loss(value, batch)
         entropy = batch.mean(entropy)
         loss = actor_loss + self.vf_coef * critic_loss - self.scheduled["ent_coef"] * entropy
+        loss = self.penalised(loss, outputs, batch)
         change = ratio.detach() - 1
         return loss, {
             "loss": loss,

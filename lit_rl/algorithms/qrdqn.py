@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
+from lit_rl.core.schedules import ScheduleLike
 from lit_rl.core.shared_arguments import Code, ValueLoss
 from lit_rl.engine import Stats
 from lit_rl.networks.layers import built_in
@@ -20,6 +21,8 @@ from lit_rl_datamodules.spaces import Space
 class QRDQN(DQN):
     """Quantile Regression DQN, for Discrete actions. It learns the distribution of each action's return."""
 
+    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 2e-3})
+    normalize_observations: bool = argument(default=False)
     n_quantiles: Size = argument(default=32, check=checks.count, high=MAX_QUANTILES, kind=Kind.WEIGHTS)
     """The quantiles of each action's return."""
     own_q_network: Code | None = argument(default=None, alias="q_network")

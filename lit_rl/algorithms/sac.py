@@ -35,7 +35,7 @@ def _check_entropy(name: str, given: object) -> object:
 class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
     """Soft Actor-Critic, for a Box of actions with finite bounds or for Discrete ones."""
 
-    learning_rate: ScheduleLike = argument(default=3e-4)
+    learning_rate: ScheduleLike = argument(default=1e-3, former=3e-4)
     # `str` comes before the callable in `ScheduleLike`, or `--print_config` would lose the text.
     ent_coef: float | str | ScheduleLike = argument(default="auto", training_only=True)
     """The temperature. "auto" learns it from 1, and "auto_0.1" from 0.1. Otherwise a schedule."""

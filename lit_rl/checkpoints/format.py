@@ -111,9 +111,14 @@ class Checkpoint:
     def env_steps(self) -> int:
         return int(self.weights["_extra_state"]["env_steps"])
 
-    def migrate(self, flags: Collection[str]) -> None:
-        """Update a file of lit_rl 0.1.0, which has format 1 too. It took any value for `flags`, and used its truth."""
-        saved = self.arguments
+    def migrate(self, flags: Collection[str], former: Mapping[str, Any]) -> None:
+        """Update a file of lit_rl 0.1.0, which has format 1 too.
+
+        Args:
+            flags: The arguments for which it took any value, and used its truth.
+            former: How it behaved, in terms of arguments that it may lack.
+        """
+        saved = {**former, **self.arguments}
         self.header = {"assigned": {}, **self.header}
         self.arguments = saved | {name: bool(saved[name]) for name in flags if saved.get(name) not in (None, UNSAVED)}
 

@@ -66,6 +66,8 @@ class Argument:
     annotation: Any
     description: str = ""
     default: Any = None
+    former: Any = None
+    """The default with which a released version saved its runs, if that was another. Those runs keep it."""
     check: Callable[..., Any] = _unchecked
     """`check(name, value, **bounds)` returns the value to use, or raises an `InputError`."""
     bounds: Mapping[str, float] = field(default_factory=dict)

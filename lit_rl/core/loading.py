@@ -64,7 +64,7 @@ def rebuild[M: Configurable](wanted: type[M], source: Source, given: Mapping[str
     """
     checkpoint = Checkpoint.read(source)
     cls = class_to_load(checkpoint, wanted)
-    checkpoint.migrate(flags(parameters(cls)))
+    _migrate(checkpoint, cls)
     model, saved = _construct(cls, checkpoint, given), checkpoint.arguments
     if new_run:
         chosen = (given.keys() & model.arguments.keys()).difference(of_kind(model, Kind.WEIGHTS))
@@ -78,6 +78,22 @@ def rebuild[M: Configurable](wanted: type[M], source: Source, given: Mapping[str
         if not model.reinitialise(name):
             raise too_late(name)
     return model
+
+
+def _former_defaults(cls: type[Configurable]) -> dict[str, Any]:
+    return {name: each.former for name, each in cls.declared.items() if each.init and each.former is not None}
+
+
+def _migrate(checkpoint: Checkpoint, cls: type[Configurable]) -> None:
+    checkpoint.migrate(flags(parameters(cls)), _former_defaults(cls))
+
+
+def _keep_former_defaults(model: Configurable, saved: Mapping[str, Any]) -> None:
+    """A run that was saved under an earlier default goes on with it, unless the user gives a value."""
+    record = model.argument_record
+    for name, former in _former_defaults(type(model)).items():
+        if saved[name] == former and name not in record.given and record.holds(name, model.declared[name].default):
+            model.use_former(name, former)
 
 
 def _construct[M: Configurable](cls: type[M], checkpoint: Checkpoint, given: Mapping[str, Any]) -> M:
@@ -100,7 +116,8 @@ def _construct[M: Configurable](cls: type[M], checkpoint: Checkpoint, given: Map
 def check_arguments(model: Configurable, checkpoint: Checkpoint) -> None:
     """Refuse arguments under which the saved weights would mean something else, or which the weights would override."""
     check_format(checkpoint.entries)
-    checkpoint.migrate(flags(parameters(type(model))))
+    _migrate(checkpoint, type(model))
+    _keep_former_defaults(model, checkpoint.arguments)
     saved, algorithm = checkpoint.arguments, checkpoint.header["algorithm"]
     if algorithm in BUNDLED and BUNDLED[algorithm] is not _family(type(model)):
         raise _other_algorithm(algorithm, type(model))

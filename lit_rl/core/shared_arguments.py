@@ -88,6 +88,11 @@ class NetworkArguments(Algorithm):
         super().use_spaces(spaces)
         self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, spaces.observation))
 
+    def use_former(self, name: str, value: Any) -> None:
+        super().use_former(name, value)
+        if self.declared[name].kind is Kind.WEIGHTS:  # Loading the weights builds the networks anew.
+            self.architecture, self.spaces = Architecture(**self.architecture_options()), None
+
     @property
     def policy(self) -> Policy[Any]:
         return self.networks.policy

@@ -17,7 +17,7 @@ from lit_rl_datamodules.spaces import Space
 from lit_rl_datamodules.spaces.actions import BoxCodec
 
 LOG_STD_RANGE = (-20.0, 2.0)
-ENTROPY_SHARE = 0.5
+ENTROPY_SHARE = 0.25
 """The share of the largest possible entropy that a policy over Discrete actions usually keeps."""
 
 type Judge = Callable[[Tensor | None], Tensor]

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from gymnasium import spaces
+from gymnasium.spaces import Box
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,12 +21,13 @@ from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.choice import choose_networks
-from lit_rl.networks.heads import make_head
+from lit_rl.networks.heads import Gaussian, make_head
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.sde import SdeGaussian, SdeSquashedGaussian
 from lit_rl.on_policy.samples import Samples, Segment
 from lit_rl.returns import advantages
 from lit_rl_datamodules import InputError, Rollout, checks
+from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tensors_of, tree_map
 
 
@@ -59,6 +60,16 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
     """Start the built-in layers with orthogonal weights."""
     squash_output: bool = argument(default=False, kind=Kind.WEIGHTS)
     """Pass Box actions through tanh instead of clipping them."""
+    bounds_coef: float = argument(default=0.1, former=0.0, check=checks.number, kind=Kind.LIVE)
+    """The weight of a penalty on means that lie outside a Box, where clipping would hide every sample's effect."""
+
+    def use_spaces(self, spaces: Spaces) -> None:
+        super().use_spaces(spaces)
+        if not self._clips_actions():
+            self.refuse_unused({"bounds_coef": "unless actions are clipped to a Box"})
+
+    def _clips_actions(self) -> bool:
+        return isinstance(self.policy.head, Gaussian) and not self.squash_output
 
     def architecture_options(self) -> dict[str, Any]:
         own = {"parts": ("shared", "pi", "vf"), "share_encoder": self.share_encoder, "ortho_init": self.ortho_init}
@@ -67,7 +78,7 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
     def build(self, observation_space: Space, action_space: Space) -> None:
         head = make_head(action_space, self.squash_output, self.log_std_init)
         if self.use_sde:
-            if not isinstance(action_space, spaces.Box):
+            if not isinstance(action_space, Box):
                 raise InputError(f"`use_sde` needs a Box action space, not {action_space}.")
             head = (SdeSquashedGaussian if self.squash_output else SdeGaussian)(action_space, self.log_std_init)
         self.networks = choose_networks(observation_space, action_space, head, self.architecture, self.attention, True)
@@ -114,6 +125,13 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
         if not self.normalize_advantage:
             return batch.advantage
         return (batch.advantage - batch.mean(batch.advantage)) / (batch.variance(batch.advantage).sqrt() + 1e-8)
+
+    def penalised(self, loss: Tensor, outputs: Tensor, batch: Samples) -> Tensor:
+        """`loss` with the penalty of `bounds_coef` on the actor's [B, ...] `outputs`."""
+        if not (self.bounds_coef and self._clips_actions()):
+            return loss
+        head = self.policy.head
+        return loss + self.bounds_coef * batch.mean(head.codec.excess(head.mean(outputs)).square().sum(-1))
 
     def update_statistics(self, raw: Tree, seen: Tree, valid: Tensor | None, batch_size: int) -> None:
         """Show [B, ...] observations to the normalisers as they were `raw`, and to BatchNorm as they were `seen`."""

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -11,7 +12,7 @@ from torch import tensor
 
 from helpers import Batches, SaveEach, fit, same, small, task
 from lit_rl import A2C
-from lit_rl.on_policy import Segment
+from lit_rl.on_policy import Samples, Segment
 from lit_rl_datamodules.source import Spaces
 
 
@@ -29,6 +30,17 @@ def test_the_loss_of_three_steps():
     assert stats["policy_loss"].item() == pytest.approx(-(2.5 * math.log(0.25) + 8 * math.log(0.75)) / 3)
     loss.backward()
     assert model.networks.critic.values.grad.item() == pytest.approx(-sum(advantages) / 3)
+
+
+@pytest.mark.parametrize(("mean", "slope"), [(0.9, 0), (1.5, 0.2 * 0.5), (-3, 0.2 * -2)])
+def test_a_mean_beyond_a_bound_is_pulled_back(mean, slope):
+    """The second component has no bounds, and the third no range."""
+    space = spaces.Box(np.float32([0, -np.inf, 1]), np.float32([10, np.inf, 1]))
+    model = A2C(actor=Constant, actor_kwargs={"values": [float(mean), 9.0, 9.0]})
+    model.use_spaces(Spaces(BOX, space, "a test"))
+    batch = Samples(**dict.fromkeys(Samples._fields))
+    model.penalised(tensor(0.0), model.networks(torch.zeros(2, 1))[0], batch).backward()
+    assert model.policy.actor.values.grad.tolist() == pytest.approx([slope, 0, 0])
 
 
 def test_a_cycle_has_several_rollouts_and_the_run_ends_with_the_one_that_reaches_its_total():

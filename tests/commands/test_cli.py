@@ -18,7 +18,7 @@ from lit_rl_datamodules.support import extras
 
 SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --data.num_envs 2"
 CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
-CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*/*.yaml"))
+CONFIGS = sorted(Path(__file__).parents[2].glob("configs/**/*.yaml"))
 NEEDED = {"half_cheetah": "mujoco", "hopper": "mujoco", "lunar_lander": "Box2D", "atari": "ale_py"}
 
 
@@ -201,6 +201,7 @@ def test_shipped_configs_run(run, config):
     if library := NEEDED.get(config.stem):
         pytest.importorskip(library, reason=extras.advice(ImportError(name=library)))
     short += " --model.total_timesteps 1"
+    short += {"discrete": " --data.env CartPole-v1", "continuous": " --data.env Pendulum-v1"}.get(config.stem, "")
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"
     assert "val/return" in run(f"fit --config {config} {short}", "--data.eval_episodes=1")
@@ -209,7 +210,7 @@ def test_shipped_configs_run(run, config):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_printed_config_keeps_the_models_arguments(run, config, capsys):
     with pytest.raises(SystemExit):
-        run(f"fit --config {config} --print_config")
+        run(f"fit --config {config} --data.env CartPole-v1 --print_config")
     printed = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
     given = get_loader("yaml")(config.read_text())["model"]["init_args"]
     assert {name: printed[name] for name in given} == given

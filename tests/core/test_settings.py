@@ -41,7 +41,7 @@ OTHER = {
     **dict.fromkeys(("actor", "critic", "q_network"), Actor),
     **{f"{name}_kwargs": {"width": 3} for name in ("encoder", "actor", "critic", "q_network")},
     **{"encoder": Encoder, "optimizer": "SGD", "optimizer_kwargs": {"eps": 1.0}, "compile": False},
-    **{"chunk_size": 3, "num_threads": 2, "sde_sample_freq": 2},
+    **{"chunk_size": 3, "num_threads": 2, "sde_sample_freq": 2, "bounds_coef": 50.0, "exploration_steps": 9.0},
     **{"n_quantiles": 3, "top_quantiles_to_drop_per_net": 1, "renorm_warmup_steps": 1},
 }
 

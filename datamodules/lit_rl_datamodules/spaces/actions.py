@@ -87,6 +87,11 @@ class BoxCodec(ActionCodec):
             action = action.round().long()
         return action if len(self.shape) == 1 else action.reshape(action.shape[:-1] + self.shape)
 
+    def excess(self, flat: Tensor) -> Tensor:
+        """How much `decode` clips away, in the units of `flat`."""
+        action = torch.addcmul(self.centre, self.radius, flat)
+        return (action - action.clamp(self.low, self.high)) / torch.where(self.radius > 0, self.radius, 1.0)
+
 
 def _round_towards(bound: Tensor, other: Tensor) -> Tensor:
     """A float64 bound as float32, rounded inwards so that a clipped action is never outside the space."""
