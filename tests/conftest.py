@@ -8,13 +8,22 @@ import pytest
 from lightning import seed_everything
 from lightning.fabric.utilities import registry
 
-from helpers import ALGORITHMS
+from helpers import ALGORITHMS, VARIANTS
 from lit_rl.engine.compile.compiler import Compiler
 
 
 def pytest_addoption(parser):
     kinds = ("simulated", "simulated-mps", "cuda", "mps")
     parser.addoption("--device", choices=kinds, help="Run tests/devices on this device. Without it they are left out.")
+    parser.addoption("--variants", action="store_true", help="Run the shared tests on `VARIANTS`, not on `ALGORITHMS`.")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `algorithm`, and does not list its own, runs for each."""
+    listed = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "algorithm" in metafunc.fixturenames and not any("algorithm" in names for names in listed):
+        classes = VARIANTS if metafunc.config.getoption("variants") else ALGORITHMS
+        metafunc.parametrize("algorithm", classes, ids=lambda cls: cls.__name__)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -44,11 +53,6 @@ def signal_handlers():
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     yield
     assert {number: signal.signal(number, handler) for number, handler in before.items()} == before
-
-
-@pytest.fixture(params=ALGORITHMS, ids=lambda cls: cls.__name__)
-def algorithm(request):
-    return request.param
 
 
 @pytest.fixture

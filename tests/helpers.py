@@ -18,16 +18,23 @@ ALGORITHMS = {
     DDPG: {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40},
     TD3: {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
     SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True},
-    A2C: {"learning_rate": {"kind": "linear", "start": 1e-2}, "n_steps": 1, "residual": True, "net_arch": [8]},
-    CrossQ: {"renorm_warmup_steps": 40, "n_steps": 2},
     POMO: {"learning_rate": {"kind": "linear", "start": 1e-2, "warmup": 0.2}, "ent_coef": 0.01, "chunk_size": 3},
 }
 """Every test of the Trainer's promises runs for each of these, with settings that give it much state to lose."""
+
+VARIANTS = {
+    A2C: {"learning_rate": {"kind": "linear", "start": 1e-2}, "n_steps": 1, "residual": True, "net_arch": [8]},
+    QRDQN: {"target_update_interval": 10, "prioritized_replay": True, "dueling": True, "n_quantiles": 3},
+    TQC: {"use_sde": True, "sde_sample_freq": 5, "n_quantiles": 4, "top_quantiles_to_drop_per_net": 1},
+    CrossQ: {"renorm_warmup_steps": 40, "n_steps": 2},
+}
+"""These share most of their code with one above. They are in `FEATURES`, and take the other tests only with `--variants`."""
 
 FEATURES = {
     "sde-ppo": (PPO, "Pendulum-v1", {"use_sde": True, "sde_sample_freq": 3, "squash_output": True, "n_steps": 8}),
     "sde-a2c-tensor-task": (A2C, "lit_rl/Pendulum-v0", {"use_sde": True}),
     "sde-tqc": (TQC, "Pendulum-v1", {"use_sde": True, "sde_sample_freq": 5, "prioritized_replay": True}),
+    "crossq": (CrossQ, "Pendulum-v1", {"renorm_warmup_steps": 15}),
     "discrete-sac-masks": (SAC, "Taxi-v4", {"prioritized_replay": True}),
     "hindsight-residual-sac": (SAC, Bits, {"hindsight": True, "residual": True, "n_steps": 2, "optimizer": "AdamW"}),
     "qrdqn-masks": (QRDQN, "Taxi-v4", {"dueling": True}),
@@ -68,7 +75,7 @@ def small(cls=PPO, **kwargs):
 
 def rich(cls, **kwargs):
     """A small model with its settings from `ALGORITHMS`."""
-    own = next(ALGORITHMS[base] for base in cls.__mro__ if base in ALGORITHMS)
+    own = next(filter(None, map((ALGORITHMS | VARIANTS).get, cls.__mro__)))
     both = {"total_timesteps": 128, "normalize_observations": True, "normalize_rewards": True}
     return small(cls, **both | own | kwargs)
 

@@ -179,7 +179,7 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
         """Take an argument's former default in place of the present one, before saved weights are loaded."""
         declared = self.declared[name]
         self.record_argument(name, value)
-        self.use_setting(name, declared.check(name, value, **declared.bounds))
+        self.use_setting(declared.attribute, declared.check(name, value, **declared.bounds))
 
     def share_size(self, name: str, ranks: float, least: int = 1) -> None:
         """Give this rank its part of a size that was left open. Rounding down never makes updates rarer."""

@@ -60,12 +60,12 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
     """Start the built-in layers with orthogonal weights."""
     squash_output: bool = argument(default=False, kind=Kind.WEIGHTS)
     """Pass Box actions through tanh instead of clipping them."""
-    bounds_coef: float = argument(default=0.1, former=0.0, check=checks.number, kind=Kind.LIVE)
+    bounds_coef: float = argument(default=0.1, former=0.0, check=checks.number)
     """The weight of a penalty on means that lie outside a Box, where clipping would hide every sample's effect."""
 
     def use_spaces(self, spaces: Spaces) -> None:
         super().use_spaces(spaces)
-        if not self._clips_actions():
+        if self.bounds_coef and not self._clips_actions():
             self.refuse_unused({"bounds_coef": "unless actions are clipped to a Box"})
 
     def _clips_actions(self) -> bool:

@@ -32,6 +32,7 @@ def test_a_run_saved_under_earlier_defaults_keeps_them_unless_the_user_says_othe
     former = {key: each.former for key, each in cls.declared.items() if each.former is not None}
     data, path = lit_rl.EnvDataModule.load_from_checkpoint(FIXTURES / f"{name}.ckpt"), "old.ckpt"
     settings = {key: value for key, value in small(cls).arguments.items() if key in ("learning_starts", "n_epochs")}
+    settings |= {"compile": False}
     torch.manual_seed(0)
     trainer(max_steps=2).fit(first := cls(total_timesteps=64, **settings, **former), data)
     first.trainer.save_checkpoint(path)

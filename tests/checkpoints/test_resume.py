@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
 from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import A2C, DQN, PPO, SAC, RunDir
+from lit_rl import A2C, DQN, POMO, PPO, QRDQN, SAC, TD3, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.support.packing import pack, unpack
 from toys import Counter, Honest, TensorCounter, vector
@@ -43,8 +43,9 @@ def test_resuming_is_exact(algorithm, precision, messages):
     assert NEW_EPISODES not in messages.text
 
 
-def test_resuming_compiled_updates_is_exact(algorithm, traced):
-    assert resumes_exactly(partial(rich, algorithm, compile=True), partial(task_for, algorithm), every=2)
+@pytest.mark.parametrize("cls", [PPO, DQN, TD3, SAC, POMO])
+def test_resuming_compiled_updates_is_exact(cls, traced):
+    assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 1}, {"max_steps": 11}])
@@ -57,7 +58,7 @@ def test_a_run_saved_after_the_trainer_stopped_it_goes_on_exactly(algorithm, lim
 
 
 def test_extending_a_finished_run_equals_a_longer_one(algorithm):
-    steady = {"learning_rate": 1e-2, **({"priority_beta": 0.5} if algorithm in (DQN, SAC) else {})}
+    steady = {"learning_rate": 1e-2, **({"priority_beta": 0.5} if algorithm in (DQN, QRDQN, SAC) else {})}
     steady |= {"exploration_fraction": 0} if issubclass(algorithm, DQN) else {}
     steady |= {"n_steps": 4} if algorithm is A2C else {}  # so that its cycles are the same in both runs
     _, path = saved(rich(algorithm, total_timesteps=64, **steady), task_for(algorithm))

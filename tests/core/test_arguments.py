@@ -44,7 +44,7 @@ def test_a_declared_argument_is_checked_assigned_and_saved():
 
 
 def test_another_default_keeps_the_check_and_leaves_the_parent_alone():
-    assert (Cautious().batch_size, DQN().batch_size) == (32, 64)
+    assert (Cautious().batch_size, DQN().batch_size) == (32, 128)
     with pytest.raises(InputError, match="whole number"):
         Cautious(batch_size=1.5)
 

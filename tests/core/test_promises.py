@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_rl
-from helpers import ALGORITHMS, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
+from helpers import ALGORITHMS, VARIANTS, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
 from lit_rl import A2C, DQN, POMO, PPO, SAC, TD3, CrossQ, InputError
 from lit_rl.engine import Update
 from lit_rl.runs.callbacks import saving
@@ -330,4 +330,4 @@ def test_every_algorithm_is_in_this_suite():
     exported = {
         value for value in vars(lit_rl).values() if isinstance(value, type) and issubclass(value, lit_rl.Algorithm)
     }
-    assert exported == {*ALGORITHMS, lit_rl.Algorithm}
+    assert exported == {*ALGORITHMS, *VARIANTS, lit_rl.Algorithm}

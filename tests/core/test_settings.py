@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
@@ -110,7 +111,7 @@ def test_on_continuing_every_argument_is_refused_or_changes_the_result(cls):
         with suppress(InputError):
             model = fit(brief(cls, total_timesteps=64, **{name: other_value(cls, name)}), data, path)
             without_effect |= {name} if torch.equal(weights(model), unchanged) else set()
-    assert without_effect <= {"compile", "num_threads", "learning_starts"}  # the warm-up is over
+    assert without_effect <= {"compile", "num_threads", "learning_starts", "bounds_coef"}  # no mean is at a bound yet
 
 
 @pytest.mark.parametrize("cls", [PPO, DQN, SAC])
@@ -136,11 +137,12 @@ def test_an_assignment_from_a_callback_is_used_at_once_and_outlasts_a_resume(cls
     values, log = values | {"learning_rate": 0.02}, Memory()
     callbacks = [Assigns(**values), saves := SaveEach()]
     data = task_for(cls, eval_every=32)
-    whole = fit(small(cls, total_timesteps=96), data, callbacks=callbacks, logger=log, log_every_n_steps=1)
+    make = partial(small, cls, total_timesteps=96, learning_rate=1e-3)
+    whole = fit(make(), data, callbacks=callbacks, logger=log, log_every_n_steps=1)
     assert all(rate == (0.02 if step > 32 else 1e-3) for step, rate in log.series("train/learning_rate").items())
     assert "64.ckpt" in saves.paths
     assert lit_rl.load("64.ckpt").arguments.items() >= values.items()
-    assert same(whole, fit(small(cls, total_timesteps=96), data, "64.ckpt"))
+    assert same(whole, fit(make(), data, "64.ckpt"))
     assert fit(small(cls, total_timesteps=66, learning_rate=0.5), data, "64.ckpt").learning_rate == 0.5
 
 

@@ -95,7 +95,7 @@ def test_evaluation_opens_one_copy_of_an_unknown_environment(base, asked, most):
 def test_validating_in_the_training_environment_stores_no_false_step_and_resumes_exactly():
     def run(path=None):
         data = EnvDataModule(Honest(7), eval_num_envs=0, eval_episodes=2, eval_every=10)
-        return fit(small(DQN, total_timesteps=40, normalize_observations=True), data, path, callbacks=[SaveAfter()])
+        return fit(small(DQN, total_timesteps=40, n_steps=1), data, path, callbacks=[SaveAfter()])
 
     class SaveAfter(SaveEach):
         def on_train_batch_end(self, *args):

@@ -130,10 +130,14 @@ def test_predict(path, device):
     assert torch.allclose(model.policy(there).cpu(), action, atol=1e-4)
 
 
-def test_play(algorithm, device):
+RELEASED = pytest.mark.parametrize("cls", [PPO, DQN, TD3, SAC, POMO])
+
+
+@RELEASED
+def test_play(cls, device):
     pytest.importorskip("imageio_ffmpeg", reason="needs the extra `video`")
-    path = FIXTURES / f"{algorithm.__name__.lower()}.ckpt"
-    if algorithm is POMO:  # the bundled tasks for it draw only whole solutions
+    path = FIXTURES / f"{cls.__name__.lower()}.ckpt"
+    if cls is POMO:  # the bundled tasks for it draw only whole solutions
         _, path = saved(small(POMO, attention=None, batch_size=2, total_timesteps=2), task("lit_rl/CartPole-v0"))
     data = lit_rl.EnvDataModule.load_from_checkpoint(path)
     there, here = (
@@ -142,13 +146,14 @@ def test_play(algorithm, device):
     assert there[0].total_reward == pytest.approx(here[0].total_reward, rel=1e-3)
 
 
-def test_export(algorithm, device):
-    path = FIXTURES / f"{algorithm.__name__.lower()}.ckpt"
+@RELEASED
+def test_export(cls, device):
+    path = FIXTURES / f"{cls.__name__.lower()}.ckpt"
     model, expected = lit_rl.load(path, device.name), torch.load(path, weights_only=True)["expected"]
     lit_rl.export(model, "policy.pt2")
     assert model.device.type == device.type
     observation = expected["observation"]
-    if algorithm is POMO:
+    if cls is POMO:
         observation["action_mask"] = observation["action_mask"].to(torch.int8)  # as its space says
     action = torch.export.load("policy.pt2").module()(observation)
     assert torch.allclose(action, expected["action"], atol=1e-4)

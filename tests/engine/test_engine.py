@@ -160,10 +160,11 @@ def test_the_run_ends_at_its_total_or_at_the_trainers_limits():
         fit(small(total_timesteps=1100, n_steps=1, batch_size=2, n_epochs=1), task(num_envs=1, eval_every=1)).env_steps
         == 1100
     )
-    assert fit(small(total_timesteps=1e6), task(eval_every=64), max_epochs=2).env_steps == 128
+    long = {"total_timesteps": 1e6, "compile": False}
+    assert fit(small(**long), task(eval_every=64), max_epochs=2).env_steps == 128
     assert fit(small(total_timesteps=1e6), task(eval_episodes=1), fast_dev_run=True).env_steps == 32
     stop = EarlyStopping("val/return", mode="max", stopping_threshold=1)
-    assert fit(small(total_timesteps=1e6), task(eval_episodes=1, eval_every=64), callbacks=[stop]).env_steps == 64
+    assert fit(small(**long), task(eval_episodes=1, eval_every=64), callbacks=[stop]).env_steps == 64
 
 
 def test_max_steps_ends_with_a_log_and_a_validation():
@@ -220,4 +221,4 @@ def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle
 def test_a_rate_of_zero_moves_nothing(traced):
     model = fit(small(compile=True, learning_rate={"kind": "linear", "start": 1e-3, "end_fraction": 0.5}))
     seed_everything(0)
-    assert torch.equal(weights(model), weights(fit(small(compile=True, total_timesteps=32))))
+    assert torch.equal(weights(model), weights(fit(small(compile=True, total_timesteps=32, learning_rate=1e-3))))

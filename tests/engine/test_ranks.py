@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import lit_rl
 from helpers import ALGORITHMS, FEATURES, SaveEach, featured, fit, rich, same, small, task, task_for, trainer, weights
-from lit_rl import A2C, DQN, POMO, PPO, CrossQ
+from lit_rl import DQN, POMO, PPO
 from lit_rl.engine import Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.networks.normalizers import Moments
@@ -76,6 +76,10 @@ def test_ranks_collect_apart_and_learn_together():
     assert trainer().validate(model, data, verbose=False)[0]["val/return"] == shared
 
 
+TRACED = (PPO, DQN)
+"""The algorithms that are also compiled on two ranks. The route does not depend on the loss, and tracing is slow."""
+
+
 class Started(LightningEnvironment):
     creates_processes_externally = True
 
@@ -108,11 +112,8 @@ def joined_batch_error(cls):
 
     def watched(update, *inputs, **options):
         own = (tree_map(lambda rows: rows[inputs[1]], inputs[0]),) if cls is PPO else inputs
-        if cls is A2C:  # rollouts cannot be joined, but their losses can
-            loss = sum(update.loss(*each)[0] for each in gather([own])) / 2
-        else:
-            joined = tree_map(lambda *parts: torch.cat(parts), *gather([own]))
-            loss = (update.module.loss if cls is PPO else update.loss)(*joined)[0]
+        joined = tree_map(lambda *parts: torch.cat(parts), *gather([own]))
+        loss = (update.module.loss if cls is PPO else update.loss)(*joined)[0]
         trained = [p for group in update.optimizer.param_groups for p in group["params"]]
         expected[:] = zip(trained, torch.autograd.grad(loss, trained), strict=True)
         return call(update, *inputs, **options)
@@ -170,7 +171,11 @@ def rank_main(rank, port, folder):
     gc.set_threshold(100_000)  # as conftest.py does
     Compiler.backend, results = "aot_eager", {}
     for cls in ALGORITHMS:
-        results[cls.__name__] = [stop_and_go(cls, False), stop_and_go(cls, True), joined_batch_error(cls)]
+        results[cls.__name__] = [
+            stop_and_go(cls, False),
+            cls in TRACED and stop_and_go(cls, True),
+            joined_batch_error(cls),
+        ]
     for name in FEATURES:
         whole = fit(*featured(name), **on_two_ranks(callbacks=[saves := SaveEach()]))
         resumed = fit(*featured(name), saves.paths[len(saves.paths) // 2 - 1], **on_two_ranks())
@@ -197,10 +202,10 @@ def two_ranks(tmp_path_factory):
     return folder, [torch.load(folder / f"results{rank}.pt") for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("compiled", [0, 1])
-def test_ranks_hold_equal_weights_and_resume_exactly(algorithm, two_ranks, compiled):
+@pytest.mark.parametrize(("cls", "compiled"), [*((cls, 0) for cls in ALGORITHMS), *((cls, 1) for cls in TRACED)])
+def test_ranks_hold_equal_weights_and_resume_exactly(cls, two_ranks, compiled):
     for results in two_ranks[1]:
-        assert results[algorithm.__name__][compiled] == dict.fromkeys(("exact", "equal", "apart", "compiled"), True)
+        assert results[cls.__name__][compiled] == dict.fromkeys(("exact", "equal", "apart", "compiled"), True)
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -208,16 +213,17 @@ def test_each_feature_resumes_exactly_on_ranks_that_agree(feature, two_ranks):
     assert [results[feature] for results in two_ranks[1]] == [(True, True)] * 2
 
 
-@pytest.mark.parametrize("cls", [cls for cls in ALGORITHMS if cls is not CrossQ])  # whose ranks normalise apart
+@pytest.mark.parametrize("cls", ALGORITHMS)
 def test_two_ranks_update_as_one_does_on_the_joined_batch(cls, two_ranks):
     assert two_ranks[1][0][cls.__name__][2] < 1e-4
 
 
-def test_a_run_of_two_ranks_goes_on_with_one(algorithm, two_ranks, messages):
-    model = fit(rich(algorithm), task_for(algorithm), two_ranks[0] / f"{algorithm.__name__}.ckpt")
+@pytest.mark.parametrize("cls", ALGORITHMS)
+def test_a_run_of_two_ranks_goes_on_with_one(cls, two_ranks, messages):
+    model = fit(rich(cls), task_for(cls), two_ranks[0] / f"{cls.__name__}.ckpt")
     assert 128 <= model.budget.spent < 140
     assert "the number of ranks has changed" in messages.text
-    if algorithm not in (PPO, A2C, POMO):
+    if cls not in (PPO, POMO):
         assert len(model.replay) == model.env_steps or len(model.replay) > 0.8 * model.buffer_size
 
 

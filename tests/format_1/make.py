@@ -10,12 +10,12 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
 import lit_rl  # noqa: E402
-from helpers import ALGORITHMS, rich, saved, task, task_for  # noqa: E402
-from lit_rl import DQN, POMO, PPO, SAC, TD3  # noqa: E402
+from helpers import rich, saved, task, task_for  # noqa: E402
+from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3  # noqa: E402
 from lit_rl_datamodules.spaces import leaves, nest  # noqa: E402
 from toys import SEARCH_SPACE, Bytes, Doubles, bowl  # noqa: E402
 
-RUNS = {cls.__name__.lower(): (cls, task_for(cls)) for cls in ALGORITHMS} | {
+RUNS = {cls.__name__.lower(): (cls, task_for(cls)) for cls in (PPO, DQN, DDPG, TD3, SAC, POMO)} | {
     "cartpole": (DQN, task("lit_rl/CartPole-v0")),
     "pendulum": (SAC, task("lit_rl/Pendulum-v0")),
     "tsp": (POMO, task("lit_rl/TSP-v0", env_kwargs={"cities": 5})),

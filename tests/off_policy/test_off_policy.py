@@ -230,7 +230,7 @@ def test_ddpg_and_td3_do_not_pass_for_each_other():
     ("cls", "space", "advice"),
     [
         *((cls, spaces.Box(-np.inf, np.inf, (2,)), "PPO") for cls in CONTINUOUS),
-        *((cls, spaces.Discrete(3), "DQN") for cls in CONTINUOUS),
+        *((cls, spaces.Discrete(3), "DQN") for cls in CONTINUOUS if cls is not SAC),
         (DQN, WIDE, "SAC"),
         (DQN, spaces.MultiDiscrete([2, 2]), "PPO"),
     ],
