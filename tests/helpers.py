@@ -28,7 +28,7 @@ VARIANTS = {
     TQC: {"use_sde": True, "sde_sample_freq": 5, "n_quantiles": 4, "top_quantiles_to_drop_per_net": 1},
     CrossQ: {"renorm_warmup_steps": 40, "n_steps": 2},
 }
-"""These share most of their code with one above. They are in `FEATURES`, and take the other tests only with `--variants`."""
+"""Each shares most of its code with one above. They are in `FEATURES`, and take other tests only with `--variants`."""
 
 FEATURES = {
     "sde-ppo": (PPO, "Pendulum-v1", {"use_sde": True, "sde_sample_freq": 3, "squash_output": True, "n_steps": 8}),
