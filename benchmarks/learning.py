@@ -12,7 +12,7 @@ CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 
 TASKS = {
     "ppo-cartpole": ["--model=PPO", "--data.env=CartPole-v1"],
-    "ppo-acrobot": ["--model=PPO", "--data.env=Acrobot-v1", "--model.total_timesteps=3e5"],
+    "ppo-acrobot": ["--model=PPO", "--data.env=Acrobot-v1"],
     **{
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))

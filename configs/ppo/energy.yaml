@@ -13,6 +13,7 @@ model:
     net_arch: [64, 64]
     activation_fn: ReLU
     log_std_init: -1
+    bounds_coef: 0
 data:
   env: lit_rl/EnergyDispatch-v0
   env_kwargs: {horizon: 4}

@@ -10,5 +10,6 @@ model:
     net_arch: [128, 128]
     activation_fn: ReLU
     log_std_init: -1.5
+    bounds_coef: 0
 data:
   env: HalfCheetah-v5

@@ -7,5 +7,6 @@ model:
     n_steps: 512
     gamma: 0.995
     log_std_init: -0.7
+    bounds_coef: 0
 data:
   env: Hopper-v5

@@ -31,6 +31,7 @@ SETTINGS: dict[type, dict[str, Any]] = {
         "clip_range": 0.4,
         "gamma": 0.0,
         "log_std_init": -0.5,
+        "bounds_coef": 0.0,
         "net_arch": [8],
         "normalize_observations": False,
         "normalize_rewards": False,
