@@ -41,10 +41,8 @@ class A2C(OnPolicy):
 
     @inside_fit
     def learn(self, series: RolloutSeries) -> None:
-        trainer, history, raw = self.trainer, [], []
+        history, raw = [], []
         left = math.ceil((self.total_timesteps - self.env_steps) / self._rollout_steps)
-        if trainer.max_steps >= 0:
-            left = min(left, trainer.max_steps - trainer.global_step)
         with closing(series.__iter__()) as rollouts:
             for rollout in islice(rollouts, max(1, left)):
                 history.append(self.updates[0](self.segment(rollout)))

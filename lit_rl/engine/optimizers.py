@@ -20,13 +20,15 @@ def make_optimizer(
 ) -> optim.Optimizer:
     """An optimiser with one group for each pair of a schedule's name and parameters, starting at `rate`.
 
-    Adam gets the keywords `for_adam`, unless the user gives others.
+    Adam gets the keywords `for_adam`, and AdamW their `betas`, unless the user gives others.
     """
     if "lr" in factory.keywords:
         raise InputError("Set the rate with `learning_rate`, not in `optimizer_kwargs`.")
     defaults: dict[str, Any] = {"lr": rate}
     if factory.func is optim.Adam:
         defaults |= for_adam or {}
+    elif factory.func is optim.AdamW and for_adam and "betas" in for_adam:
+        defaults["betas"] = for_adam["betas"]
     # A fused step walks each parameter's memory from end to end.
     can_fuse = all(p.is_floating_point() and _is_gapless(p) for _, parameters in groups for p in parameters)
     if factory.func in (optim.Adam, optim.AdamW) and can_fuse and not factory.keywords.get("foreach"):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lit_rl.networks.blocks import Activation, Blocks, plain_blocks
+from lit_rl.networks.blocks import Activation, Blocks, Residual, plain_blocks
 from lit_rl.networks.layers import built_in
 
 HIDDEN_GAIN = math.sqrt(2)
@@ -45,7 +45,9 @@ class MLP(nn.Sequential):
         super().__init__()
         widths = [n_inputs, *hidden]
         for layer in blocks(widths, activation):
-            self.append(initialise(layer, output_gain and HIDDEN_GAIN))
+            for part in layer.modules() if isinstance(layer, Residual) else [layer]:
+                initialise(part, output_gain and HIDDEN_GAIN)
+            self.append(layer)
         if n_outputs is not None:
             self.append(initialise(output_layer(widths[-1], n_outputs), output_gain))
 

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from lightning import seed_everything
 from test_distributional import BOX, Constant
 from torch import tensor
 
-from helpers import Batches, SaveEach, fit, same, small, task
+from helpers import Batches, SaveEach, fit, same, saved, small, task
 from lit_rl import A2C
 from lit_rl.on_policy import Samples, Segment
 from lit_rl_datamodules.source import Spaces
@@ -49,4 +50,17 @@ def test_a_cycle_has_several_rollouts_and_the_run_ends_with_the_one_that_reaches
     assert [len(batch.reward) for batch in batches.seen[:4]] == [8, 8, 12, 8]
     assert (whole.env_steps, whole.global_step, sum(batch.steps for batch in batches.seen)) == (504, 63, 504)
     assert same(whole, fit(make(), data(), saves.paths[4]))
-    assert fit(make(), data(), max_steps=5).global_step == 5
+    seed_everything(0)
+    stopped, path = saved(make(), data(), max_steps=5)
+    assert stopped.global_step == 7
+    assert same(whole, fit(make(), data(), path))
+
+
+def test_adamw_keeps_the_algorithms_momentum():
+    assert fit(small(A2C, optimizer="AdamW")).trainer.optimizers[0].defaults["betas"] == (0, 0.99)
+
+
+def test_residual_blocks_start_orthogonal_too():
+    (model := A2C(residual=True, net_arch=[8])).use_spaces(Spaces(BOX, BOX, "a test"))
+    inner = model.policy.actor[1][1]
+    torch.testing.assert_close(inner.weight.T @ inner.weight, 2 * torch.eye(8))
