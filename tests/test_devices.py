@@ -10,7 +10,10 @@ from helpers import ROOT
 
 @pytest.mark.parametrize(
     ("device", "selection"),
-    [("simulated-mps", "not double_precision"), ("simulated", "float64 or double_precision")],
+    [
+        ("simulated-mps", "not double_precision"),
+        pytest.param("simulated", "float64 or double_precision", marks=pytest.mark.slow),
+    ],
     ids=["without-float64", "with-float64"],
 )
 def test_every_command_on_a_second_device(device, selection, tmp_path):

@@ -205,6 +205,7 @@ class EachRank(Callback):
         torch.save((batch.observation, weights(model), trainer.global_step), f"rank{trainer.global_rank}.pt")
 
 
+@pytest.mark.slow
 def test_two_ranks_collect_apart_learn_together_and_resume_exactly(a2c):
     two = {"strategy": "ddp_spawn", "devices": 2}
     saves = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=3)

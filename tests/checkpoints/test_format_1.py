@@ -46,7 +46,8 @@ def test_a_run_saved_under_earlier_defaults_keeps_them_unless_the_user_says_othe
         trainer(max_steps=6).fit(model, data, ckpt_path=path)
     assert same(spelled_out, by_default)
     assert by_default.arguments == spelled_out.arguments
-    trainer(max_steps=6).fit(chosen := cls(learning_rate=cls.declared["learning_rate"].default), data, ckpt_path=path)
+    chosen = cls(learning_rate=cls.declared["learning_rate"].default, **settings)
+    trainer(max_steps=6).fit(chosen, data, ckpt_path=path)
     assert chosen.arguments["learning_rate"] != former["learning_rate"]
 
 

@@ -43,7 +43,7 @@ def test_resuming_is_exact(algorithm, precision, messages):
     assert NEW_EPISODES not in messages.text
 
 
-@pytest.mark.parametrize("cls", [PPO, DQN, TD3, SAC, POMO])
+@pytest.mark.parametrize("cls", [PPO, DQN, SAC, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (TD3, POMO))])
 def test_resuming_compiled_updates_is_exact(cls, traced):
     assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)
 

@@ -243,6 +243,7 @@ def test_it_learns_to_match_heft_and_serves_other_machines(cls):
     assert lit_rl.solve(path, ["fork.json", "machines.yaml"], samples=8)[0].cost == 8
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_compiled(traced):
     def run(**options):
         return fit(small(compile=True), task(Workflow(5), eval_every=32), **options)

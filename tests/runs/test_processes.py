@@ -195,6 +195,7 @@ def test_a_read_only_folder_is_an_error(tmp_path):
     assert same(model, lit_rl.load(path))
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_on_one_ranks_signal_and_go_on_exactly_on_two_machines():
     two = [*JOB, "--trainer.devices=2", "--model.total_timesteps=2000"]
     assert "Finished at 2,000 steps" in finish(start(*two, "--run_dir=whole"))
