@@ -1,6 +1,5 @@
-"""Processes that train in turns of a second or less, so that the machine's drift reaches all of them alike."""
+"""Processes that train in short turns, so that the machine's drift reaches all of them alike."""
 
-import json
 import math
 import os
 import subprocess
@@ -31,7 +30,7 @@ class Turn:
         """Call this after each cycle. If the turn is over, it reports its rate and waits for the next."""
         if (seconds := time.perf_counter() - self._started) < TURN_SECONDS:
             return
-        print(json.dumps((steps - self._steps) / seconds), file=self._driver, flush=True)
+        print((steps - self._steps) / seconds, file=self._driver, flush=True)
         if not sys.stdin.readline():
             sys.exit()
         self._started, self._steps = time.perf_counter(), steps
@@ -52,13 +51,11 @@ def take_turns(
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stack.enter_context(log.open("w"))}
         processes = []
-        for (python, script, *flags), checkout in zip(
-            commands, checkouts or [HERE.parent] * len(commands), strict=True
-        ):
-            options = {"env": environment(cache, checkout), "cwd": mkdtemp(dir=cache), "text": True, **pipes}
-            processes.append(
-                stack.enter_context(subprocess.Popen([python, HERE / script, *flags, "--turns"], **options))
-            )  # type: ignore[call-overload]
+        checkouts = checkouts or [HERE.parent] * len(commands)
+        for (python, script, *flags), checkout in zip(commands, checkouts, strict=True):
+            command, variables = [python, HERE / script, *flags, "--turns"], environment(cache, checkout)
+            process = subprocess.Popen(command, env=variables, cwd=mkdtemp(dir=cache), text=True, **pipes)  # type: ignore[call-overload]
+            processes.append(stack.enter_context(process))
         for process in processes:
             rate(process, start=False)
         timed = [[rate(process) for process in processes] for _ in range(WARM_UP_TURNS + rounds)][WARM_UP_TURNS:]

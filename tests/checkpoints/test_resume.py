@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
 from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
-from lit_rl import A2C, DQN, POMO, PPO, QRDQN, SAC, TD3, RunDir
+from lit_rl import A2C, DDPG, DQN, POMO, PPO, QRDQN, SAC, TD3, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.support.packing import pack, unpack
 from toys import Counter, Honest, TensorCounter, vector
@@ -43,7 +43,9 @@ def test_resuming_is_exact(algorithm, precision, messages):
     assert NEW_EPISODES not in messages.text
 
 
-@pytest.mark.parametrize("cls", [PPO, DQN, SAC, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (TD3, POMO))])
+@pytest.mark.parametrize(
+    "cls", [PPO, DQN, SAC, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (DDPG, TD3, POMO))]
+)
 def test_resuming_compiled_updates_is_exact(cls, traced):
     assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)
 

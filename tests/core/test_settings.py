@@ -111,7 +111,8 @@ def test_on_continuing_every_argument_is_refused_or_changes_the_result(cls):
         with suppress(InputError):
             model = fit(brief(cls, total_timesteps=64, **{name: other_value(cls, name)}), data, path)
             without_effect |= {name} if torch.equal(weights(model), unchanged) else set()
-    assert without_effect <= {"compile", "num_threads", "learning_starts", "bounds_coef"}  # no mean is at a bound yet
+    # The warm-up is over, and no mean is at a bound yet.
+    assert without_effect <= {"compile", "num_threads", "learning_starts", "bounds_coef"}
 
 
 @pytest.mark.parametrize("cls", [PPO, DQN, SAC])

@@ -11,7 +11,22 @@ from gymnasium import spaces
 from lightning import Callback, seed_everything
 
 import lit_rl
-from helpers import FEATURES, ROOT, SaveEach, featured, fit, rich, same, saved, small, task, task_for, trainer, weights
+from helpers import (
+    ALGORITHMS,
+    FEATURES,
+    ROOT,
+    SaveEach,
+    featured,
+    fit,
+    rich,
+    same,
+    saved,
+    small,
+    task,
+    task_for,
+    trainer,
+    weights,
+)
 from lit_rl import DQN, POMO, PPO, SAC, TD3
 from lit_rl.cli import main
 from lit_rl_datamodules.spaces import tree_map
@@ -130,7 +145,7 @@ def test_predict(path, device):
     assert torch.allclose(model.policy(there).cpu(), action, atol=1e-4)
 
 
-RELEASED = pytest.mark.parametrize("cls", [PPO, DQN, TD3, SAC, POMO])
+RELEASED = pytest.mark.parametrize("cls", ALGORITHMS)
 
 
 @RELEASED
