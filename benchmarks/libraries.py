@@ -52,7 +52,8 @@ def peer_settings(settings: dict[str, Any], action_space: Any) -> dict[str, Any]
     from stable_baselines3.common.noise import NormalActionNoise
 
     converted = dict(settings)
-    if of_policy := {key: converted.pop(key) for key in ("net_arch", "n_quantiles") if key in converted}:
+    for_policy = "net_arch", "n_quantiles", "log_std_init", "use_expln"
+    if of_policy := {key: converted.pop(key) for key in for_policy if key in converted}:
         converted["policy_kwargs"] = of_policy
     if noise := settings.get("action_noise"):
         zeros = np.zeros(action_space.shape)

@@ -22,7 +22,8 @@ class QRDQN(DQN):
     """Quantile Regression DQN, for Discrete actions. It learns the distribution of each action's return."""
 
     learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 2e-3})
-    normalize_observations: bool = argument(default=False)
+    # In raw rewards, most errors lie beyond the threshold of Huber's loss, where small differences are learned slowly.
+    normalize_rewards: bool = argument(default=True)
     n_quantiles: Size = argument(default=32, check=checks.count, high=MAX_QUANTILES, kind=Kind.WEIGHTS)
     """The quantiles of each action's return."""
     own_q_network: Code | None = argument(default=None, alias="q_network")
