@@ -13,15 +13,17 @@ from helpers import FEATURES, SaveEach, featured, fit, same, trainer, weights
 from lit_rl.engine.compile.lowering import lower
 from lit_rl_datamodules.spaces import tree_map
 
-pytestmark = pytest.mark.parametrize("feature", FEATURES)
+each_feature = pytest.mark.parametrize("feature", FEATURES)
 
 
+@each_feature
 def test_it_resumes_exactly_under_mixed_precision(feature):
     run = partial(fit, precision="bf16-mixed")
     whole = run(*featured(feature), callbacks=[saves := SaveEach()])
     assert same(whole, run(*featured(feature), saves.paths[len(saves.paths) // 2]))
 
 
+@each_feature
 def test_compiling_changes_nothing(feature, traced):
     results = []
     for compile in (False, True):
@@ -31,6 +33,7 @@ def test_compiling_changes_nothing(feature, traced):
     assert torch.isclose(*results, atol=1e-4).float().mean() > 0.95
 
 
+@each_feature
 def test_a_loaded_model_validates_plays_and_is_exported(feature):
     model, data = featured(feature, total_timesteps=40)
     fit(model, data).trainer.save_checkpoint("model.ckpt")
@@ -40,9 +43,12 @@ def test_a_loaded_model_validates_plays_and_is_exported(feature):
     lit_rl.export(loaded, "policy.pt2")  # which refuses a file that acts otherwise
     if not loaded.policy.needs_mask:
         seen = gym.vector.utils.batch_space(loaded.spaces[0], 4).sample()
-        np.testing.assert_array_equal(loaded.predict(seen), model.predict(seen))
+        np.testing.assert_array_equal(loaded.agent().act(seen), model.agent().act(seen))
 
 
+@pytest.mark.parametrize(
+    "feature", [name for name, (_, _, settings) in FEATURES.items() if "recurrent" not in settings]
+)
 def test_it_acts_on_numpy_as_on_pytorch(feature):
     policy = fit(*featured(feature, total_timesteps=40)).policy
     seen = gym.vector.utils.batch_space(policy.observation_space, 4).sample()

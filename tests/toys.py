@@ -271,3 +271,42 @@ class Bits(gym.Env):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class Orders(gym.Env):
+    """Buy from one of three suppliers, of which a mask leaves some. Each has a best amount, which is hidden."""
+
+    observation_space = spaces.Box(0, 5, (1,))
+    action_space = spaces.Dict(
+        [
+            ("supplier", spaces.Discrete(3, start=1)),
+            ("terms", spaces.Tuple([spaces.Box(0, 10, (1,)), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])])),
+        ]
+    )
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "replayable": True}
+    BEST = {1: 2.0, 2: 8.0, 3: 5.0}
+
+    def __init__(self, render_mode=None, flat_mask=False):
+        self.render_mode, self.flat_mask = render_mode, flat_mask
+
+    def render(self):
+        return np.full((16, 16, 3), self.steps, np.uint8)
+
+    def show(self):
+        self.legal = np.eye(3, dtype=np.int8)[self.np_random.integers(3)]
+        nested = {"terms": (None, np.int8([1, 2]), None), "supplier": self.legal}
+        flat = np.concatenate([self.legal, [0, 1, 1, 1], np.ones(5, np.int8)])
+        return np.float32([self.steps]), {"action_mask": flat if self.flat_mask else nested}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert self.legal[action["supplier"] - 1] and action["terms"][1][0] == 1
+        reward = -abs(float(action["terms"][0][0]) - self.BEST[action["supplier"]])
+        self.steps += 1
+        observation, info = self.show()
+        return observation, reward, False, self.steps == 5, info

@@ -13,7 +13,7 @@ from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
 from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike, check_separate
 from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
-from lit_rl_datamodules.adapters.lookup import saved_arguments
+from lit_rl_datamodules.adapters.lookup import saved_arguments, wrapper_pairs
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
@@ -55,6 +55,9 @@ class Collects(Protocol):
     def exploit(self, collector: Collector) -> Actor:
         """The actor to evaluate, given a collector that has just been reset."""
 
+    def sample_in(self, collector: Collector) -> Actor:
+        """The same, if evaluation samples."""
+
     def collect_with(self, collector: Collector) -> Iterable[Any]:
         """The dataset to train on."""
 
@@ -73,6 +76,8 @@ class EnvDataModule(AssignableDataModule):
         env_kwargs: Keywords for the environment's constructor.
         wrappers: Applied to every environment, innermost first. Each is a callable, its name, or
             `{name: keywords}`. Gymnasium's own need no module.
+        train_wrappers: Applied around `wrappers` in training alone, as for shaping rewards. They must leave the spaces
+            as they are.
         num_workers: Processes that share the environments, at most one for each. Worth it from about 0.2 ms a step.
             By default only Gymnasium's own environments use other processes, on idle cores. 0 turns that off.
         eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
@@ -86,17 +91,19 @@ class EnvDataModule(AssignableDataModule):
         eval_max_steps: Where an evaluation episode is cut off. By default 10,000, or the environment's time
             limit if that is more.
         eval_seed: The seed of the first validation episode; the others count up from it.
-        task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or `wrappers` differ from its own.
+        eval_deterministic: Evaluation takes the most likely actions. False samples them, repeatably from `eval_seed`.
+        task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or any wrappers differ from its own.
             Its replay, episodes and best score start anew. This is not saved.
     """
 
-    code_arguments = ("env", "eval_env", "wrappers")
+    code_arguments = ("env", "eval_env", "wrappers", "train_wrappers")
     num_envs: int | None
     num_workers: int | None
     eval_num_envs: int | None
     eval_episodes: int
     eval_max_steps: int | None
     eval_seed: int
+    eval_deterministic: bool
     factory: EnvFactory
     eval_factory: EnvFactory
     fingerprints: dict[str, Any]
@@ -108,6 +115,7 @@ class EnvDataModule(AssignableDataModule):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[WrapperLike] | None = None,
         *,
+        train_wrappers: list[WrapperLike] | None = None,
         num_workers: Count | None = None,
         eval_env: EnvLike | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
@@ -116,6 +124,7 @@ class EnvDataModule(AssignableDataModule):
         eval_every: Count | None = None,
         eval_max_steps: Count | None = None,
         eval_seed: Count = 0,
+        eval_deterministic: bool = True,
         task_changed: bool = False,
     ) -> None:
         super().__init__()
@@ -136,6 +145,7 @@ class EnvDataModule(AssignableDataModule):
             | {"num_workers": num_workers, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
             | {"eval_num_envs": eval_num_envs, "eval_episodes": eval_episodes, "eval_every": eval_every}
             | {"eval_max_steps": eval_max_steps, "eval_seed": eval_seed}
+            | {"train_wrappers": train_wrappers, "eval_deterministic": eval_deterministic}
         )
 
     def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +160,16 @@ class EnvDataModule(AssignableDataModule):
             if not isinstance(given[name], Mapping | None):
                 raise InputError(f"`{name}` must be a dict, not {given[name]!r}.")
         env, wrappers, eval_kwargs = given["env"], given["wrappers"] or [], given["eval_env_kwargs"]
-        made["factory"] = EnvFactory(env, given["env_kwargs"], wrappers)
+        made["eval_deterministic"] = checks.flag("eval_deterministic", given["eval_deterministic"])
+        shaping = wrapper_pairs(given["train_wrappers"] or [], "train_wrappers")
+        if shaping and made["eval_num_envs"] == 0:
+            raise InputError(
+                "`eval_num_envs=0` validates in the training environments, so it takes no `train_wrappers`."
+            )
+        wrapper_pairs(wrappers)  # refuses anything but a list
+        made["factory"] = EnvFactory(
+            env, given["env_kwargs"], [*wrappers, *given["train_wrappers"]] if shaping else wrappers
+        )
         if made["eval_num_envs"] == 0 and (given["eval_env"] is not None or eval_kwargs):
             raise InputError("`eval_num_envs=0` validates in the training environments, so it takes no `eval_env`.")
         if given["eval_env"] is None:
@@ -304,7 +323,8 @@ class EnvDataModule(AssignableDataModule):
         model, collector = self._model, self._connect(self.eval_envs)
         cap = self.eval_max_steps or collector.envs.step_cap
         ranks = model.trainer.global_rank, model.trainer.world_size
-        dataset = EvaluationDataset(collector, model.exploit, self.eval_episodes, seed, cap, *ranks)
+        actor = model.exploit if self.eval_deterministic else model.sample_in
+        dataset = EvaluationDataset(collector, actor, self.eval_episodes, seed, cap, *ranks)
         if not collector.envs.harmless:
             dataset.in_order = collector.envs.num_envs == 1 and not self.eval_num_envs
             if not (self.eval_factory.ready or self.eval_envs is self.train_envs):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import islice
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from lit_rl.networks.layers import built_in
 from lit_rl.on_policy import OnPolicy, Segment
 from lit_rl_datamodules import Collector, checks
 from lit_rl_datamodules.collection.datasets import RolloutSeries, SeriesDataset
+from lit_rl_datamodules.collection.state import steps_of, with_length
 from lit_rl_datamodules.spaces import tree_map
 
 CYCLE_STEPS, CYCLE_BYTES = 2048, 2**25
@@ -34,6 +36,7 @@ class A2C(OnPolicy):
 
     n_steps: Size = argument(default=5, check=checks.count, high=1e8, kind=Kind.BETWEEN_RUNS)
     """Steps of each environment in a rollout."""
+    sequence_length: Size = argument(default=1, init=False)  # a rollout is learned from as a whole
     gae_lambda: float = argument(default=1.0)
     normalize_advantage: bool = argument(default=False)
     optimizer_kwargs: Keywords = argument(default=None)
@@ -45,14 +48,14 @@ class A2C(OnPolicy):
         left = math.ceil((self.total_timesteps - self.env_steps) / self._rollout_steps)
         with closing(series.__iter__()) as rollouts:
             for rollout in islice(rollouts, max(1, left)):
-                history.append(self.updates[0](self.segment(rollout)))
-                raw.append(rollout.observation)
+                history.append(self.updates[0](segment := self.segment(rollout)))
+                raw.append(tree_map(itemgetter(slice(rollout.reward.numel())), segment.observation))
         self.report.means(history)
         if self.reward_normalizer is not None:
             self.reward_normalizer.update(series.reward, series.done, series.valid, self.gamma)
-        rows = tree_map(lambda *parts: torch.stack(parts)[:, :-1].flatten(0, 2), *raw)
+        rows = with_length(tree_map(lambda *parts: torch.cat(parts), *raw), 1)
         valid = None if series.valid is None else series.valid.flatten()
-        self.update_statistics(rows, self.networks.normalize(rows), valid, series.reward.numel() // len(raw))
+        self.update_statistics(steps_of(rows), self.networks.normalize(rows), valid, series.reward.numel() // len(raw))
 
     def loss(self, segment: Segment) -> tuple[Tensor, Stats]:
         """One pass through the networks gives both the advantages and the gradient."""

@@ -13,7 +13,7 @@ from lit_rl.engine import Stats
 from lit_rl.networks.blocks import norm_first_blocks, residual_blocks
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.renorm import BatchRenorm
-from lit_rl_datamodules import Transitions, checks
+from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.spaces import Space, tree_map
 
 
@@ -35,6 +35,8 @@ class CrossQ(SAC):
     layer_norm: bool = argument(default=False, init=False)
 
     def architecture_options(self) -> dict[str, Any]:
+        if self.recurrent:
+            raise InputError("CrossQ cannot be `recurrent`, since its two batches must pass as one. Use SAC or TQC.")
         norm = partial(BatchRenorm, warmup_steps=self.renorm_warmup_steps)
         blocks = partial(residual_blocks if self.residual else norm_first_blocks, norm=norm)
         return super().architecture_options() | {"blocks": {"pi": blocks, "qf": blocks}}

@@ -19,7 +19,7 @@ from lit_rl.networks.q_networks import QNetworks
 from lit_rl.off_policy import Objective, OffPolicy
 from lit_rl_datamodules import InputError, Transitions, checks
 from lit_rl_datamodules.replay.pace import TrainFreq
-from lit_rl_datamodules.spaces import Space
+from lit_rl_datamodules.spaces import Space, Tree
 
 
 @built_in
@@ -40,7 +40,7 @@ class DQN(OffPolicy[QNetworks]):
     """Environment steps, over all ranks, between moves of the target network."""
     exploration_initial_eps: float = argument(default=1.0, check=checks.number, high=1)
     """The first share of actions that are random."""
-    exploration_final_eps: float = argument(default=0.05, check=checks.number, high=1)
+    exploration_final_eps: float = argument(default=0.01, former=0.05, check=checks.number, high=1)
     """The last share."""
     exploration_fraction: float = argument(default=0.1, check=checks.number, high=1)
     """The part of the run over which the share goes from the one to the other."""
@@ -59,6 +59,16 @@ class DQN(OffPolicy[QNetworks]):
         if self.own_q_network and (self.dueling or self.layer_norm or self.own_encoder):
             raise InputError("`q_network` is a whole network, so `dueling`, `layer_norm` and `encoder` cannot apply.")
         super().use_arguments()
+        self._schedule_exploration()
+
+    def use_former(self, name: str, value: Any) -> None:
+        super().use_former(name, value)
+        if name == "exploration_final_eps":
+            self._schedule_exploration()
+            if self.spaces:
+                self.policy.head.epsilon = value
+
+    def _schedule_exploration(self) -> None:
         first, last, share = self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
         self.add_schedule("exploration_rate", Schedule("linear", first, last, end_fraction=max(share, 1e-12)))
 
@@ -88,6 +98,10 @@ class DQN(OffPolicy[QNetworks]):
     def value_of(self, outputs: Tensor, action: Tensor) -> Tensor:
         """The [B] values of each row's action."""
         return outputs.gather(1, action[:, None])[:, 0]
+
+    def value_at(self, observation: Tree, sample: Tensor) -> Tensor:
+        values = self.value_of(self.networks(self.networks.normalize(observation)), sample)
+        return self.in_rewards(values.reshape(len(values), -1).mean(1))  # there may be quantiles
 
     def exploration_noise(self, last: NDArray[Any]) -> NDArray[Any]:
         """Rows that explore and rows that do not are kept equally long, so the share of random actions stays."""

@@ -22,9 +22,10 @@ from lit_rl.networks.layers import built_in
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.sets.base import AnySizePolicy
 from lit_rl.runs.learner import Budget
-from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, checks
+from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, InputError, checks
 from lit_rl_datamodules.collection.groups import SAMPLED_SIZE
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.spaces.mixed import is_mixed
 from lit_rl_datamodules.support.memory import check_fits
 
 EPISODE_BYTES, CHOICE_BYTES = 200, 64
@@ -116,6 +117,8 @@ class POMO(PolicyGradientArguments, Algorithm):
     # Its parts
 
     def build(self, observation_space: Space, action_space: Space) -> None:
+        if is_mixed(action_space):
+            raise InputError(f"POMO cannot take the mixed actions {action_space}. Use PPO or A2C.")
         head = make_head(action_space, log_std_init=self.log_std_init)
         self.networks = choose_networks(observation_space, action_space, head, self.architecture, self.attention, False)
 

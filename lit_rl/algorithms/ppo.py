@@ -13,11 +13,12 @@ from lit_rl.core.schedules import ScheduleLike
 from lit_rl.engine import Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.networks.layers import built_in, count_units
-from lit_rl.on_policy.base import OnPolicy, select
+from lit_rl.on_policy.base import OnPolicy, select, select_sequences
 from lit_rl.on_policy.samples import Samples
 from lit_rl_datamodules import Collector, Rollout, checks
-from lit_rl_datamodules.collection.minibatches import Minibatches
-from lit_rl_datamodules.spaces import Tree, in_chunks, tree_map
+from lit_rl_datamodules.collection.minibatches import Minibatches, SequenceMinibatches
+from lit_rl_datamodules.collection.state import with_length
+from lit_rl_datamodules.spaces import Tree, in_chunks, tensors_of, tree_map
 
 MAX_BATCH = 10**9
 MIN_SHARED_STEPS = 32
@@ -81,7 +82,7 @@ class PPO(OnPolicy):
         if self.reward_normalizer is not None:
             self.reward_normalizer.update(rollout.reward, rollout.done, rollout.valid, self.gamma)
         segment = self.segment(rollout)
-        seen = self.networks.normalize(segment.observation)
+        seen = with_length(self.networks.normalize(segment.observation), 1)
         return self.samples(segment, seen, *in_chunks(self._assess, seen))[0]
 
     def minibatches(self) -> Iterator[Tensor]:
@@ -93,7 +94,7 @@ class PPO(OnPolicy):
         """The negative of equation 9, and what to log."""
         outputs, value = self.networks(batch.observation)
         log_prob, entropy = self.policy.head.evaluate(outputs, batch.mask, batch.action)
-        log_ratio = log_prob - batch.log_prob
+        log_ratio = batch.real(log_prob - batch.log_prob)  # where a row only fills a place, the ratio could overflow
         ratio = log_ratio.exp()
         actor_loss, critic_loss = self.actor_loss(ratio, batch), self.critic_loss(value, batch)
         entropy = batch.mean(entropy)
@@ -136,11 +137,12 @@ class PPO(OnPolicy):
         self.update_statistics(raw, samples.observation, valid, self.batch_size)
         unexplained = samples.variance(samples.advantage) / samples.variance(samples.target)
         self.report.means([{"explained_variance": 1 - unexplained}])
+        actions = tensors_of(self.policy.head.to_env(real(samples.action)))
         self.report.spreads(
             values=real(samples.value),
             advantages=real(samples.advantage),
             returns=real(samples.target),
-            actions=self.policy.head.to_env(real(samples.action)).detach(),
+            actions=torch.cat([part.flatten() for part in actions]),
         )
 
     # Its parts
@@ -159,7 +161,10 @@ class PPO(OnPolicy):
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
         self.share_size("n_steps", max(1, num_envs * ranks / envs_alone), MIN_SHARED_STEPS)
         steps_alone = self.default_sizes.get("n_steps", self.n_steps)
-        self._sampler = Minibatches(num_envs * self.n_steps, envs_alone * steps_alone)
+        sizes = num_envs * self.n_steps, envs_alone * steps_alone
+        self._sampler = (
+            SequenceMinibatches(*sizes, num_envs, self.sequence_length) if self.recurrent else Minibatches(*sizes)
+        )
         limits.check_minibatch(self._sampler.size // self._sampler.per_pass(self.batch_size, ranks), self, self.device)
         return self.rollouts(collector, self.n_steps, self.noise_steps(self.n_steps))
 
@@ -176,4 +181,5 @@ class PPO(OnPolicy):
         return self.networks(observation)
 
     def _loss_of_rows(self, samples: Samples, rows: Tensor) -> tuple[Tensor, Stats]:
-        return self.loss(select(samples, rows))  # inside the update, where it is compiled
+        """The rows are selected inside the update, where that is compiled."""
+        return self.loss(select(samples, rows) if rows.ndim == 1 else select_sequences(samples, rows))

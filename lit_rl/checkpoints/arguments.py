@@ -14,6 +14,7 @@ from lit_rl_datamodules.support.plain import UNSAVED, to_plain
 CODE: dict[str, tuple[type, ModuleType | None]] = {
     **dict.fromkeys(("encoder", "actor", "critic", "q_network"), (nn.Module, None)),
     "activation_fn": (nn.Module, nn),
+    "recurrent": (nn.Module, nn),
     "optimizer": (optim.Optimizer, optim),
 }
 """For each argument that names code, the base class that a checkpoint may name, and where bare names are found."""

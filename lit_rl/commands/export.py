@@ -16,7 +16,8 @@ def main(args: Sequence[str]) -> None:
         signature = export(load_model(options.ckpt_path, options), *options.output)
     for port in signature.inputs:
         print(f"input  {port}")
-    print(f"output {signature.output}")
+    for port in signature.outputs:
+        print(f"output {port}")
     for path in options.output:
         print(f"wrote  {path}, checked against `predict`")
 

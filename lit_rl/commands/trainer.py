@@ -119,7 +119,8 @@ class CLI(PlainCLI):
         chosen = self._chosen("data", kwargs, saved)
         if "env" in chosen and self.options.init_from:
             return cls(**chosen)
-        datamodule = cls.load_from_checkpoint(checkpoint.entries, **chosen)
+        left_out = {} if self._method == "fit" else {"train_wrappers": None}  # so their code need not be named again
+        datamodule = cls.load_from_checkpoint(checkpoint.entries, **left_out | chosen)
         changed = "env_kwargs" in chosen or "env" in datamodule.changes(checkpoint.header, saved)[0]
         for name in ("eval_env", "eval_env_kwargs"):
             if changed and self._method != "fit" and saved[name] and name not in chosen:

@@ -15,6 +15,7 @@ from lit_rl.engine.compile.task_steps import TaskSteps
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import Actor, Collector, InputError, Rollout
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
+from lit_rl_datamodules.spaces import own_copy, tree_map
 from lit_rl_datamodules.support.arrays import Array, like, writable
 
 _NOISE_BLOCK = 2**20
@@ -52,11 +53,14 @@ class Acting:
         """Continue the running episodes for `n_steps` steps of each environment, with new noise every `noise_steps`."""
         if self.policy.training:  # a callback has switched it, but the policy that acts must be the one that learns
             self.policy.eval()
-        blocks = partial(self._noise, n_steps, generator, noise_steps)
-        if self._compiled and (rollout := self._compiled.rollout(n_steps, blocks(), generator)):
-            return rollout
-        noise = (step for block in blocks() for step in writable(block))
-        return self.collector.collect(map(self.sampler(), noise).__next__, n_steps)  # each call takes the next noise
+        blocks, carry = partial(self._noise, n_steps, generator, noise_steps), tree_map(own_copy, self.state.carry)
+        if not (rollout := self._compiled and self._compiled.rollout(n_steps, blocks(), generator)):
+            noise = (step for block in blocks() for step in writable(block))
+            rollout = self.collector.collect(
+                map(self.sampler(), noise).__next__, n_steps
+            )  # a call takes the next noise
+        rollout.carry = carry
+        return rollout
 
     def sampler(self) -> Callable[[Array], Sequence[Array]]:
         """From one step's [N, ...] noise to what an `Actor` returns. Get a new one after the policy has changed."""

@@ -15,7 +15,7 @@ from lit_rl.networks.modes import evaluating
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.collection.state import EpisodeState
-from lit_rl_datamodules.spaces import Leaf, is_float, nest
+from lit_rl_datamodules.spaces import Leaf, is_float, leaves, nest
 from lit_rl_datamodules.spaces.precision import check_precision, exact_dtype
 from lit_rl_datamodules.spaces.values import ValueCheck, has_fractions, value_checks
 from lit_rl_datamodules.support.arrays import Array, on_host
@@ -71,6 +71,7 @@ class Predictor:
 
     def __init__(self, policy: Policy[Any]) -> None:
         self.policy, self._is_recurrent = policy, policy.is_recurrent
+        self._action_leaves = leaves(policy.action_space, kind="action")
         self._checks, self._without_gradients = value_checks(policy.observation_space), without_gradients(policy)
         self._lowered: Lowered[dict[tuple[int, bool], Function | None]] = Lowered()
 
@@ -94,7 +95,7 @@ class Predictor:
         wants_tensors = isinstance(given[0], Tensor)
         arrays = [value if isinstance(value, Tensor) else np.asarray(value) for value in given]
         tests = self._checks if policy is self.policy else value_checks(policy.observation_space)
-        batch = _checked_batch(policy.leaves, tests, arrays)
+        batch = checked_batch(policy.leaves, tests, arrays)
         arrays, rows = arrays if batch else [array[None] for array in arrays], math.prod(batch)
         in_numpy = deterministic and not (wants_tensors or self._is_recurrent) and 0 < rows <= _MAX_LOWERED_ROWS
         mask = policy.read_mask(observation, action_mask, rows, in_numpy)
@@ -103,20 +104,24 @@ class Predictor:
         state = state_for and state_for(rows)
         if in_numpy and policy.is_small and (on_numpy := self._on_numpy(arrays, mask)):
             action: Any = on_numpy(arrays, mask)
-        else:
-            noise = None if deterministic else policy.head.noise((rows,)).to(policy.anchor)
-            with self._without_gradients():
-                action = _step(policy, state, noise, *_as_tensors(policy, arrays, mask))[0]
-            dtype = policy.action_space.dtype
-            action = action.to(given[0].device, copy=True) if wants_tensors else on_host(action, dtype)
-        return action if batch else action[0]
+            return action if batch else action[0]
+        noise = None if deterministic else policy.head.noise((rows,)).to(policy.anchor)
+        with self._without_gradients():
+            action = _step(policy, state, noise, *as_tensors(policy.leaves, policy.anchor, arrays, mask))[0]
+        parts = [
+            leaf.of(action).to(given[0].device, copy=True)
+            if wants_tensors
+            else on_host(leaf.of(action), leaf.space.dtype)
+            for leaf in self._action_leaves
+        ]
+        return nest(policy.action_space, parts if batch else (part[0] for part in parts))
 
     def _on_numpy(self, arrays: list[Array], mask: Array | None) -> Function | None:
         """From NumPy leaves and a mask of these shapes to actions. None if the network cannot be lowered."""
         policy = self.policy
         known, key = self._lowered.get(policy, dict), (len(arrays[0]), mask is None)
         if key not in known and policy.anchor.is_cpu and policy.anchor.dtype != torch.bfloat16:
-            tensors = _as_tensors(policy, arrays, mask)
+            tensors = as_tensors(policy.leaves, policy.anchor, arrays, mask)
             lowered = lower(partial(_step, policy, None, None), policy, *tensors)
             dtypes = [tensor.numpy().dtype for tensor in tensors[: len(arrays)]]
             known[key] = lowered and partial(_act_on_arrays, lowered, dtypes, policy.action_space.dtype)
@@ -128,10 +133,10 @@ def without_gradients(network: nn.Module) -> Callable[..., Any]:
     return torch.inference_mode if is_built_in(network) else torch.no_grad
 
 
-def _checked_batch(leaves: Sequence[Leaf], tests: Sequence[ValueCheck], arrays: list[Array]) -> tuple[int, ...]:
+def checked_batch(parts: Sequence[Leaf], tests: Sequence[ValueCheck], arrays: list[Array]) -> tuple[int, ...]:
     """Refuse bad observations. Return the shape of the batch, which is () for a single one."""
-    batch = tuple(arrays[0].shape[: arrays[0].ndim > len(leaves[0].shape)])
-    for leaf, array in zip(leaves, arrays, strict=True):
+    batch = tuple(arrays[0].shape[: arrays[0].ndim > len(parts[0].shape)])
+    for leaf, array in zip(parts, arrays, strict=True):
         if array.shape != batch + leaf.shape:
             raise InputError(
                 f"{leaf.name} has shape {tuple(array.shape)}. The model reads {leaf.shape}, or a batch of "
@@ -145,11 +150,10 @@ def _checked_batch(leaves: Sequence[Leaf], tests: Sequence[ValueCheck], arrays: 
     return batch
 
 
-def _as_tensors(policy: Policy[Any], arrays: list[Array], mask: Array | None) -> list[Tensor]:
-    """The leaves of observations, and then their mask if there is one, with the policy's types and device."""
-    anchor, tensors = policy.anchor, []
-    device = anchor.device
-    for leaf, array in zip(policy.leaves, arrays, strict=True):
+def as_tensors(parts: Sequence[Leaf], anchor: Tensor, arrays: list[Array], mask: Array | None) -> list[Tensor]:
+    """The leaves of observations, and then their mask if there is one, in the types and on the device of `anchor`."""
+    device, tensors = anchor.device, []
+    for leaf, array in zip(parts, arrays, strict=True):
         # The copy admits read-only arrays and negative strides.
         tensor = array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
         tensors.append(tensor.to(device, exact_dtype(leaf.space, anchor.dtype, device)))
@@ -160,7 +164,7 @@ def _as_tensors(policy: Policy[Any], arrays: list[Array], mask: Array | None) ->
 def _step(
     policy: Policy[Any], state: EpisodeState | None, noise: Tensor | None, *tensors: Tensor
 ) -> tuple[Tensor, ...]:
-    """The actions and the samples for what `_as_tensors` gives. Without a `state`, episodes begin."""
+    """The actions and the samples for what `as_tensors` gives. Without a `state`, episodes begin."""
     observation = nest(policy.observation_space, tensors)
     mask = tensors[-1] if len(tensors) > len(policy.leaves) else None
     if state:

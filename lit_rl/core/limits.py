@@ -33,3 +33,9 @@ def check_rollout(n_steps: int, step: Sequence[Tensor]) -> None:
 def check_minibatch(rows: int, networks: nn.Module, device: torch.device) -> None:
     """Refuse a minibatch for which the layers' float32 outputs cannot fit in memory."""
     check_fits(4 * rows * count_units(networks), "A minibatch", "Lower `batch_size` or the layers' widths", device)
+
+
+def check_sequences(rows: int, step: Sequence[Tensor], width: int, device: torch.device) -> None:
+    """Refuse a minibatch of sequences whose `rows` observations, and a cell's ten numbers for each unit, cannot fit."""
+    size = rows * (sum(field[0].nbytes for field in step) + 40 * width)
+    check_fits(size, "A minibatch of sequences", "Lower `burn_in` or `batch_size`", device)

@@ -15,10 +15,13 @@ from lit_rl_datamodules.support.ranks import connected, gather, sum_over_ranks
 SUCCESS_KEYS = ("is_success", "success")
 
 
-def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] = ()) -> dict[str, float]:
+def summarise(
+    episodes: Sequence[Episode], prefix: str, taken: Collection[str] = (), spread: bool = False
+) -> dict[str, float]:
     """Means over the episodes of all ranks. An `info` value is averaged over the episodes that have it.
 
-    A key of `info` that is one of our names, or is `taken`, becomes `info_<key>`.
+    A key of `info` that is one of our names, or is `taken`, becomes `info_<key>`. With `spread`, there is also the
+    returns' standard deviation.
     """
     episodes = gather(episodes)
     if not episodes:
@@ -31,6 +34,8 @@ def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] =
         "return": [episode.total_reward for episode in episodes],
         "length": [episode.length for episode in episodes],
     }
+    if spread:
+        columns["return_std"] = [float(np.std(columns["return"]))]
     if success := next((key for key in SUCCESS_KEYS if key in infos), None):
         columns["success_rate"] = [episode.info.get(success, 0.0) for episode in episodes]
     if any(episode.capped for episode in episodes):
@@ -45,7 +50,7 @@ def summarise(episodes: Sequence[Episode], prefix: str, taken: Collection[str] =
 
 
 def log_evaluation(module: LightningModule, episodes: Sequence[Episode], env_steps: int) -> None:
-    metrics = summarise(episodes, "test" if module.trainer.testing else "val")
+    metrics = summarise(episodes, "test" if module.trainer.testing else "val", spread=True)
     if module.trainer.state.fn == "fit":
         publish(module.trainer, metrics, env_steps)
     else:  # `validate` and `test` return only what goes through `log`, and take the x-axis from "step"

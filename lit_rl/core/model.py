@@ -5,17 +5,20 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
 
 from lit_rl.checkpoints.format import NOTE_DEFAULTS, WeightsNote
 from lit_rl.core import loading
 from lit_rl.core.acting import actor_for
 from lit_rl.core.agent import Agent, Predictor
+from lit_rl.core.assessment import Assessment, assess
 from lit_rl.core.configurable import Configurable
 from lit_rl.networks.architecture import Architecture
+from lit_rl.networks.modes import evaluating
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import Actor, Collector, InputError
 from lit_rl_datamodules.source import Spaces
-from lit_rl_datamodules.spaces import Space, describe, restore, same_layout
+from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
 from lit_rl_datamodules.support.checkpoint_file import Source
 
 
@@ -63,6 +66,14 @@ class Model(Configurable):
         """The `Actor` that validation and testing play with."""
         return actor_for(self.policy, collector)
 
+    def sample_in(self, collector: Collector) -> Actor:
+        """The same for an evaluation that samples. Its draws follow from the seed of the episodes at hand."""
+        return actor_for(self.policy, collector, torch.Generator().manual_seed(torch.initial_seed()))
+
+    def value_at(self, observation: Tree, sample: Tensor) -> Tensor | None:
+        """The [B] values for `evaluate_actions`, given raw observations and the head's samples."""
+        return None
+
     # What a user calls
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -80,6 +91,20 @@ class Model(Configurable):
         if self._predictor is None or self._predictor.policy is not self.policy:
             self._predictor = Predictor(self.policy)
         return self._predictor.predict(observation, deterministic, action_mask)
+
+    def evaluate_actions(self, observation: Any, action: Any = None, action_mask: Any = None) -> Assessment:
+        """The value, the action's log-probability and the policy's entropy. It changes nothing in the model.
+
+        Args:
+            observation: As for `predict`, but with any `critic_keys`. A model with memory reads a batch as the steps of
+                one episode, from its first.
+            action: One for each observation. By default the most likely.
+            action_mask: As for `predict`.
+        """
+        self.check_built()
+        assert self.spaces is not None
+        with evaluating(self):
+            return assess(self.policy, self.spaces[0], self.value_at, observation, action, action_mask)
 
     def agent(self, deterministic: bool = True) -> Agent:
         """An object that acts through episodes with this model, and holds what the policy remembers of them."""

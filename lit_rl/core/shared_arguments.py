@@ -12,9 +12,10 @@ from lit_rl.core.algorithm import Algorithm
 from lit_rl.core.arguments import Converted, Kind, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
 from lit_rl.networks import unused_arguments
-from lit_rl.networks.architecture import Architecture, NetArch
+from lit_rl.networks.architecture import MAX_WIDTH, Architecture, NetArch
 from lit_rl.networks.base import Networks
 from lit_rl.networks.heads import Normal
+from lit_rl.networks.memory import cell_named
 from lit_rl.networks.normalizers import RewardNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl.networks.sets.attention import Sizes
@@ -26,6 +27,8 @@ from lit_rl_datamodules.support.names import import_named
 Code = str | Callable[..., Any]
 """A class or function, or its name as `module:Name`."""
 Keywords = dict[str, Any] | None
+
+MAX_SEQUENCE = 100_000
 
 
 def factory(name: str, given: Code, kwargs: Keywords = None) -> partial[Any]:
@@ -123,8 +126,9 @@ class ActorArguments(NetworkArguments):
         return super().architecture_options() | {"actor": optional_factory("actor", self.own_actor, self.actor_kwargs)}
 
     def reinitialise(self, name: str) -> bool:
-        if name == "log_std_init" and isinstance(self.policy.head, Normal) and hasattr(self.policy.head, "log_std"):
-            self.policy.head.reset_log_std(getattr(self, name))
+        for head in self.policy.head.modules():
+            if name == "log_std_init" and isinstance(head, Normal) and hasattr(head, "log_std"):
+                head.reset_log_std(getattr(self, name))
         return name == "log_std_init"
 
 
@@ -171,6 +175,27 @@ class PolicyGradientArguments(ActorArguments):
     `heads` (4), `hidden` (128), `decoder_hidden` (0), `state_layers` ([]) and `clip` (10)."""
 
 
+@takes_arguments
+class MemoryArguments(NetworkArguments):
+    """Those of an algorithm whose networks can remember the earlier steps of an episode."""
+
+    recurrent: Code | None = argument(default=None, kind=Kind.WEIGHTS)
+    """Give the networks a memory: "lstm", "gru", or your own cell, made by `recurrent(n_inputs, recurrent_size)`."""
+    recurrent_size: Size = argument(default=128, check=checks.count, high=MAX_WIDTH, kind=Kind.WEIGHTS)
+    """The width of its state."""
+    sequence_length: Size = argument(default=32, check=checks.count, high=MAX_SEQUENCE, kind=Kind.BETWEEN_RUNS)
+    """Consecutive steps that are learned from together. Gradients reach no further back."""
+
+    def use_arguments(self) -> None:
+        super().use_arguments()
+        if self.recurrent is None:
+            self.refuse_unused(dict.fromkeys(("recurrent_size", "sequence_length", "burn_in"), "without `recurrent`"))
+
+    def architecture_options(self) -> dict[str, Any]:
+        cell = None if self.recurrent is None else factory("recurrent", cell_named(self.recurrent))
+        return super().architecture_options() | {"cell": cell, "recurrent_size": self.recurrent_size}
+
+
 def _check_period(name: str, given: Any) -> int:
     return -1 if given == -1 else checks.count(name, given)
 
@@ -212,3 +237,7 @@ class ValueArguments(Algorithm):
     def use_arguments(self) -> None:
         super().use_arguments()
         self.reward_normalizer = RewardNormalizer() if self.normalize_rewards else None
+
+    def in_rewards(self, value: Tensor) -> Tensor:
+        """A value that the networks have learned, in the unit of the environment's rewards."""
+        return value if self.reward_normalizer is None else value / self.reward_normalizer.factor()

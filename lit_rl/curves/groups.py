@@ -9,7 +9,7 @@ from lit_rl.curves.runs import Run, find_runs, read_run
 from lit_rl.runs.outputs import PathLike
 from lit_rl_datamodules import InputError
 
-_OF_THE_ENV = ("data.env_kwargs", "data.eval_env", "data.wrappers")
+_OF_THE_ENV = ("data.env_kwargs", "data.eval_env", "data.wrappers", "data.train_wrappers")
 """A label shows these even where the algorithm alone would tell two groups apart."""
 
 

@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from lit_rl.exporting.checking import Runner
 from lit_rl.exporting.interface import BATCH, Standalone, unused
+from lit_rl_datamodules.spaces import tensors_of
 from lit_rl_datamodules.support.extras import import_extra
 
 TRACED_ROWS = 3
@@ -57,23 +58,23 @@ def _is_layout_hint(node: torch.fx.Node) -> bool:
 def to_pt2(module: Standalone, program: ExportedProgram) -> tuple[bytes, Runner]:
     torch.export.save(program, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(content := file.getvalue())).module()
-    return content, lambda arrays: loaded(*module.arguments(arrays)).numpy(force=True)
+    return content, lambda arrays: [part.numpy(force=True) for part in tensors_of(loaded(*module.arguments(arrays)))]
 
 
 def to_onnx(module: Standalone, program: ExportedProgram) -> tuple[bytes, Runner]:
     translations: Any = {torch.ops.aten.remainder.Scalar: _remainder} if module.any_size else None
     converted = torch.onnx.export(program, verbose=False, custom_translation_table=translations)
     assert converted is not None
-    graph, (inputs, output) = converted.model.graph, module.signature
+    graph, ports = converted.model.graph, [*module.signature.inputs, *module.signature.outputs]
     # The exporter's own renaming does not notice a key such as "linear", which it has used for an inner value.
-    names = [port.name for port in (*inputs, output)]
+    names = [port.name for port in ports]
     inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
     taken = {*names, *(value.name for value in inner)}
     for value in inner:
         if value.name in names:
             value.name = unused(value.name, taken)
             taken.add(value.name)
-    for value, port in zip((*graph.inputs, *graph.outputs), (*inputs, output), strict=True):
+    for value, port in zip((*graph.inputs, *graph.outputs), ports, strict=True):
         value.name, value.shape = port.name, import_extra("onnx_ir").Shape([BATCH, *port.shape])
     import_extra("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(converted.model)
     content = converted.model_proto.SerializeToString()
@@ -81,7 +82,7 @@ def to_onnx(module: Standalone, program: ExportedProgram) -> tuple[bytes, Runner
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4  # errors come as exceptions
     session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return content, lambda arrays: session.run(None, dict(zip(names, arrays, strict=False)))[0]
+    return content, lambda arrays: session.run(None, dict(zip(names, arrays, strict=False)))
 
 
 def _remainder(self: Any, other: Any) -> Any:

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_rl.networks.policy import Policy
-from lit_rl_datamodules.spaces import Space, Tree, nest
+from lit_rl_datamodules.collection.state import State
+from lit_rl_datamodules.spaces import Space, Tree, leaves, nest, tensors_of, tree_map
 from lit_rl_datamodules.spaces.masks import MASK_KEY
+from lit_rl_datamodules.spaces.mixed import is_mixed
 from lit_rl_datamodules.spaces.precision import exact_dtype
 
 BATCH = "batch"
@@ -30,33 +32,68 @@ class Port(NamedTuple):
 
 class Signature(NamedTuple):
     inputs: list[Port]
-    output: Port
+    output: Port | list[Port]
+    """A list for mixed actions, or for a policy with memory, whose last output is its next state."""
+
+    @property
+    def outputs(self) -> list[Port]:
+        return self.output if isinstance(self.output, list) else [self.output]
 
 
 class Standalone(nn.Module):
-    """A policy's most likely actions, with the types of its spaces on both sides, and no step that fixes the batch."""
+    """A policy's most likely actions, with the types of its spaces on both sides, and no step that fixes the batch.
+
+    What a policy remembers goes in and out as one [B, n] tensor, which is zeros as an episode begins.
+    """
 
     def __init__(self, policy: Policy[Any]) -> None:
         super().__init__()
         self.policy, self.leaves, self.masks = policy, policy.leaves, policy.masks
         self.takes_mask = policy.needs_mask and not policy.reads_mask
-        self.action_dtype = torch.from_numpy(np.empty(0, policy.action_space.dtype)).dtype
-        parts = [(_name(leaf.path, policy.observation_space), leaf.space) for leaf in self.leaves]
+        self.action_leaves = leaves(policy.action_space, kind="action")
+        self._action_dtypes = [torch.from_numpy(np.empty(0, leaf.space.dtype)).dtype for leaf in self.action_leaves]
+        self.state_sizes = [part.numel() for part in tensors_of(policy.zero_carry(1))]
+        inputs = [(_name(leaf.path, policy.observation_space), leaf.space) for leaf in self.leaves]
+        outputs = [(".".join(map(str, ("action", *leaf.path))), leaf.space) for leaf in self.action_leaves]
         if self.takes_mask:
-            parts.append((MASK_KEY, spaces.Box(0, 1, (self.masks.width,), np.bool_)))
+            inputs.append((MASK_KEY, spaces.Box(0, 1, (self.masks.width,), np.bool_)))
+        if self.state_sizes:
+            state = spaces.Box(-np.inf, np.inf, (sum(self.state_sizes),), policy.anchor.numpy().dtype.type)
+            inputs.append(("state", state))
+            outputs.append(("next_state", state))
         ports: list[Port] = []
-        for name, space in [*parts, ("action", policy.action_space)]:
+        for name, space in [*inputs, *outputs]:
             name = unused(name, [port.name for port in ports])
             ports.append(Port(name, tuple(map(int, space.shape or ())), str(space.dtype)))
         larger = larger_view(policy)
         for index, (own, other) in enumerate(zip(self.leaves, larger.leaves, strict=True)):
             sizes = zip(own.shape, other.shape, strict=True)
             ports[index] = ports[index]._replace(shape=tuple(int(a) if a == b else None for a, b in sizes))
-        self.signature, self.any_size = Signature(ports[:-1], ports[-1]), larger is not policy
+        is_single = not (self.state_sizes or is_mixed(policy.action_space))
+        self.signature = Signature(ports[: len(inputs)], ports[-1] if is_single else ports[len(inputs) :])
+        self.any_size = larger is not policy
 
-    def forward(self, observation: Tree, action_mask: Tensor | None = None) -> Tensor:
-        observation, mask = self.prepare(observation, action_mask)
-        return self.policy.step(observation, mask, self.policy.start(observation), None)[0].to(self.action_dtype)
+    def forward(self, observation: Tree, second: Tensor | None = None, third: Tensor | None = None) -> Tree:
+        """The mask and the state follow the observation, as far as the policy has them."""
+        action, _, state = self.policy.step(*self.inputs_of_step(observation, second, third), None)
+        parts = (leaf.of(action).to(dtype) for leaf, dtype in zip(self.action_leaves, self._action_dtypes, strict=True))
+        action = nest(self.policy.action_space, parts)
+        return (action, self.flat_state(state.carry)) if self.state_sizes else action
+
+    def inputs_of_step(self, observation: Tree, *others: Tensor | None) -> tuple[Tree, Tensor | None, State]:
+        """The observations, the mask and the state as `Policy.step` takes them."""
+        given = [other for other in others if other is not None]
+        observation, mask = self.prepare(observation, *given[: self.takes_mask])
+        state = self.policy.start(observation)
+        if self.state_sizes:
+            parts = iter(given[-1].split(self.state_sizes, 1))
+            carry = tree_map(lambda zeros: next(parts).reshape(zeros.shape).to(zeros.dtype), state.carry)
+            state = State(state.encoding, carry)
+        return observation, mask, state
+
+    def flat_state(self, carry: Tree) -> Tensor:
+        parts = [part[..., None].flatten(1) for part in tensors_of(carry)]
+        return torch.cat(parts, 1).to(getattr(torch, self.signature.inputs[-1].dtype))
 
     def prepare(self, observation: Tree, action_mask: Tensor | None = None) -> tuple[Tree, Tensor | None]:
         """The observations and the mask as `Policy.step` takes them."""

@@ -33,7 +33,7 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
         paths: Each ends in `.onnx`, or in `.pt2` for `torch.export`.
 
     Returns:
-        The names, shapes and types of the inputs and the output.
+        The names, shapes and types of the inputs and the outputs.
     """
     targets = {path: output_format(path, FORMATS) for path in paths}
     if not (suffixes := sorted(set(targets.values()))):
@@ -42,8 +42,6 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
         import_extra(name)
     model = model if isinstance(model, Algorithm) else load(model)
     model.check_built()
-    if model.policy.is_recurrent:
-        raise InputError("This policy remembers earlier steps, which an exported file cannot. Use `model.agent()`.")
     with isolate_rng(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         module = Standalone(copy.deepcopy(model.policy).cpu().requires_grad_(False)).eval()
         contents = _convert(module, suffixes)

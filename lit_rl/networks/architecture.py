@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from lit_rl.networks.blocks import EXPANSION, Activation, Blocks, plain_blocks, residual_blocks
 from lit_rl.networks.encoders import default_encoder, example, is_grid, is_image
+from lit_rl.networks.memory import Memory
 from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, PreciseLinear
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.ownership import Maker
@@ -43,6 +44,9 @@ class Architecture:
     encoder: NetworkFactory | None = None
     actor: NetworkFactory | None = None
     critic: NetworkFactory | None = None
+    cell: NetworkFactory | None = None
+    """Makes the recurrent cell that follows each encoder, from the number of its inputs and `recurrent_size`."""
+    recurrent_size: int = 128
     residual: bool = False
     blocks: Mapping[str, Blocks] = field(default_factory=dict)
     """What the hidden layers of a part are made of, in place of plain or `residual` blocks."""
@@ -66,6 +70,11 @@ class Architecture:
         if self.hidden("shared", None) and not self.share_encoder:
             raise InputError(
                 "`net_arch` has shared layers, which need `share_encoder` and no `critic_keys`, `actor` or `critic`."
+            )
+        if self.cell and (self.actor or self.critic):
+            raise InputError(
+                "`recurrent` follows an encoder, and a whole `actor`, `critic` or `q_network` has none. Give your own "
+                "layers as `encoder`, or as the cell."
             )
         if self.encoder and self.actor and self.critic:
             raise InputError("`encoder` would go unused, because `actor` and `critic` are whole networks.")
@@ -93,7 +102,17 @@ class Architecture:
         return not self.encoder and any(is_grid(leaf.space) for leaf in leaves(space))
 
     def make_encoder(self, space: Space) -> tuple[nn.Module, int]:
-        """An encoder and the number of its features."""
+        """An encoder and the number of its features. With a `cell` it is a `Memory`, and reads a `History`."""
+        encoder, n_features = self.make_plain_encoder(space)
+        if not self.cell:
+            return encoder, n_features
+        size = self.recurrent_size
+        check_fits(BYTES_PER_WEIGHT * 4 * size * (size + n_features), "The recurrent cell", "Lower `recurrent_size`")
+        memory = Memory(encoder, self.make(self.cell, n_features, size), n_features, size)
+        return memory, memory.n_features
+
+    def make_plain_encoder(self, space: Space) -> tuple[nn.Module, int]:
+        """An encoder of single observations, and the number of its features."""
         encoder = (
             self.make(self.encoder, space) if self.encoder else default_encoder(space, self.ortho_init, self.grids)
         )

@@ -10,10 +10,12 @@ from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.encoders import CNN, Grid
 from lit_rl.networks.heads import Head, full_precision
 from lit_rl.networks.layers import built_in
+from lit_rl.networks.memory import RecurrentPolicy
 from lit_rl.networks.moments import Moments
 from lit_rl.networks.normalizers import ObservationNormalizer
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.collection.state import on_steps
 from lit_rl_datamodules.spaces import Space, Tree
 
 
@@ -38,7 +40,8 @@ class Networks[H: Head](nn.Module):
             encoder, self.n_features = design.make_encoder(actor_space)
             actor = self.make_actor(actor_space, head.n_inputs, design)
         normalizer = ObservationNormalizer(actor_space, design.normalize_observations)
-        self.policy = Policy(actor_space, action_space, normalizer, encoder, head.attach(actor), head)
+        kind = RecurrentPolicy if design.cell else Policy
+        self.policy: Policy[H] = kind(actor_space, action_space, normalizer, encoder, head.attach(actor), head)
         self.critic_normalizer = ObservationNormalizer(critic_space, design.normalize_observations)
 
     def make_actor(self, space: Space, n_outputs: int, design: Architecture) -> nn.Module:
@@ -50,7 +53,10 @@ class Networks[H: Head](nn.Module):
         return full_precision(self.policy.actor(self.policy.encoder(self.visible(observation))))
 
     def normalize(self, observation: Tree) -> Tree:
-        """From raw [B, ...] observations to what these networks are called with."""
+        """From raw [B, ...] observations, or a `History` of them, to what these networks are called with."""
+        return on_steps(self._normalize, observation)
+
+    def _normalize(self, observation: Tree) -> Tree:
         normalized = self.policy.normalizer(observation)
         return normalized | self.critic_normalizer(observation) if self.critic_keys else normalized
 
@@ -79,8 +85,9 @@ class Networks[H: Head](nn.Module):
 
     def visible(self, observation: Tree) -> Tree:
         """What the policy sees of a normalised observation."""
-        if not self.critic_keys:
-            return observation
+        return on_steps(self._without_critic_keys, observation) if self.critic_keys else observation
+
+    def _without_critic_keys(self, observation: Tree) -> Tree:
         return {key: part for key, part in observation.items() if key not in self.critic_keys}
 
 

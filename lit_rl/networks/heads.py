@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from lit_rl.networks.layers import BUILT_IN_TYPES, built_in
 from lit_rl_datamodules import InputError
-from lit_rl_datamodules.spaces import Space
+from lit_rl_datamodules.spaces import Space, Tree
 from lit_rl_datamodules.spaces.actions import ActionCodec, BoxCodec, ChoiceCodec
 
 ILLEGAL = -1e9
@@ -32,6 +32,8 @@ class Head(nn.Module, ABC):
     """How many outputs the actor must have."""
     noise_shape: tuple[int, ...]
     """Of one row's noise."""
+    clips = False
+    """Whether samples may lie outside a Box, and are then clipped."""
 
     @abstractmethod
     def noise(self, batch: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
@@ -41,9 +43,17 @@ class Head(nn.Module, ABC):
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         """Draw flat values, as the codec takes them, from the distribution. Without noise, return its mode."""
 
-    def to_env(self, sample: Tensor) -> Tensor:
+    def to_env(self, sample: Tensor) -> Tree:
         """The members of the action space that samples stand for."""
         return self.codec.decode(sample)
+
+    def from_env(self, action: Tree) -> Tensor:
+        """The inverse of `to_env`, for [B, ...] actions."""
+        return self.codec.encode(action)
+
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The [B] log-probabilities of `sample` and the [B] entropies, as far as the head has a distribution."""
+        return None, None
 
     def attach(self, actor: nn.Module) -> nn.Module:
         """The module whose outputs this head reads, given the layers that make `n_inputs` numbers."""
@@ -57,9 +67,16 @@ class Density(Head):
     def evaluate(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor, Tensor]:
         """The [B] log-probabilities of `sample` and the [B] entropies, in at least float32."""
 
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return self.evaluate(outputs, mask, sample)
+
+    def excess(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        """For a head that `clips`: by how much the [B, A] means behind `sample` lie outside their bounds."""
+        raise NotImplementedError
+
 
 def make_head(space: Space, squash: bool = False, log_std_init: float = 0.0) -> Density:
-    """The head with which policy gradients act in `space`. The other arguments are for a Box."""
+    """The head with which policy gradients act in a simple `space`. The other arguments are for a Box."""
     if isinstance(space, spaces.Box):
         return (SquashedGaussian if squash else Gaussian)(space, log_std_init)
     if squash:
@@ -103,6 +120,10 @@ class Categorical(Density):
         log_probs = self.logits(outputs, mask).log_softmax(-1)
         chosen = log_probs.gather(-1, sample.unsqueeze(-1))
         return chosen.flatten(1).sum(1), -(log_probs.exp() * log_probs).flatten(1).sum(1)
+
+    def preference(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> Tensor:
+        """[B] numbers in the unit of the outputs, which are the highest for the most likely choices."""
+        return self.evaluate(outputs, mask, sample)[0]
 
 
 @built_in
@@ -182,6 +203,8 @@ class Normal(BoxHead):
 class Gaussian(Normal, Density):
     """A diagonal Gaussian with a learned deviation."""
 
+    clips = True
+
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__(space)
         self.log_std_init = log_std_init
@@ -197,10 +220,15 @@ class Gaussian(Normal, Density):
         log_prob = -0.5 * noise.square().sum(-1) - log_normaliser
         return log_prob, (log_normaliser + 0.5 * self.n_actions).expand_as(log_prob)
 
+    def excess(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        return self.codec.excess(self.mean(outputs))
+
 
 @built_in
 class SquashedGaussian(Gaussian):
     """The tanh of a Gaussian. Samples are kept from before the tanh, whose inverse would lose precision."""
+
+    clips = False
 
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__(space, log_std_init)
@@ -214,8 +242,17 @@ class SquashedGaussian(Gaussian):
         noise = ((sample - mean) / deviation).detach()
         return log_prob - log_slope(sample), entropy + log_slope(torch.addcmul(mean, deviation, noise))
 
-    def to_env(self, sample: Tensor) -> Tensor:
+    def to_env(self, sample: Tensor) -> Tree:
         return super().to_env(sample.tanh())
+
+    def from_env(self, action: Tree) -> Tensor:
+        return unsquashed(super().from_env(action))
+
+
+def unsquashed(values: Tensor) -> Tensor:
+    """The inverse of tanh, which is finite at -1 and 1 too."""
+    limit = 1 - torch.finfo(values.dtype).eps
+    return values.clamp(-limit, limit).atanh()
 
 
 def log_slope(values: Tensor) -> Tensor:

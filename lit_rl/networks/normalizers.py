@@ -86,14 +86,16 @@ class RewardNormalizer(nn.Module):
         """[N] The discounted return so far of each episode in progress."""
 
     def forward(self, reward: Tensor) -> Tensor:
-        # Clipping could make good and bad rewards equal. The scale is limited instead, so that returns which hardly
-        # vary come out near CLIP.
-        moments = self.moments
-        scaled = reward * torch.minimum(moments.scale, CLIP / moments.mean.abs())
+        scaled = reward * self.factor()
         # No reward that the statistics have seen can reach this bound. Replay may draw one before they have, and the
         # first large reward after many zeros would then leave a gradient that Adam never forgets.
-        bound = 4 * (moments.count.to(scaled.dtype).sqrt() + CLIP)
+        bound = 4 * (self.moments.count.to(scaled.dtype).sqrt() + CLIP)
         return scaled.clamp(-bound, bound)
+
+    def factor(self) -> Tensor:
+        # Clipping could make good and bad rewards equal. The scale is limited instead, so that returns which hardly
+        # vary come out near CLIP.
+        return torch.minimum(self.moments.scale, CLIP / self.moments.mean.abs())
 
     def update(self, reward: Tensor, done: Tensor, valid: Tensor | None, gamma: float) -> None:
         """Merge in the [T, N] rewards that follow those of the last call."""

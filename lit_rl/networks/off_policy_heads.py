@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_rl.networks.heads import LOG_SQRT_2PI, BoxHead, Categorical, Normal, full_precision, log_slope
+from lit_rl.networks.heads import LOG_SQRT_2PI, BoxHead, Categorical, Normal, full_precision, log_slope, unsquashed
 from lit_rl.networks.layers import built_in
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.spaces import Space
@@ -75,6 +75,10 @@ class TanhGaussian(Bounded, Normal):
         log_std = self.log_deviation(outputs)
         raw = torch.addcmul(self.mean(outputs), log_std.exp(), noise)
         return raw.tanh(), -(0.5 * noise.square() + log_std + LOG_SQRT_2PI).sum(-1) - log_slope(raw)
+
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        noise = (unsquashed(sample) - self.mean(outputs)) / self.log_deviation(outputs).exp()
+        return self.sample_with_log_prob(outputs, noise)[1], None
 
     def expected(self, outputs: Tensor, mask: Tensor | None, noise: Tensor, judge: Judge) -> tuple[Tensor, Tensor]:
         """Estimates of the [n_critics, B, ...] values and the [B] log-density, from one sample for each row."""
@@ -144,6 +148,9 @@ class EpsilonGreedy(Choice):
             outputs = torch.where(noise[:, :1].lt(0), noise[:, 1:], outputs)
         return self.best(outputs, mask)
 
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return None, None  # its outputs are values, and not logits
+
 
 @built_in
 class QuantileGreedy(EpsilonGreedy):
@@ -159,6 +166,9 @@ class QuantileGreedy(EpsilonGreedy):
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         return super().sample(self.quantiles(outputs).mean(1, keepdim=False), mask, noise)
+
+    def preference(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> Tensor:
+        return super().preference(self.quantiles(outputs).mean(1), mask, sample)
 
 
 def wrong_space(algorithm: str, needs: str, space: Space) -> InputError:

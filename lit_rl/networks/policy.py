@@ -21,7 +21,7 @@ class Policy[H: Head](nn.Module):
     """Normaliser, encoder, actor and action head, in that order.
 
     Whatever acts with a policy calls `step`. A policy that encodes a part of its observations once an episode overrides
-    `split`, `encode` and `outputs`. One that remembers earlier steps overrides `zero_carry` and `step`.
+    `split`, `encode` and `outputs`. One that remembers earlier steps overrides `zero_carry` and `recall`.
 
     Args:
         observation_space: What the policy reads.
@@ -56,7 +56,7 @@ class Policy[H: Head](nn.Module):
 
     def step(
         self, observation: Tree, mask: Tensor | None, state: State, noise: Tensor | None
-    ) -> tuple[Tensor, Tensor, State]:
+    ) -> tuple[Tree, Tensor, State]:
         """One step of `N` episodes. It is a pure function of its arguments and the weights, so it can be compiled.
 
         Args:
@@ -69,11 +69,15 @@ class Policy[H: Head](nn.Module):
             The [N, ...] actions, the head's samples that they stand for, and the next step's state. That may not
             share memory with `observation` or `mask`, which the environments overwrite.
         """
-        head = self.head
-        sample = head.sample(self.outputs(state.encoding, observation, mask), mask, noise)
-        return head.to_env(sample), sample, state
+        outputs, state = self.recall(observation, mask, state)
+        sample = self.head.sample(outputs, mask, noise)
+        return self.head.to_env(sample), sample, state
 
-    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tensor:
+    def recall(self, observation: Tree, mask: Tensor | None, state: State) -> tuple[Tensor, State]:
+        """The part of `step` before the head: its [N, n_inputs], and the next step's state."""
+        return self.outputs(state.encoding, observation, mask), state
+
+    def forward(self, observation: Tree, action_mask: Tensor | None = None, noise: Tensor | None = None) -> Tree:
         """[B, ...] raw observations to the [B, ...] actions of a first step: the most likely ones, without `noise`."""
         rows = self.leaves[0].of(observation).shape[0]
         mask = self.sized_for(observation).read_mask(observation, action_mask, rows)

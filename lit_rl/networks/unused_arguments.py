@@ -31,7 +31,7 @@ def beside_own_networks(design: Architecture, whole: Mapping[str, str]) -> dict[
 def in_these_spaces(design: Architecture, policy: Policy[Any], observation_space: Space) -> dict[str, str]:
     """Those that the networks which were built for an environment's spaces do not use."""
     unused = {}
-    if not isinstance(policy.head, BoxHead):
+    if not any(isinstance(part, BoxHead) for part in policy.head.modules()):
         unused["log_std_init"] = f"on the actions of {policy.action_space}"
     if isinstance(policy, AnySizePolicy):
         return unused | dict.fromkeys(("activation_fn", "share_encoder", "residual"), "in the network for sets")

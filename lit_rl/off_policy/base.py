@@ -1,7 +1,8 @@
 """What the algorithms that learn from replay share."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +19,7 @@ from lit_rl.core.acting import Acting
 from lit_rl.core.algorithm import Algorithm, inside_fit
 from lit_rl.core.arguments import Converted, Kind, SharedSize, Size, argument, takes_arguments
 from lit_rl.core.schedules import ScheduleLike
-from lit_rl.core.shared_arguments import NetworkArguments, ValueArguments
+from lit_rl.core.shared_arguments import MAX_SEQUENCE, MemoryArguments, ValueArguments
 from lit_rl.engine import Clip, Loss, Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
@@ -29,11 +30,12 @@ from lit_rl.networks.reward_unit import raised_unit, reward_unit
 from lit_rl.networks.targets import Targets
 from lit_rl.off_policy.explorer import ReplayExplorer
 from lit_rl.runs.continuation import is_dev_run
-from lit_rl_datamodules import Collector, Replay, ReplayCycle, ReplayDataset, Transitions, checks
+from lit_rl_datamodules import Collector, InputError, Replay, ReplayCycle, ReplayDataset, Transitions, checks
 from lit_rl_datamodules.replay.hindsight import Hindsight, Relabelling, check_hindsight
 from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.pace import MAX_GRADIENT_STEPS, Counters, Pace, TrainFreq, check_train_freq
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
+from lit_rl_datamodules.replay.sequences import Sequences
 from lit_rl_datamodules.replay.storage import Fields
 from lit_rl_datamodules.support.ranks import gather
 
@@ -48,7 +50,7 @@ class Objective(NamedTuple):
 
 
 @takes_arguments
-class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
+class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
     """Collects into a replay buffer and learns from its minibatches.
 
     A subclass defines `build`, which makes `self.networks` from `self.architecture`, and `objectives`, `update` and
@@ -90,6 +92,10 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
     hindsight: Converted[bool | dict[str, Any], Relabelling | None] = argument(default=False, check=check_hindsight)
     """Also learn from each step as if its goal had been one that the episode reached. True stands for
     `{n_sampled_goal: 4, goal_selection_strategy: future}`."""
+    sequence_length: Size = argument(default=16)
+    """Consecutive steps that are learned from together."""
+    burn_in: Size = argument(default=16, check=checks.count, low=0, high=MAX_SEQUENCE, kind=Kind.BETWEEN_RUNS)
+    """Steps before those, which only fill the memory. Nothing earlier can be learned to matter."""
     layer_norm: bool = argument(default=False, kind=Kind.WEIGHTS)
     """Put LayerNorm before the activations of the networks that give values."""
 
@@ -99,6 +105,8 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self.reward_unit: float | None = None
         """What rewards are divided by without a normaliser. The first that are not 0 set it. A huge one raises it."""
         super().use_arguments()
+        if self.recurrent and self.hindsight:
+            raise InputError("`hindsight` cannot be used with `recurrent`, whose memory would hold the old goal.")
         if self.residual:
             self.refuse_unused({"layer_norm": "with `residual`, whose blocks have it already"})
         if self.prioritized_replay:
@@ -142,6 +150,9 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         error = self.value_error(value, target, reduction="none")
         loss = (error if batch.weight is None else error * batch.weight).mean(1).sum()
         return loss, {"critic_loss": loss, "q_value": value.mean(), "td_error": (value - target).abs().mean(0)}
+
+    def in_rewards(self, value: Tensor) -> Tensor:
+        return super().in_rewards(value) * (self.reward_unit or 1)
 
     def move_targets(self, times: int = 1) -> None:
         self._targets.move(self.tau, times)
@@ -219,10 +230,9 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         self.pace = self._make_pace(collector.envs.num_envs)
         limits.check_minibatch(self.batch_size, self, self.device)
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
-        fields, relabels = Fields.of(collector.envs, action), self.hindsight is not None
-        self.replay = Replay(fields, self.buffer_size, self.trainer.num_devices, notes=relabels)
-        windows = partial(Hindsight, self.hindsight, collector.envs) if self.hindsight else NStep
-        self.minibatches = windows(self.sampler(self.replay), self.gamma, self.n_steps)
+        kept = {"notes": self.hindsight is not None, "ages": self.recurrent is not None}
+        self.replay = Replay(Fields.of(collector.envs, action), self.buffer_size, self.trainer.num_devices, **kept)
+        self.minibatches = self._reader(collector)(self.sampler(self.replay), self.gamma, self.n_steps)
         if self.prioritized_replay and not isinstance(self.minibatches.sampler, PrioritizedSampler):
             self.refuse_unused({"prioritized_replay": "unless `sampler` returns a `PrioritizedSampler`"})
         self.acting = Acting(self.policy, collector)
@@ -240,6 +250,14 @@ class OffPolicy[N: Networks[Any]](NetworkArguments, ValueArguments, Algorithm):
         draw = partial(self.minibatches.sample, self.batch_size, self.rng)
         epoch_ticks = self.data_source.cycles_per_epoch(self.total_timesteps, self.pace.steps_per_tick)
         return ReplayDataset(collector, self._explorer, self.replay, draw, self.pace, epoch_ticks)
+
+    def _reader(self, collector: Collector) -> Callable[[Sampler, float, int], NStep]:
+        """What turns a sampler's choices into minibatches."""
+        if self.recurrent:
+            rows = (self.burn_in + self.sequence_length) * math.ceil(self.batch_size / self.sequence_length)
+            limits.check_sequences(rows, collector.envs.seen, self.recurrent_size, self.device)
+            return partial(Sequences, self.sequence_length, self.burn_in)
+        return partial(Hindsight, self.hindsight, collector.envs) if self.hindsight else NStep
 
     def _make_pace(self, num_envs: int) -> Pace:
         ranks, first, total = self.trainer.world_size, self.env_steps, self.total_timesteps

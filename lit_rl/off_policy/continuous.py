@@ -15,7 +15,7 @@ from lit_rl.networks.heads import Head
 from lit_rl.networks.q_networks import ActorAndCritics
 from lit_rl.off_policy.base import Objective, OffPolicy
 from lit_rl_datamodules import Transitions, checks
-from lit_rl_datamodules.spaces import Space
+from lit_rl_datamodules.spaces import Space, Tree
 
 
 @takes_arguments
@@ -49,6 +49,10 @@ class Continuous[B: Head](OffPolicy[ActorAndCritics[B]], CriticArguments):
         with torch.no_grad():
             next_value = self.next_value(batch, noise)
         return self.td_loss(self.networks.critics(batch.observation, batch.action), next_value, batch)
+
+    def value_at(self, observation: Tree, sample: Tensor) -> Tensor:
+        values = self.networks.critics(self.networks.normalize(observation), sample)
+        return self.in_rewards(values.reshape(*values.shape[:2], -1).mean(2).amin(0))  # there may be quantiles
 
     def make_networks(self, observation_space: Space, action_space: Space, head: B, **options: Any) -> None:
         """For `build`. The `options` are further keywords of `ActorAndCritics`."""

@@ -12,6 +12,7 @@ from lit_rl.core.arguments import Kind, argument, takes_arguments
 from lit_rl.core.shared_arguments import (
     CriticArguments,
     Keywords,
+    MemoryArguments,
     PolicyGradientArguments,
     SdeArguments,
     ValueArguments,
@@ -21,18 +22,22 @@ from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.engine.optimizers import make_optimizer
 from lit_rl.networks.architecture import NetArch
 from lit_rl.networks.choice import choose_networks
-from lit_rl.networks.heads import Gaussian, make_head
+from lit_rl.networks.heads import make_head
+from lit_rl.networks.mixed import Mixed
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.sde import SdeGaussian, SdeSquashedGaussian
+from lit_rl.on_policy.histories import observations_of
 from lit_rl.on_policy.samples import Samples, Segment
 from lit_rl.returns import advantages
 from lit_rl_datamodules import InputError, Rollout, checks
+from lit_rl_datamodules.collection.state import with_length
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.spaces import Space, Tree, in_chunks, tensors_of, tree_map
+from lit_rl_datamodules.spaces.mixed import is_mixed
 
 
 @takes_arguments
-class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
+class OnPolicy(MemoryArguments, SdeArguments, PolicyGradientArguments, CriticArguments, ValueArguments, Algorithm):
     """An actor and a state-value critic under one optimiser. A subclass adds the loss, `dataset` and `learn`."""
 
     default_num_envs = 8
@@ -65,18 +70,15 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
 
     def use_spaces(self, spaces: Spaces) -> None:
         super().use_spaces(spaces)
-        if self.bounds_coef and not self._clips_actions():
+        if self.bounds_coef and not self.policy.head.clips:
             self.refuse_unused({"bounds_coef": "unless actions are clipped to a Box"})
-
-    def _clips_actions(self) -> bool:
-        return isinstance(self.policy.head, Gaussian) and not self.squash_output
 
     def architecture_options(self) -> dict[str, Any]:
         own = {"parts": ("shared", "pi", "vf"), "share_encoder": self.share_encoder, "ortho_init": self.ortho_init}
         return super().architecture_options() | own
 
     def build(self, observation_space: Space, action_space: Space) -> None:
-        head = make_head(action_space, self.squash_output, self.log_std_init)
+        head = (Mixed if is_mixed(action_space) else make_head)(action_space, self.squash_output, self.log_std_init)
         if self.use_sde:
             if not isinstance(action_space, Box):
                 raise InputError(f"`use_sde` needs a Box action space, not {action_space}.")
@@ -89,11 +91,10 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
 
     @torch.no_grad()
     def segment(self, rollout: Rollout) -> Segment:
-        final_value = torch.zeros_like(rollout.reward)
+        final_value, (seen, last) = torch.zeros_like(rollout.reward), observations_of(rollout, self.networks)
         if rollout.truncated.any():
-            values = in_chunks(self.networks, self.networks.normalize(rollout.final_observation))[1]
+            values = in_chunks(self.networks, self.networks.normalize(last))[1]
             final_value[rollout.done] = values.to(final_value.dtype)
-        seen = tree_map(lambda part: part.flatten(0, 1), rollout.observation)
         ends = rollout.terminated, rollout.truncated, rollout.valid
         return Segment(seen, rollout.mask, rollout.action, rollout.reward, *ends, final_value)
 
@@ -117,7 +118,7 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
             lambda part: part[:steps].flatten(0, 1), (segment.mask, segment.action, value, advantage, segment.valid)
         )
         log_prob, entropy = self.policy.head.evaluate(outputs[:size], mask, action)
-        observation = tree_map(lambda part: part[:size], seen)
+        observation = with_length(tree_map(lambda part: part[:size], seen), 1)
         return Samples(observation, mask, action, value, advantage, advantage + value, valid, log_prob), entropy
 
     def advantage(self, batch: Samples) -> Tensor:
@@ -128,10 +129,13 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
 
     def penalised(self, loss: Tensor, outputs: Tensor, batch: Samples) -> Tensor:
         """`loss` with the penalty of `bounds_coef` on the actor's [B, ...] `outputs`."""
-        if not (self.bounds_coef and self._clips_actions()):
+        if not (self.bounds_coef and self.policy.head.clips):
             return loss
-        head = self.policy.head
-        return loss + self.bounds_coef * batch.mean(head.codec.excess(head.mean(outputs)).square().sum(-1))
+        return loss + self.bounds_coef * batch.mean(self.policy.head.excess(outputs, batch.action).square().sum(-1))
+
+    def value_at(self, observation: Tree, sample: Tensor) -> Tensor:
+        value: Tensor = self.networks(self.networks.normalize(observation))[1]
+        return self.in_rewards(value)
 
     def update_statistics(self, raw: Tree, seen: Tree, valid: Tensor | None, batch_size: int) -> None:
         """Show [B, ...] observations to the normalisers as they were `raw`, and to BatchNorm as they were `seen`."""
@@ -161,3 +165,11 @@ class OnPolicy(SdeArguments, PolicyGradientArguments, CriticArguments, ValueArgu
 
 def select(tree: Tree, rows: Tensor) -> Tree:
     return tree_map(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), tree)
+
+
+def select_sequences(samples: Samples, rows: Tensor) -> Samples:
+    """The steps of the [T, S] `rows` that `SequenceMinibatches` gives."""
+    real = rows.flatten() >= 0
+    batch: Samples = select(samples, rows.flatten().clamp(min=0))
+    history = batch.observation._replace(length=len(rows))
+    return batch._replace(observation=history, valid=real if batch.valid is None else real & batch.valid)

@@ -12,7 +12,7 @@ class Segment(NamedTuple):
     """A `Rollout` of `T` steps of `N` environments, in tensors whose shapes do not depend on its episodes."""
 
     observation: Tree
-    """[(T + 1) * N, ...] Raw."""
+    """[(T + 1) * N, ...] Raw. For a policy with memory, a `History`."""
     mask: Tensor | None
     action: Tensor
     reward: Tensor
@@ -35,14 +35,18 @@ class Samples(NamedTuple):
     target: Tensor
     """[B] The return that the critic should predict."""
     valid: Tensor | None
-    """[B] False for the rows that only fill the place of a vector environment's reset."""
+    """[B] False for the rows that only fill a place, such as that of a vector environment's reset."""
     log_prob: Tensor
+
+    def real(self, values: Tensor) -> Tensor:
+        """[B] values with 0 for the rows that are not real steps."""
+        return values if self.valid is None else torch.where(self.valid, values, 0.0)
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of [B] values over the real steps."""
         if self.valid is None:
             return values.mean()
-        return torch.where(self.valid, values, 0.0).sum() / self.valid.sum().clamp(min=1)
+        return self.real(values).sum() / self.valid.sum().clamp(min=1)
 
     def variance(self, values: Tensor) -> Tensor:
         """The unbiased variance of [B] values over the real steps, or 0 if there is only one."""

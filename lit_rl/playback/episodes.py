@@ -107,7 +107,7 @@ def film(
 def saved_datamodule(source: Source, data: Mapping[str, Any]) -> EnvDataModule:
     """A checkpoint's task. `env` replaces its evaluation environment, and `env_kwargs` update that one's keywords."""
     checkpoint = Checkpoint.read(source)
-    saved, changes = checkpoint.data_arguments, dict(data)
+    saved, changes = checkpoint.data_arguments, {"train_wrappers": None, **data}
     if "env" in data:
         other = different_tasks(checkpoint.header["task"], EnvFactory(data["env"], None, []).identity)
         dropped = ["env_kwargs"] if other else []

@@ -18,6 +18,7 @@ from lit_rl_datamodules import EnvDataModule, InputError, Problem, TensorTask, c
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.checks import Count
 from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
+from lit_rl_datamodules.spaces.mixed import is_mixed
 from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.tasks.base import Batch, follow, joined, moved
 
@@ -159,11 +160,14 @@ def _saved_task(checkpoint: Checkpoint, data: dict[str, Any]) -> TensorTask:
     saved = saved if isinstance(saved, dict) else {}
     if "env_kwargs" in data:
         data = data | {"env_kwargs": saved | given}
-    datamodule = EnvDataModule.load_from_checkpoint(checkpoint.entries, eval_env=None, eval_env_kwargs=None, **data)
+    left_out = dict.fromkeys(("eval_env", "eval_env_kwargs", "train_wrappers"))
+    datamodule = EnvDataModule.load_from_checkpoint(checkpoint.entries, **left_out, **data)
     envs = datamodule.factory.open(1, 0)
     envs.close()
     if not isinstance(envs, TensorEnvs):
         raise InputError(f"Solving needs a tensor task without wrappers, which {envs.name} is not.")
+    if is_mixed(envs.action_space):
+        raise InputError(f"Solving cannot take the mixed actions of {envs.name}. Use `play` or `model.agent()`.")
     for name in envs.task.generator_keywords:
         if name in given and given[name] != saved.get(name):
             raise InputError(

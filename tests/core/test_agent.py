@@ -131,9 +131,14 @@ def test_evaluation_and_play_carry_and_clear_the_state(model):
 
 
 def test_what_has_no_state_points_to_the_agent(model):
-    for call in (partial(model.predict, SEEN), partial(lit_rl.export, model, "policy.pt2")):
-        with pytest.raises(InputError, match=r"model\.agent\(\)"):
-            call()
+    with pytest.raises(InputError, match=r"model\.agent\(\)"):
+        model.predict(SEEN)
+
+
+def test_an_exported_file_takes_and_returns_any_state(model):
+    lit_rl.export(model, "policy.pt2")
+    action, state = torch.export.load("policy.pt2").module()(torch.zeros(2, 1), torch.tensor([[0.0], [3.0]]))
+    assert (action.tolist(), state.tolist()) == ([0, 3], [[1], [4]])
 
 
 def test_an_agent_has_a_state_of_its_own(model):

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from lit_rl_datamodules.adapters.layers import Facts, seed_host
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.spaces import LEAF_SPACES, Space, leaves
+from lit_rl_datamodules.spaces import Space, is_supported, leaves
 from lit_rl_datamodules.spaces.conversion import BadValue, parts_of
 from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
+from lit_rl_datamodules.spaces.mixed import HostActions
 from lit_rl_datamodules.spaces.precision import exact_dtype
 from lit_rl_datamodules.support.arrays import Array
 
@@ -67,12 +68,8 @@ class Envs(ABC):
             raise InputError(f"The copies of {name} have different spaces.")
         self.name, self.num_envs = name, num_envs
         self.observation_space, self.action_space = space_pairs[0]
-        if not isinstance(self.action_space, LEAF_SPACES):
-            raise InputError(
-                f"{name} has the action space {self.action_space}, which is not supported. "
-                "Use a wrapper to turn it into Box, Discrete, MultiDiscrete or MultiBinary."
-            )
-        self.leaves = leaves(self.observation_space)
+        _check_spaces(name, self.observation_space, self.action_space)
+        self.leaves, self.actions = leaves(self.observation_space), HostActions(self.action_space)
         self.masks = MaskFormat(self.action_space)
         self.dtype = torch.float32
         """The type in which floats other than float64 are stored. Set it before the first reset."""
@@ -211,6 +208,22 @@ class Envs(ABC):
                 "`reset(self, *, seed=None, options=None)`, returning `(observation, info)`."
             )
         _check_parts(self.observation_space, result[0], "observation")
+
+
+def _check_spaces(name: str, observation_space: Space, action_space: Space) -> None:
+    if not (is_supported(action_space) and leaves(action_space)):
+        raise InputError(
+            f"{name} has the action space {action_space}, which is not supported. Use a wrapper to turn it into Box, "
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of these."
+        )
+    parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
+    kept = [key for key, part in parts.items() if is_supported(part)]
+    if kept and (others := [key for key in parts if key not in kept]):
+        raise InputError(
+            f"{name}'s observation[{others[0]!r}] is a {type(parts[others[0]]).__name__}, which is not supported. To "
+            f"go without it, add the wrapper FilterObservation: `wrappers=[{{'FilterObservation': {{'filter_keys': "
+            f'{kept}}}}}]`, or `--data.wrappers "[FilterObservation: {{filter_keys: {kept}}}]"`.'
+        )
 
 
 def _check_parts(space: Space, value: Any, field: str) -> None:

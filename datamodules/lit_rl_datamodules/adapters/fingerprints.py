@@ -21,10 +21,13 @@ from lit_rl_datamodules.adapters.lookup import wrapper_pairs
 from lit_rl_datamodules.support.plain import UNSAVED
 from lit_rl_datamodules.tasks.base import TensorTask
 
-TRAINING = ("env", "env_kwargs", "wrappers")
+TRAINING = ("env", "env_kwargs", "wrappers", "train_wrappers")
 """The datamodule's arguments that say what is learned."""
-EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps")
+EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps", "eval_deterministic")
 """The further arguments on which the meaning of a validation score depends."""
+
+LATER = {"train_wrappers": [], "eval_deterministic": True}
+"""How lit_rl 0.1.0 behaved, in terms of the arguments that its checkpoints lack."""
 
 PYTHON = "python"
 """The entry with the version of Python, on which the fingerprint of a lambda depends."""
@@ -36,10 +39,15 @@ type Table = Mapping[str, Any]
 
 def fingerprints(arguments: Table) -> dict[str, Any]:
     """Plain data for each of a datamodule's arguments that make up the task. Equal spellings give equal data."""
-    found = {name: arguments.get(name) for name in (*TRAINING, *EVALUATION)}
+    found = {name: arguments.get(name, LATER.get(name)) for name in (*TRAINING, *EVALUATION)}
     # An argument that a checkpoint could not save stays unknown.
     known = {name: value for name, value in found.items() if not (isinstance(value, str) and value == UNSAVED)}
-    forms: dict[str, Any] = {"env": _environment, "eval_env": _environment, "wrappers": _wrappers}
+    forms: dict[str, Any] = {
+        "env": _environment,
+        "eval_env": _environment,
+        "wrappers": _wrappers,
+        "train_wrappers": _wrappers,
+    }
     forms |= {"env_kwargs": _keywords, "eval_env_kwargs": _keywords}
     return {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
 
@@ -49,6 +57,7 @@ def compare_tasks(saved: Table, saved_arguments: Table, now: Table) -> tuple[lis
     old, new = saved.get("fingerprints", {}), now["fingerprints"]
     if old.get(PYTHON) != new[PYTHON]:  # a function's fingerprint depends on the version
         old = fingerprints(saved_arguments)
+    old = {name: value for name, value in LATER.items() if name not in saved_arguments} | old
     training = changes(old, new, TRAINING)
     if "env" not in training and different_tasks(saved.get("task"), now["task"]):
         training.insert(0, "env")

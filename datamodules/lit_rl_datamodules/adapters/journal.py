@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lit_rl_datamodules.adapters.layers import seed_generators
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.spaces.conversion import as_reward
+from lit_rl_datamodules.spaces.mixed import HostActions
 from lit_rl_datamodules.support.packing import pack, unpack
 
 MAX_STEPS = 100_000
@@ -22,8 +23,8 @@ class Journal:
     """For each environment, how its episode began, and the actions and changes of attributes since."""
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
-        space = envs[0].action_space
-        self._envs, self._shape, self._dtype = envs, (len(envs), *(space.shape or ())), space.dtype
+        form = self._form = HostActions(envs[0].action_space)
+        self._envs, self._shape, self._dtype = envs, (len(envs), *form.shape), form.dtype
         self._tick = 0
         """How many steps the batch of environments has taken."""
         self._actions: list[bytes] = []
@@ -73,7 +74,7 @@ class Journal:
     def catch_up(self, rows: Sequence[int], steps_ago: int = 0) -> None:
         """Bring environments to where they would be had they taken their rows' steps, up to `steps_ago`."""
         for row, (origin, actions) in zip(rows, self.so_far(rows), strict=True):
-            _play(self._envs[row], origin, actions[: len(actions) - steps_ago], self._changes[row])
+            _play(self._envs[row], origin, self._form.members(actions[: len(actions) - steps_ago]), self._changes[row])
 
     def _table(self) -> NDArray[Any]:
         return np.frombuffer(b"".join(self._actions), self._dtype).reshape(len(self._actions), *self._shape)
@@ -95,13 +96,13 @@ class Journal:
             start, origin = self._tick - len(actions), unpack(episode["origin"])
             table[start:, row] = actions
             self._starts[row], self._changes[row] = (start, origin), list(episode["changes"])
-            results.append(_play(self._envs[row], origin, actions, episode["changes"]))
+            results.append(_play(self._envs[row], origin, self._form.members(actions), episode["changes"]))
         self._actions = [actions.tobytes() for actions in table]
         return results
 
 
 def _play(
-    env: gym.Env[Any, Any], origin: Any, actions: NDArray[Any], changes: Sequence[tuple[int, str, Any]]
+    env: gym.Env[Any, Any], origin: Any, actions: Any, changes: Sequence[tuple[int, str, Any]]
 ) -> tuple[Any, dict[str, Any], float]:
     # Undo the changes, newest first, noting the value that each one set.
     redo: dict[int, dict[str, Any]] = {}

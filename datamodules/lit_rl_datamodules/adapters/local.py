@@ -18,7 +18,7 @@ from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Leaf
 from lit_rl_datamodules.spaces.conversion import BadValue, as_flag, as_info, as_reward, numeric, storable
 from lit_rl_datamodules.spaces.masks import MASK_KEY
-from lit_rl_datamodules.support.arrays import Array, on_host
+from lit_rl_datamodules.support.arrays import Array
 
 _NUMBER_TYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
 
@@ -110,20 +110,18 @@ class LocalEnvs(Envs):
             self._direct = self._slots[0]
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        batch = on_host(actions, self.action_space.dtype)
+        batch = self.actions.batch(actions)
         rewards, endings = np.zeros(self.num_envs), list[Ending]()
         if journal := self._journal:
             journal.note_step(batch)
-        self._step_rows(self.live, batch, rewards, endings)
+        self._step_rows(self.live, self.actions.members(batch), rewards, endings)
         if self._taps:
             self.unscaled = rewards.copy()
             for row, tap in self._taps.items():
                 self.unscaled[row : row + 1] = tap.take()
         return rewards, endings
 
-    def _step_rows(
-        self, rows: Sequence[int], batch: NDArray[Any], rewards: NDArray[np.float64], endings: list[Ending]
-    ) -> None:
+    def _step_rows(self, rows: Sequence[int], batch: Any, rewards: NDArray[np.float64], endings: list[Ending]) -> None:
         """Step some environments with their rows of `batch`, and add their results to the other two."""
         envs, infos, ndarray, (_, _, store, cells, shape, fits) = self._envs, self._infos, np.ndarray, self._direct
         try:

@@ -18,13 +18,13 @@ from lit_rl_datamodules.tasks.base import TensorTask
 from lit_rl_datamodules.tasks.gymnasium_env import make_task_env
 
 
-def wrapper_pairs(wrappers: Iterable[Any]) -> list[tuple[Any, dict[str, Any]]]:
+def wrapper_pairs(wrappers: Iterable[Any], name: str = "wrappers") -> list[tuple[Any, dict[str, Any]]]:
     """Each entry of the argument `wrappers` as the wrapper, or its name, and its keywords."""
     if isinstance(wrappers, str | Mapping) or not isinstance(wrappers, Iterable):
-        raise InputError(f"`wrappers` must be a list, not {wrappers!r}.")
+        raise InputError(f"`{name}` must be a list, not {wrappers!r}.")
     tables = [wrapper if isinstance(wrapper, Mapping) else {wrapper: None} for wrapper in wrappers]
     if wrong := [table for table in tables if not all(isinstance(each, Mapping | None) for each in table.values())]:
-        raise InputError(f"An entry of `wrappers` takes a dict of keywords, unlike {wrong[0]!r}.")
+        raise InputError(f"An entry of `{name}` takes a dict of keywords, unlike {wrong[0]!r}.")
     return [(wrapper, dict(kwargs or {})) for table in tables for wrapper, kwargs in table.items()]
 
 
@@ -82,8 +82,7 @@ def saved_arguments(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         if restored.get(name) is not None:
             restored[name] = _known_env(restored[name])
             missing |= set() if restored[name] else {name}
-    if restored.get("wrappers") and not _known_wrappers(restored["wrappers"]):
-        missing.add("wrappers")
+    missing.update(n for n in ("wrappers", "train_wrappers") if restored.get(n) and not _known_wrappers(restored[n]))
     if missing:
         raise supply_again(sorted(missing), saved, "data")
     return {**restored, **given}

@@ -105,7 +105,7 @@ class TensorEnvs(Envs):
             parts.append(flags)
         return tuple(parts), pairs
 
-    def advance(self, instance: Batch, state: Batch, action: Tensor) -> Stepped:
+    def advance(self, instance: Batch, state: Batch, action: Tree) -> Stepped:
         """Apply [N, ...] actions, without restarting the episodes that they end."""
         state, reward, terminated = self.task.step(instance, state, action)
         check_outcome(self.task, self.num_envs, reward, terminated)
@@ -132,7 +132,8 @@ class TensorEnvs(Envs):
 
     def _step(self, actions: Array | Stepped) -> tuple[NDArray[np.float64], list[Ending]]:
         if not isinstance(actions, Stepped):
-            actions = self.advance(self.instance, self.states, as_tensor(actions).to(self.device, copy=True))
+            own = tree_map(lambda part: part.to(self.device, copy=True), as_tensor(actions))
+            actions = self.advance(self.instance, self.states, own)
         task, (self.states, reward, flags, seen, changed) = self.task, actions
         check_unchanged(self.leaves, changed)
         self._ages += 1

@@ -15,10 +15,10 @@ from lit_rl_datamodules.adapters.members import Members
 from lit_rl_datamodules.adapters.reaper import HUNG_SECONDS
 from lit_rl_datamodules.adapters.restoring import NotRestored, load_own_state, not_saved, own_state
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.spaces import Leaf
+from lit_rl_datamodules.spaces import Leaf, tree_map
 from lit_rl_datamodules.spaces.conversion import BadValue, as_array, as_info, numeric, storable
 from lit_rl_datamodules.spaces.masks import MASK_KEY
-from lit_rl_datamodules.support.arrays import Array, on_host
+from lit_rl_datamodules.support.arrays import Array, as_tensor
 
 
 class VectorEnvs(Envs):
@@ -59,8 +59,11 @@ class VectorEnvs(Envs):
         self._take_unscaled(np.zeros(self.num_envs))
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        device, dtype = self.seen[0].device, self.action_space.dtype
-        given = torch.asarray(actions, device=device, copy=True) if self._tensors else on_host(actions, dtype)
+        device = self.seen[0].device
+        if self._tensors:
+            given = tree_map(lambda part: part.to(device, copy=True), as_tensor(actions))
+        else:
+            given = self.actions.nested(self.actions.batch(actions))
         result = self.env.step(given)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise InputError(f"{self.name}.step() must return `(observation, reward, terminated, truncated, info)`.")

@@ -16,7 +16,7 @@ from lit_rl_datamodules.adapters.local import LocalEnvs
 from lit_rl_datamodules.adapters.processes import Processes
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces.conversion import BadValue
-from lit_rl_datamodules.support.arrays import Array, on_host
+from lit_rl_datamodules.support.arrays import Array
 from lit_rl_datamodules.support.packing import global_generators, set_global_generators
 
 
@@ -60,7 +60,7 @@ class WorkerEnvs(Envs):
             self._processes.each(LocalEnvs.write_into, parts, shares=True)
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
-        batch = on_host(actions, self.action_space.dtype)
+        batch = self.actions.batch(actions)
         replies = self._each(_step_part, lambda start, end: (start, batch[start:end]))
         rewards, groups, unscaled = zip(*replies, strict=True)
         if any(part is not None for part in unscaled):

@@ -123,6 +123,8 @@ class Rollout(Cycle):
     """[K, ...] The last observation of each of `episodes`."""
     final_mask: Tensor | None
     """[K, choices]"""
+    carry: Tree = ()
+    """[N, ...] What a policy with memory remembered before the first step."""
 
     def successors(self, every_step: Tree, final: Tree) -> Tree:
         """Join values for `observation` and for `final_observation` into [T, N, ...] for each next state."""

@@ -1,5 +1,6 @@
 """The acting step as collection sees it, and the state that it carries through an episode."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,39 @@ class State(NamedTuple):
     """[B, ...] Of the observations' part that stays the same. It is made again when that or the weights change."""
     carry: Tree
     """[N, ...] What each step hands to the next, such as a recurrent layer's output. It starts from zeros."""
+
+
+class History(NamedTuple):
+    """What networks with memory read in place of observations: `S` sequences of `length` steps.
+
+    Step `t` of sequence `s` is row `t * S + s` of each tensor.
+    """
+
+    observation: Tree
+    starts: Tensor
+    """True where an episode begins, so that the memory is cleared before this step."""
+    carry: Tree
+    """Its first `S` rows are what the sequences start from. If it is empty, they start from zeros."""
+    length: int = 1
+    picks: Tensor | None = None
+    """[B] The rows that the networks answer for. By default all."""
+
+
+def on_steps(function: Callable[[Tree], Tree], observation: Tree) -> Tree:
+    """Apply a function of [B, ...] observations to such, or to those inside a `History`."""
+    if isinstance(observation, History):
+        return observation._replace(observation=function(observation.observation))
+    return function(observation)
+
+
+def steps_of(observation: Tree) -> Tree:
+    """The observations inside a `History`. Plain ones stay as they are."""
+    return observation.observation if isinstance(observation, History) else observation
+
+
+def with_length(observation: Tree, length: int) -> Tree:
+    """The rows of a `History` as sequences of another length. Plain observations stay as they are."""
+    return observation._replace(length=length) if isinstance(observation, History) else observation
 
 
 class PolicyLike(Protocol):

@@ -50,19 +50,29 @@ class NStep:
         return self._windows(like(self._ids, self._discounts), generator)
 
     def _windows(self, first: Array, generator: np.random.Generator) -> Transitions:
-        replay, weight = self.replay, self.sampler.weights(self._ids)
+        reward, discount, last = self._returns(first)
+        return self._transitions(first, last, reward, discount, *map(self.replay.observations, (first, last)))
+
+    def _returns(self, first: Array) -> tuple[Array, Array, Array]:
+        """Each window's discounted reward, the discount after it, and the slot that it leads to."""
         reward, outcome, last = self._follow(first)
         discount = rows_of(self._discounts, outcome)
         for _ in range(self.n_steps - 1):  # past a window's end the reward is 0, the discount 1, and `last` stays
             later_reward, outcome, last = self._follow(last)
             reward += discount * later_reward
             discount *= rows_of(self._discounts, outcome)
+        return reward, discount, last
+
+    def _transitions(
+        self, first: Array, last: Array, reward: Array, discount: Array, observation: Tree, following: Tree
+    ) -> Transitions:
+        replay, weight = self.replay, self.sampler.weights(self._ids)
         return Transitions(
-            replay.observations(first),
+            observation,
             replay.actions(first),
             replay.deliver(reward),
             replay.deliver(discount),
-            replay.observations(last),
+            following,
             replay.masks(last),
             None if weight is None else replay.deliver(torch.as_tensor(weight, dtype=torch.float32)),
             replay.masks(first),

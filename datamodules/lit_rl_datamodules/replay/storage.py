@@ -66,23 +66,26 @@ class Replay:
         size: How many observations to keep, beside each environment's newest.
         ranks_here: How many processes share this machine's memory.
         notes: Keep a line of text with each transition. All else is then kept on the host too.
+        ages: Keep the number of steps that each observation has before it in its episode. Likewise.
     """
 
-    def __init__(self, fields: Fields, size: int, ranks_here: int = 1, notes: bool = False) -> None:
+    def __init__(self, fields: Fields, size: int, ranks_here: int = 1, notes: bool = False, ages: bool = False) -> None:
         num_envs, action = len(fields.seen[0]), fields.action
         if size < 3 * num_envs:
             raise InputError(f"`buffer_size` is {size}, but {num_envs} environment(s) need {3 * num_envs}.")
         self.fields, self.num_envs, self.capacity, self._ranks_here = fields, num_envs, size + num_envs, ranks_here
         layout = [(tensor.shape[1:], kept_dtype(tensor, fields.dtype)) for tensor in fields.seen]
+        layout += [(torch.Size(), torch.int64)] * ages
         layout += [(action.shape, action.dtype), *((torch.Size(), t) for t in (fields.dtype, torch.int32, torch.int32))]
         self.nbytes = self.capacity * (sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout) + 1)
-        self.device = place_buffer(self.nbytes, torch.device("cpu") if notes else action.device, ranks_here)
+        self.device = place_buffer(self.nbytes, torch.device("cpu") if notes or ages else action.device, ranks_here)
         self._learner_device = None if action.is_cpu else action.device
         if self.capacity > MAX_SLOTS:
             raise InputError(f"`buffer_size` must be below {MAX_SLOTS - num_envs:,}.")
         # The system gives memory only to the pages that are written, so an empty buffer costs nothing.
         self._columns = [writable(torch.empty(self.capacity, *s, dtype=t, device=self.device)) for s, t in layout]
         *self._seen, self._action, self._reward, self._distance, self._outcome = self._columns
+        self._ages = self._seen.pop() if ages else None
         self._leaves = self._seen[: len(leaves(fields.observation_space))]
         self._has_step = np.zeros(self.capacity, bool)
         """Which slots hold a transition. It is on the host, where it can be read without waiting for the device."""
@@ -127,6 +130,9 @@ class Replay:
                 self._distance[slot] = lasts[index] - slot
         for row in step.idle:
             self._clear(slots.start + row, 1)
+        if self._ages is not None:  # A slot that no step leads to keeps the age 0.
+            stepped = slots.start + np.flatnonzero(self._has_step[slots])
+            self._ages[self.successors(stepped)] = self._ages[stepped] + 1
 
     def _append_last(self, final: Sequence[Array]) -> int:
         """Give an episode's last observation a slot of its own."""
@@ -143,6 +149,8 @@ class Replay:
         slots = self._clear(self._head, count)
         for index, column in enumerate(self._seen):
             column[slots] = like(seen[index], column)
+        if self._ages is not None:
+            self._ages[slots] = 0
         self._head = slots.stop
         self._filled = max(self._filled, slots.stop)
         return slots
@@ -224,6 +232,13 @@ class Replay:
     def successors(self, slots: Array) -> Array:
         """The slots of the next observations. One without a step is its own successor."""
         return slots + self._distance[slots]
+
+    def has_step(self, slots: Array) -> Array:
+        return self._outcome[slots] != NO_STEP
+
+    def ages(self, slots: Array) -> Array:
+        assert self._ages is not None
+        return self._ages[slots]
 
     def actions(self, slots: Array) -> Tensor:
         return self.deliver(rows_of(self._action, slots))

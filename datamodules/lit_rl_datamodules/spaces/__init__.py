@@ -22,16 +22,17 @@ LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBi
 
 
 class Leaf(NamedTuple):
-    """One array of an observation."""
+    """One array of an observation, or of an action."""
 
     path: tuple[Any, ...]
     """The keys and indices that lead to it from the whole observation."""
     space: Space
     shape: tuple[int, ...]
+    kind: str = "observation"
 
     @property
     def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return self.kind + "".join(f"[{key!r}]" for key in self.path)
 
     def of(self, tree: Any) -> Any:
         """This leaf's part of `tree`."""
@@ -39,20 +40,27 @@ class Leaf(NamedTuple):
             for key in self.path:
                 tree = tree[key]
         except KeyError, IndexError, TypeError:
-            raise BadValue(f"{self.name} is in the observation space but not in the data.") from None
+            raise BadValue(f"{self.name} is in the {self.kind} space but not in the data.") from None
         return tree
 
 
-def leaves(space: Space, path: tuple[Any, ...] = ()) -> list[Leaf]:
-    """The arrays of an observation space, depth first."""
+def leaves(space: Space, path: tuple[Any, ...] = (), kind: str = "observation") -> list[Leaf]:
+    """The arrays of a space, depth first. Its `kind` is "observation" or "action"."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [leaf for key, part in parts_of(space).items() for leaf in leaves(part, (*path, key))]
+        return [leaf for key, part in parts_of(space).items() for leaf in leaves(part, (*path, key), kind)]
+    leaf = Leaf(path, space, space.shape or (), kind)
     if not isinstance(space, LEAF_SPACES):
         raise InputError(
-            f"The observation space {space} is not supported. Use a wrapper to turn it into Box, Discrete, "
-            "MultiDiscrete or MultiBinary, or a Dict or Tuple of these."
+            f"The {kind} space {space}{f' of {leaf.name}' * bool(path)} is not supported. Use a wrapper to turn it "
+            "into Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of these."
         )
-    return [Leaf(path, space, space.shape or ())]
+    return [leaf]
+
+
+def is_supported(space: Space) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return all(map(is_supported, parts_of(space).values()))
+    return isinstance(space, LEAF_SPACES)
 
 
 def nest(space: Space, values: Iterable[Any]) -> Tree:
@@ -124,11 +132,14 @@ def storage_dtype(space: Space, float_dtype: torch.dtype) -> torch.dtype:
 
 
 def categories(space: Space) -> tuple[list[int], list[int]]:
-    """The number of choices and the first value of each component of a discrete space."""
+    """The number of choices and the first value of each discrete component of a space."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)], [int(space.start)]
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ravel().tolist(), space.start.ravel().tolist()
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = [categories(part) for part in parts_of(space).values()]
+        return [size for sizes, _ in parts for size in sizes], [start for _, starts in parts for start in starts]
     if isinstance(space, spaces.MultiBinary):
         bits = int(np.prod(space.shape))
         return [2] * bits, [0] * bits

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from lit_rl_datamodules.spaces import Space, categories, is_float
+from lit_rl_datamodules.spaces import Space, Tree, categories, is_float
 
 UNBOUNDED = 1e9
 """Bounds from this size on are stand-ins for infinity."""
@@ -26,8 +26,12 @@ class ActionCodec(nn.Module, ABC):
         """The number of components of an action."""
 
     @abstractmethod
-    def decode(self, flat: Tensor) -> Tensor:
+    def decode(self, flat: Tensor) -> Tree:
         """From [..., size] flat values to the [..., *shape] actions that they stand for."""
+
+    @abstractmethod
+    def encode(self, action: Tree) -> Tensor:
+        """The inverse of `decode`, for [B, ...] actions."""
 
 
 class ChoiceCodec(ActionCodec):
@@ -48,7 +52,6 @@ class ChoiceCodec(ActionCodec):
         return flat + self.start if self._shifts else flat
 
     def encode(self, action: Tensor) -> Tensor:
-        """The inverse of `decode`."""
         flat = action.long() - self.start
         return flat.flatten(-len(self.shape)) if self.shape else flat
 
@@ -86,6 +89,10 @@ class BoxCodec(ActionCodec):
         if self._rounds:
             action = action.round().long()
         return action if len(self.shape) == 1 else action.reshape(action.shape[:-1] + self.shape)
+
+    def encode(self, action: Tensor) -> Tensor:
+        flat = action.reshape(len(action), self.size).to(self.centre.dtype)
+        return (flat - self.centre) / torch.where(self.radius > 0, self.radius, 1.0)
 
     def excess(self, flat: Tensor) -> Tensor:
         """How much `decode` clips away, in the units of `flat`."""

@@ -1,6 +1,7 @@
 """Action masks in their several conventions, brought to one: a flag for each choice, true where legal."""
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from lit_rl_datamodules.spaces import Space, categories
-from lit_rl_datamodules.spaces.conversion import BadValue, as_array
+from lit_rl_datamodules.spaces.conversion import BadValue, as_array, parts_of
 
 MASK_KEY = "action_mask"
 
@@ -29,6 +30,8 @@ class MaskFormat:
         self._binary = isinstance(action_space, spaces.MultiBinary)
         # Gymnasium gives a MultiDiscrete mask as a tuple with one array for each component.
         self._in_parts = isinstance(action_space, spaces.MultiDiscrete)
+        inside = parts_of(action_space) if isinstance(action_space, spaces.Dict | spaces.Tuple) else {}
+        self._nested = {key: MaskFormat(part) for key, part in inside.items()}
 
     def is_in(self, space: Space) -> bool:
         """Whether the observations of `space` hold the mask."""
@@ -38,6 +41,9 @@ class MaskFormat:
         """Fill the flags `out`, of shape [..., width], from an environment's or a user's mask."""
         if type(mask) is np.ndarray is type(out) and mask.shape == out.shape and mask.dtype.kind in "biu":
             out[...] = mask  # the commonest case, which runs for every single step
+            return
+        if self._nested and isinstance(mask, Mapping | tuple | list) and not _is_flat(mask, self.width):
+            self._write_nested(mask, out)
             return
         batch = tuple(out.shape[:-1])
         if self._in_parts and isinstance(mask, tuple):
@@ -59,12 +65,44 @@ class MaskFormat:
                 f"but {self._space} needs {self.width}."
             )
 
+    def _write_nested(self, mask: Any, out: Any) -> None:
+        """For a mask that is nested as mixed actions are. A part that is None or absent allows all of its choices."""
+        given = dict(mask if isinstance(mask, Mapping) else enumerate(mask))
+        if not isinstance(mask, Mapping) and (isinstance(self._space, spaces.Dict) or len(mask) != len(self._nested)):
+            raise BadValue(f"The action mask must be nested as {self._space} is, or list all {self.width} flags.")
+        start = 0
+        for key, part in self._nested.items():
+            own, flags = given.pop(key, None), out[..., start : start + part.width]
+            present = given.pop(f"_{key}", None)  # by which a vector environment's `info` says which rows gave it
+            if own is None or (getattr(own, "dtype", None) == np.dtype(object) and all(row is None for row in own)):
+                flags[...] = True
+            elif not part.width:
+                raise BadValue(f"The action mask has flags for {key!r}, which has no discrete choices.")
+            elif getattr(own, "dtype", None) == np.dtype(object) and out.ndim > 1:
+                for row, each in zip(flags, own, strict=True):
+                    part.write(np.ones(part.width, bool) if each is None else each, row)
+            else:
+                part.write(own, flags)
+                if present is not None:
+                    flags[~np.asarray(present)] = True
+            start += part.width
+        if given:
+            raise BadValue(f"The action mask has the key {next(iter(given))!r}, which {self._space} lacks.")
+
     def stuck(self, flags: Any) -> Any:
         """For each row of `flags`, whether some component of the action has no legal choice."""
         result = False
         for start, end in self._components:
             result = result | ~flags[..., start:end].any(-1)
         return result
+
+
+def _is_flat(mask: Any, width: int) -> bool:
+    """Whether a list holds the flags themselves, or rows of them, and not the masks of an action's parts."""
+    if not isinstance(mask, list) or not mask:
+        return False
+    rows = mask if isinstance(mask[0], list) else [mask]
+    return all(isinstance(row, list) and len(row) == width and np.isscalar(row[0]) for row in rows)
 
 
 def _flattened(parts: Any) -> list[Any]:

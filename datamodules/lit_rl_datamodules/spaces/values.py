@@ -21,10 +21,10 @@ class ValueCheck(NamedTuple):
     """Whether all elements of a NumPy array or a tensor are good."""
 
 
-def value_checks(space: Space) -> list[ValueCheck]:
+def value_checks(space: Space, kind: str = "observation") -> list[ValueCheck]:
     """One check for each leaf of floats or of categories."""
     found = []
-    for field, leaf in enumerate(leaves(space)):
+    for field, leaf in enumerate(leaves(space, kind=kind)):
         if is_float(leaf.space):
             found.append(ValueCheck(field, f"{leaf.name} holds NaN or infinity", is_finite))
         elif isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):

@@ -1,5 +1,6 @@
 """Any tensor task as an ordinary Gymnasium environment."""
 
+import copy
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -27,7 +28,7 @@ class TaskEnv(gym.Env[Any, Any]):
     def __init__(self, task: TensorTask, render_mode: str | None = None) -> None:
         self.task, self.observation_space, self.action_space = task, task.observation_space, task.action_space
         self._training_task: TensorTask | None = None
-        self._leaves = leaves(task.observation_space)
+        self._leaves, self._action_leaves = leaves(task.observation_space), leaves(task.action_space, kind="action")
         self._masked = MaskFormat(task.action_space).is_in(task.observation_space)
         self._instance: Batch = {}
         self._state: Batch = {}
@@ -56,8 +57,9 @@ class TaskEnv(gym.Env[Any, Any]):
         truncated = self._steps == self.task.max_steps
         if not self._is_legal(action):
             return self._observe(), ILLEGAL_REWARD, False, truncated, {"illegal": True}
-        dtype = torch.float32 if isinstance(self.action_space, spaces.Box) else torch.int64
-        given = torch.tensor(np.asarray(action), dtype=dtype)[None]
+        dtypes = (torch.float32 if isinstance(leaf.space, spaces.Box) else torch.int64 for leaf in self._action_leaves)
+        parts = zip(self._action_leaves, dtypes, strict=True)
+        given = nest(self.action_space, (torch.tensor(np.asarray(leaf.of(action)), dtype=t)[None] for leaf, t in parts))
         self._state, reward, terminated = self.task.step(self._instance, self._state, given)
         self._ended = as_flag(terminated, "terminated")
         info = self.task.info(self._instance, self._state) if self._ended or truncated else {}
@@ -74,15 +76,18 @@ class TaskEnv(gym.Env[Any, Any]):
         seen = self.task.observe(self._instance, self._state)
         arrays = [_member(leaf.of(seen)[0], leaf) for leaf in self._leaves]
         observation = nest(self.observation_space, arrays)
-        self._mask = observation[MASK_KEY].copy() if self._masked else None
+        self._mask = copy.deepcopy(observation[MASK_KEY]) if self._masked else None
         return observation
 
     def _is_legal(self, action: Any) -> bool:
         if self._mask is None:
             return True
         sizes, starts = map(np.array, categories(self.action_space))
-        chosen = np.ravel(action) - starts
-        return bool(((chosen >= 0) & (chosen < sizes)).all() and self._mask[sizes.cumsum() - sizes + chosen].all())
+        discrete = [np.ravel(leaf.of(action)) for leaf in self._action_leaves if not isinstance(leaf.space, spaces.Box)]
+        chosen, flags = np.concatenate(discrete) - starts, self._mask
+        if not (isinstance(flags, np.ndarray) and isinstance(self.action_space, spaces.Discrete)):
+            MaskFormat(self.action_space).write(self._mask, flags := np.empty(sizes.sum(), bool))
+        return bool(((chosen >= 0) & (chosen < sizes)).all() and flags[sizes.cumsum() - sizes + chosen].all())
 
     def state_dict(self) -> Any:
         return pack((self._instance, self._state, self._steps, self._ended, self.np_random))

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_rl_datamodules import checks
 from lit_rl_datamodules.tasks.base import Batch, TensorTask
 from lit_rl_envs.control.pictures import DARK, ORANGE, Line, draw
 
@@ -19,12 +20,17 @@ KEYS = ("position", "speed", "angle", "spin")
 
 
 class CartPole(TensorTask):
-    """Push left or right. Each step earns 1, until the pole tilts too far or the cart leaves the track."""
+    """Push left or right. Each step earns 1, until the pole tilts too far or the cart leaves the track.
+
+    Args:
+        velocities: False hides the speed and the spin, so that the task needs a memory.
+    """
 
     max_steps, render_fps = 500, 1 / SECONDS
 
-    def __init__(self) -> None:
-        high = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
+    def __init__(self, velocities: bool = True) -> None:
+        shown = slice(None, None, 1 if checks.flag("velocities", velocities) else 2)
+        self._keys, high = KEYS[shown], np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)[shown]
         self.observation_space, self.action_space = spaces.Box(-high, high), spaces.Discrete(2)
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
@@ -44,7 +50,7 @@ class CartPole(TensorTask):
         return after, torch.ones_like(position), fallen
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
-        return torch.stack([state[key] for key in KEYS], 1)
+        return torch.stack([state[key] for key in self._keys], 1)
 
     def render(self, instance: Batch, state: Batch) -> NDArray[np.uint8]:
         cart, pole = float(state["position"]) - 0.5j, 2j * HALF_LENGTH * cmath.exp(-1j * float(state["angle"]))

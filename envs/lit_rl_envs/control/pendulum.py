@@ -9,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_rl_datamodules import checks
 from lit_rl_datamodules.tasks.base import Batch, TensorTask
 from lit_rl_envs.control.pictures import DARK, ORANGE, Line, draw
 
@@ -20,12 +21,14 @@ class Pendulum(TensorTask):
 
     Args:
         g: Gravity.
+        velocities: False hides the spin, so that the task needs a memory.
     """
 
     max_steps, render_fps = 200, 1 / SECONDS
 
-    def __init__(self, g: float = 10.0) -> None:
-        high = np.array([1, 1, MAX_SPIN], np.float32)
+    def __init__(self, g: float = 10.0, velocities: bool = True) -> None:
+        self._shown = 3 if checks.flag("velocities", velocities) else 2
+        high = np.array([1, 1, MAX_SPIN], np.float32)[: self._shown]
         self.observation_space, self.action_space = spaces.Box(-high, high), spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,))
         self.g = g
 
@@ -43,7 +46,7 @@ class Pendulum(TensorTask):
         return {"angle": angle + SECONDS * spin, "spin": spin}, -cost, torch.zeros_like(cost, dtype=torch.bool)
 
     def observe(self, instance: Batch, state: Batch) -> Tensor:
-        return torch.stack([state["angle"].cos(), state["angle"].sin(), state["spin"]], 1)
+        return torch.stack([state["angle"].cos(), state["angle"].sin(), state["spin"]][: self._shown], 1)
 
     def render(self, instance: Batch, state: Batch) -> NDArray[np.uint8]:
         tip = 1j * cmath.exp(1j * float(state["angle"]))

@@ -109,6 +109,8 @@ def lower(function: Callable[..., tuple[Tensor, ...]], network: nn.Module, *inpu
         return None
     with torch.no_grad(), _Recorder() as recorder:
         outputs = function(*inputs)
+    if not all(isinstance(output, Tensor) for output in outputs):  # mixed actions are nested
+        return None
     values: list[Any] = [tensor.numpy() for tensor in inputs]
     places, program = {id(tensor): place for place, tensor in enumerate(inputs)}, []
     for func, arguments, result in recorder.calls:

@@ -119,7 +119,7 @@ class TaskSteps:
         self, instance: Batch, task_state: Batch, observation: Tree, mask: Tensor | None, state: State, noise: Tensor
     ) -> tuple[Stepped, Tensor, Tree]:
         action, sample, state = self._policy.step(observation, mask, state, noise)
-        stepped = self._envs.advance(instance, task_state, action.clone())  # the action may be the sample itself
+        stepped = self._envs.advance(instance, task_state, tree_map(torch.clone, action))  # it may be the sample itself
         return Stepped(tree_map(own_copy, stepped.state), *stepped[1:]), sample, state.carry
 
     def _turn(self, episodes: Episodes, inputs: tuple[Tensor, Batch]) -> tuple[Episodes, Trace]:

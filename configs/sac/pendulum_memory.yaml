@@ -1,0 +1,18 @@
+model:
+  class_path: SAC
+  init_args:
+    total_timesteps: 40_000
+    learning_rate: {kind: linear, start: 3e-3}
+    recurrent: gru
+    recurrent_size: 32
+    sequence_length: 4
+    burn_in: 4
+    batch_size: 128
+    n_steps: 3
+    tau: 0.02
+    gamma: 0.98
+    net_arch: [64, 64]
+data:
+  env: lit_rl/Pendulum-v0
+  env_kwargs: {velocities: false}
+  num_envs: 4
