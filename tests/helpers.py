@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lit_rl import A2C, DDPG, DQN, POMO, PPO, QRDQN, SAC, TD3, TQC, CrossQ, EnvDataModule
 from lit_rl_datamodules import Collector
 from lit_rl_datamodules.adapters.factory import EnvFactory
+from toy_agents import Matches, Shifts
 from toys import Bits, Encoder, Orders
 
 ALGORITHMS = {
@@ -39,6 +40,8 @@ FEATURES = {
     "hindsight-residual-sac": (SAC, Bits, {"hindsight": True, "residual": True, "n_steps": 2, "optimizer": "AdamW"}),
     "qrdqn-masks": (QRDQN, "Taxi-v4", {"dueling": True}),
     "lstm-mixed-actions-masks-ppo": (PPO, Orders, {"recurrent": "lstm", "recurrent_size": 4, "sequence_length": 6}),
+    "groups-of-agents-sac": (SAC, Shifts, {"n_steps": 2}),
+    "game-gru-ppo": (PPO, Matches, {"recurrent": "gru", "recurrent_size": 4}),
     "gru-sac": (SAC, "Pendulum-v1", {"recurrent": "gru", "recurrent_size": 4, "sequence_length": 4, "burn_in": 2}),
 }
 """Optional features, each with an algorithm and an environment to try it on."""

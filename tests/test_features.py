@@ -41,14 +41,12 @@ def test_a_loaded_model_validates_plays_and_is_exported(feature):
     (episode,) = lit_rl.play(loaded, "played.gif", task=data)
     assert trainer().validate(loaded, data, verbose=False)[0]["val/return"] == pytest.approx(episode.total_reward)
     lit_rl.export(loaded, "policy.pt2")  # which refuses a file that acts otherwise
-    if not loaded.policy.needs_mask:
+    if not (loaded.policy.needs_mask or loaded.team):
         seen = gym.vector.utils.batch_space(loaded.spaces[0], 4).sample()
         np.testing.assert_array_equal(loaded.agent().act(seen), model.agent().act(seen))
 
 
-@pytest.mark.parametrize(
-    "feature", [name for name, (_, _, settings) in FEATURES.items() if "recurrent" not in settings]
-)
+@pytest.mark.parametrize("feature", [name for name in FEATURES if not {"lstm", "gru", "agents"} & set(name.split("-"))])
 def test_it_acts_on_numpy_as_on_pytorch(feature):
     policy = fit(*featured(feature, total_timesteps=40)).policy
     seen = gym.vector.utils.batch_space(policy.observation_space, 4).sample()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rl_datamodules import checks
+from lit_rl_datamodules.adapters.agents.turns import TurnEnvs
 from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
 from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike, check_separate
 from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
@@ -20,6 +22,7 @@ from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
+from lit_rl_datamodules.collection.opponents import Players, SelfPlay
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.cores import usable_cores
@@ -31,8 +34,9 @@ EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 """Evaluation plays up to this many episodes at once, in environments that are known to be harmless."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
+OPPONENT_EVERY = 20_000
 
-_COUNTS = {"eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2)}
+_COUNTS = {"eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2), "opponent_every": ()}
 _OPTIONAL_COUNTS = {
     "num_envs": (1, MAX_ENVS),
     "eval_num_envs": (0, MAX_ENVS),
@@ -58,6 +62,13 @@ class Collects(Protocol):
     def sample_in(self, collector: Collector) -> Actor:
         """The same, if evaluation samples."""
 
+    @property
+    def policy(self) -> Any:
+        """What a game's opponents are copies of."""
+
+    def opponent_from(self, checkpoint: str | Path, spaces: Spaces) -> Any:
+        """The policy in another checkpoint."""
+
     def collect_with(self, collector: Collector) -> Iterable[Any]:
         """The dataset to train on."""
 
@@ -70,7 +81,8 @@ class EnvDataModule(AssignableDataModule):
 
     Args:
         env: A Gymnasium id, `module:Id`, `module:Class`, a callable that makes an environment, or a ready
-            environment or vector environment. A tensor task can stand wherever an environment can.
+            environment or vector environment. A tensor task or a PettingZoo environment can stand wherever an
+            environment can.
         num_envs: Training environments on each rank. By default the algorithm's choice, or the number that a
             ready environment has.
         env_kwargs: Keywords for the environment's constructor.
@@ -92,6 +104,9 @@ class EnvDataModule(AssignableDataModule):
             limit if that is more.
         eval_seed: The seed of the first validation episode; the others count up from it.
         eval_deterministic: Evaluation takes the most likely actions. False samples them, repeatably from `eval_seed`.
+        central_critic: Where several agents act at once, let critics see the environment's `state()`, if it has one.
+        opponent_every: In a game of turns, the steps of a rank after which the policy joins the pool of its opponents.
+        eval_opponent: The checkpoint that evaluation plays such a game against. By default a random player.
         task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or any wrappers differ from its own.
             Its replay, episodes and best score start anew. This is not saved.
     """
@@ -104,6 +119,9 @@ class EnvDataModule(AssignableDataModule):
     eval_max_steps: int | None
     eval_seed: int
     eval_deterministic: bool
+    central_critic: bool
+    opponent_every: int
+    eval_opponent: str | Path | None
     factory: EnvFactory
     eval_factory: EnvFactory
     fingerprints: dict[str, Any]
@@ -125,6 +143,9 @@ class EnvDataModule(AssignableDataModule):
         eval_max_steps: Count | None = None,
         eval_seed: Count = 0,
         eval_deterministic: bool = True,
+        central_critic: bool = True,
+        opponent_every: Count = OPPONENT_EVERY,
+        eval_opponent: str | Path | None = None,
         task_changed: bool = False,
     ) -> None:
         super().__init__()
@@ -146,6 +167,7 @@ class EnvDataModule(AssignableDataModule):
             | {"eval_num_envs": eval_num_envs, "eval_episodes": eval_episodes, "eval_every": eval_every}
             | {"eval_max_steps": eval_max_steps, "eval_seed": eval_seed}
             | {"train_wrappers": train_wrappers, "eval_deterministic": eval_deterministic}
+            | {"central_critic": central_critic, "opponent_every": opponent_every, "eval_opponent": eval_opponent}
         )
 
     def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -177,6 +199,8 @@ class EnvDataModule(AssignableDataModule):
         else:
             env = given["eval_env"]
         made["eval_factory"] = EnvFactory(env, eval_kwargs, wrappers, evaluates=True)
+        made["central_critic"] = checks.flag("central_critic", given["central_critic"])
+        made["factory"].with_state = made["eval_factory"].with_state = made["central_critic"]
         made["factory"].recalled = made["eval_factory"].recalled = self._recalled.copy
         if given["eval_env_kwargs"]:  # these may name other files, which must be read as those of training were
             made["eval_factory"].recalled = made["factory"].task_notes
@@ -211,7 +235,21 @@ class EnvDataModule(AssignableDataModule):
                 self._open_evaluation()
             elif self.eval_episodes:
                 rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
+            self._refuse_unused(self.train_envs or self.eval_envs)
             on_error.pop_all()
+
+    def _refuse_unused(self, envs: Envs | None) -> None:
+        """The arguments for several agents, where the environment is of another kind."""
+        in_turns, at_once = (bool(envs and envs.team and envs.team.in_turns == kind) for kind in (True, False))
+        if not (self.central_critic or at_once):
+            raise InputError("`central_critic` has no effect unless several agents act at once. Leave it out.")
+        for name, default in (("opponent_every", OPPONENT_EVERY), ("eval_opponent", None)):
+            if getattr(self, name) != default and not in_turns:
+                raise InputError(f"`{name}` has no effect unless the environment is a game of turns. Leave it out.")
+        if in_turns and self.eval_envs is self.train_envs:
+            raise InputError(
+                "A game is evaluated against other opponents than it trains with. Leave out `eval_num_envs=0`."
+            )
 
     def _open_training(self) -> None:
         self._attributes, self._called = {}, set()
@@ -221,8 +259,8 @@ class EnvDataModule(AssignableDataModule):
         cores = usable_cores() // self.trainer.num_devices if self.trainer and self.num_workers is None else 1
         envs = self.train_envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed, cores=cores)
         _check_number("num_envs", self.num_envs, envs)
-        if (self.num_workers or 0) > envs.num_envs:
-            rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.num_envs} can work. Raise `num_envs`.")
+        if (self.num_workers or 0) > envs.copies:
+            rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.copies} can work. Raise `num_envs`.")
 
     def _open_evaluation(self) -> None:
         if self.eval_num_envs == 0 and self.train_envs:
@@ -234,10 +272,10 @@ class EnvDataModule(AssignableDataModule):
         workers = 0 if factory.ready else self.num_workers
         width, rows = (min(self.eval_episodes, asked or limit) for limit in (EVAL_WIDTH, TENSOR_EVAL_WIDTH))
         envs = self.eval_envs = factory.open(width if asked else 1, workers, rows, self.eval_seed)
-        if asked and envs.num_envs != width:
+        if asked and envs.copies != width:
             _check_number("eval_num_envs", asked, envs)
         # It takes a first copy to tell whether several may run side by side.
-        if asked is None and envs.harmless and envs.num_envs == 1 < width:
+        if asked is None and envs.harmless and envs.copies == 1 < width:
             self.eval_envs = None
             envs.close()
             self.eval_envs = factory.open(width, workers, rows, self.eval_seed)
@@ -256,8 +294,7 @@ class EnvDataModule(AssignableDataModule):
         self.teardown("exception")
 
     def spaces(self) -> list[Spaces]:
-        opened = filter(None, (self.train_envs, self.eval_envs))
-        return [Spaces(e.observation_space, e.action_space, e.name, e.mask_source is not None) for e in opened]
+        return [*map(spaces_of, filter(None, (self.train_envs, self.eval_envs)))]
 
     @property
     def task_name(self) -> str:
@@ -277,8 +314,9 @@ class EnvDataModule(AssignableDataModule):
         self._seed = _training_seed(model.env_seed)
         if model.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
             seed_globals(self._seed)
+        if isinstance(envs := self.train_envs, TurnEnvs):
+            envs.opponents = SelfPlay(envs, model.policy, self.opponent_every)
         self._collector.reset(self._seed)
-        envs = self.train_envs
         self._task_notes = envs.task.notes() if isinstance(envs, TensorEnvs) else self.factory.task_notes()
         return model.collect_with(self._collector)
 
@@ -320,13 +358,13 @@ class EnvDataModule(AssignableDataModule):
         return self._evaluation(self.eval_seed + TEST_SEED_OFFSET)
 
     def _evaluation(self, seed: int) -> EvaluationDataset:
-        model, collector = self._model, self._connect(self.eval_envs)
+        model, collector = self._model, self._connect_evaluation()
         cap = self.eval_max_steps or collector.envs.step_cap
         ranks = model.trainer.global_rank, model.trainer.world_size
         actor = model.exploit if self.eval_deterministic else model.sample_in
         dataset = EvaluationDataset(collector, actor, self.eval_episodes, seed, cap, *ranks)
         if not collector.envs.harmless:
-            dataset.in_order = collector.envs.num_envs == 1 and not self.eval_num_envs
+            dataset.in_order = collector.envs.copies == 1 and not self.eval_num_envs
             if not (self.eval_factory.ready or self.eval_envs is self.train_envs):
                 dataset.renew = self._renew_evaluation
         if self.eval_envs is self.train_envs:
@@ -338,7 +376,17 @@ class EnvDataModule(AssignableDataModule):
         with old.plain_modes():
             old.envs.close()
             self._open_evaluation()
-        return self._connect(self.eval_envs)
+        return self._connect_evaluation()
+
+    def _connect_evaluation(self) -> Collector:
+        collector = self._connect(self.eval_envs)
+        self.seat_opponent(collector.envs, self._model)
+        return collector
+
+    def seat_opponent(self, envs: Envs, model: Collects) -> None:
+        """If evaluation's `envs` are a game, put `eval_opponent` in its other seats."""
+        if isinstance(envs, TurnEnvs) and self.eval_opponent is not None and envs.opponents is None:
+            envs.opponents = Players(envs, model.opponent_from(self.eval_opponent, spaces_of(envs)))
 
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""
@@ -393,13 +441,17 @@ class EnvDataModule(AssignableDataModule):
         return datamodule
 
 
+def spaces_of(envs: Envs) -> Spaces:
+    return Spaces(envs.observation_space, envs.action_space, envs.name, envs.mask_source is not None, envs.team)
+
+
 def _training_seed(entropy: int) -> int:
     return TRAINING_SEEDS[entropy % len(TRAINING_SEEDS)]
 
 
 def _check_number(name: str, asked: int | None, envs: Envs) -> None:
-    if asked not in (None, envs.num_envs):
+    if asked not in (None, envs.copies):
         raise InputError(
-            f"`{name}` is {asked}, but {envs.name} comes as {envs.num_envs}. "
+            f"`{name}` is {asked}, but {envs.name} comes as {envs.copies}. "
             f"Leave `{name}` out, or give an id, class or callable from which copies can be made."
         )

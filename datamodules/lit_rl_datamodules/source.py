@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space
+from lit_rl_datamodules.spaces.team import Team
 
 
 class Spaces(NamedTuple):
@@ -20,6 +21,8 @@ class Spaces(NamedTuple):
     owner: str
     """Its name, for messages."""
     has_masks: bool = False
+    team: Team | None = None
+    """How several agents' own spaces map to these."""
 
 
 class DataSource(LightningDataModule, ABC):

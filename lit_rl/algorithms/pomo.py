@@ -117,6 +117,8 @@ class POMO(PolicyGradientArguments, Algorithm):
     # Its parts
 
     def build(self, observation_space: Space, action_space: Space) -> None:
+        if self.team:
+            raise InputError("POMO cannot train several agents. Use PPO.")
         if is_mixed(action_space):
             raise InputError(f"POMO cannot take the mixed actions {action_space}. Use PPO or A2C.")
         head = make_head(action_space, log_std_init=self.log_std_init)

@@ -156,8 +156,8 @@ class PPO(OnPolicy):
 
     def dataset(self, collector: Collector) -> Iterable[Rollout]:
         num_envs, ranks = collector.envs.num_envs, self._sharing_ranks()
-        left_open = getattr(self.data_source, "num_envs", None) is None and num_envs == self.envs_wanted()
-        envs_alone = self.default_num_envs if left_open else num_envs
+        left_open = getattr(self.data_source, "num_envs", None) is None and collector.envs.copies == self.envs_wanted()
+        envs_alone = self.default_num_envs * collector.envs.seats if left_open else num_envs
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
         self.share_size("n_steps", max(1, num_envs * ranks / envs_alone), MIN_SHARED_STEPS)
         steps_alone = self.default_sizes.get("n_steps", self.n_steps)

@@ -50,6 +50,8 @@ class WeightsNote(TypedDict):
     """Whether the weights are float64."""
     grids: bool
     """See `Architecture.grids`."""
+    team: NotRequired[dict[str, Any]]
+    """See `Team.describe`."""
 
 
 class RankState(TypedDict):

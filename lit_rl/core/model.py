@@ -13,12 +13,14 @@ from lit_rl.core.acting import actor_for
 from lit_rl.core.agent import Agent, Predictor
 from lit_rl.core.assessment import Assessment, assess
 from lit_rl.core.configurable import Configurable
+from lit_rl.core.team_agent import TeamAgent, predict_for_team
 from lit_rl.networks.architecture import Architecture
 from lit_rl.networks.modes import evaluating
 from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import Actor, Collector, InputError
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.spaces import Space, Tree, describe, restore, same_layout
+from lit_rl_datamodules.spaces.team import Team
 from lit_rl_datamodules.support.checkpoint_file import Source
 
 
@@ -31,6 +33,8 @@ class Model(Configurable):
     """Attributes that belong to one call of the Trainer, and that a copy of the model goes without."""
     spaces: tuple[Space, Space] | None = None
     """The observation and action spaces, once the networks are built."""
+    team: Team | None = None
+    """The agents that they were built for, if the environment has several."""
     _predictor: Predictor | None = None
 
     @abstractmethod
@@ -44,13 +48,16 @@ class Model(Configurable):
 
     def use_spaces(self, spaces: Spaces) -> None:
         """Build the networks for these spaces or, if there are networks, refuse spaces that they cannot act in."""
-        observation_space, action_space, owner, _ = spaces
+        observation_space, action_space, owner, _, team = spaces
         if self.spaces is None:
+            self.team = team
             # The Trainer makes its device the default here. On the CPU, one seed gives the same weights everywhere.
             with torch.device("cpu"), self.setting_up():
                 self.build(observation_space, action_space)
             self.spaces = observation_space, action_space
             self.eval()
+        elif team and self.team:  # Training notes which groups have masks in the environments' own object.
+            team.masked = self.team.masked if team.groups == self.team.groups else team.masked
         fit = same_layout(self.spaces[0], observation_space) and self.spaces[1] == action_space
         if not (fit or self.policy.serves(observation_space, action_space)):
             raise InputError(
@@ -69,6 +76,13 @@ class Model(Configurable):
     def sample_in(self, collector: Collector) -> Actor:
         """The same for an evaluation that samples. Its draws follow from the seed of the episodes at hand."""
         return actor_for(self.policy, collector, torch.Generator().manual_seed(torch.initial_seed()))
+
+    def opponent_from(self, checkpoint: Source, spaces: Spaces) -> Policy[Any]:
+        """The policy in another checkpoint, to play against in these spaces."""
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            other = loading.rebuild(Model, checkpoint, {})  # type: ignore[type-abstract]
+            other.use_spaces(spaces)
+            return other.policy.to(self.policy.anchor)
 
     def value_at(self, observation: Tree, sample: Tensor) -> Tensor | None:
         """The [B] values for `evaluate_actions`, given raw observations and the head's samples."""
@@ -90,6 +104,8 @@ class Model(Configurable):
         self.check_built()
         if self._predictor is None or self._predictor.policy is not self.policy:
             self._predictor = Predictor(self.policy)
+        if self.team:
+            return predict_for_team(self._predictor, self.team, observation, deterministic, action_mask)
         return self._predictor.predict(observation, deterministic, action_mask)
 
     def evaluate_actions(self, observation: Any, action: Any = None, action_mask: Any = None) -> Assessment:
@@ -109,7 +125,8 @@ class Model(Configurable):
     def agent(self, deterministic: bool = True) -> Agent:
         """An object that acts through episodes with this model, and holds what the policy remembers of them."""
         self.check_built()
-        return Agent(self.policy, deterministic)
+        predictor = Predictor(self.policy)
+        return TeamAgent(predictor, self.team, deterministic) if self.team else Agent(predictor, deterministic)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -141,11 +158,14 @@ class Model(Configurable):
             double=self.policy.anchor.dtype == torch.float64,
             grids=getattr(getattr(self, "architecture", None), "grids", True),
         )
+        if self.team:
+            note["team"] = self.team.describe()
         return {**note, **{name: getattr(self, name) for name in self.saved_counts}}
 
     def set_extra_state(self, state: Any) -> None:
         note, design = NOTE_DEFAULTS | state, getattr(self, "architecture", None)
-        spaces = Spaces(restore(note["spaces"][0]), restore(note["spaces"][1]), "the checkpoint")
+        team = Team.restore(note["team"]) if "team" in note else None
+        spaces = Spaces(restore(note["spaces"][0]), restore(note["spaces"][1]), "the checkpoint", team=team)
         like = self.policy.anchor if self.spaces else None
         with torch.random.fork_rng(devices=[]):
             self.use_spaces(spaces)
@@ -157,6 +177,8 @@ class Model(Configurable):
         if note["double"] and (like is None or like.dtype == torch.float64):
             self.double()  # now, or the parts that the constructor made would round what they load
         self.policy.needs_mask = note["needs_mask"]
+        if team and self.team:
+            self.team.masked.update(note["team"]["masked"])
         for name in self.saved_counts:
             setattr(self, name, note[name])
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -22,6 +23,7 @@ from lit_rl.networks.sets.attention import Sizes
 from lit_rl.returns import VALUE_ERRORS
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.source import Spaces
+from lit_rl_datamodules.spaces.team import STATE_KEY
 from lit_rl_datamodules.support.names import import_named
 
 Code = str | Callable[..., Any]
@@ -88,6 +90,14 @@ class NetworkArguments(Algorithm):
         self.refuse_unused(unused_arguments.beside_own_networks(self.architecture, self.whole_networks))
 
     def use_spaces(self, spaces: Spaces) -> None:
+        design = self.architecture
+        if (
+            self.spaces is None
+            and spaces.team
+            and spaces.team.state_space is not None
+            and STATE_KEY not in design.critic_keys
+        ):
+            self.architecture = replace(design, critic_keys=[*design.critic_keys, STATE_KEY])
         super().use_spaces(spaces)
         self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, spaces.observation))
 

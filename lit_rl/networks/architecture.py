@@ -8,11 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lit_rl.networks.blocks import EXPANSION, Activation, Blocks, plain_blocks, residual_blocks
 from lit_rl.networks.encoders import default_encoder, example, is_grid, is_image
+from lit_rl.networks.groups import GroupEncoder, Part, PerGroup, group_names
 from lit_rl.networks.memory import Memory
 from lit_rl.networks.mlp import BYTES_PER_WEIGHT, MLP, PreciseLinear
 from lit_rl.networks.normalizers import ObservationNormalizer
@@ -113,6 +115,8 @@ class Architecture:
 
     def make_plain_encoder(self, space: Space) -> tuple[nn.Module, int]:
         """An encoder of single observations, and the number of its features."""
+        if names := group_names(space):
+            return self._encoder_for_groups(space, names)
         encoder = (
             self.make(self.encoder, space) if self.encoder else default_encoder(space, self.ortho_init, self.grids)
         )
@@ -123,12 +127,30 @@ class Architecture:
             return nn.Sequential(encoder, self.make_layers("shared", space, shape[0], None)), hidden[-1]
         return encoder, shape[0]
 
-    def make_layers(self, part: str, space: Space, n_features: int, n_outputs: int | None, gain: float = 1.0) -> MLP:
+    def _encoder_for_groups(self, space: Any, names: Sequence[str]) -> tuple[nn.Module, int]:
+        if self.hidden("shared", space):
+            raise InputError("`net_arch` cannot have shared layers where agents have different spaces.")
+
+        def reading(key: str) -> tuple[nn.Module, int]:
+            if self.encoder and key in names:
+                encoder, n_features = self.make_plain_encoder(space[key])
+                return Part(key, encoder), n_features
+            alone = spaces.Dict({key: space[key]})  # A built-in encoder must know its place in the whole observation.
+            encoder = default_encoder(alone, self.ortho_init, self.grids)
+            return encoder, self._output_shape("encoder", encoder, alone)[0]
+
+        encoder = GroupEncoder([*map(reading, names)], [*map(reading, [*space][1 + len(names) :])])
+        return encoder, encoder.n_features
+
+    def make_layers(
+        self, part: str, space: Space, n_features: int, n_outputs: int | None, gain: float = 1.0
+    ) -> nn.Sequential:
         """A part's layers from [B, n_features] to [B, n_outputs]. With `ortho_init`, the last has this `gain`."""
         activation = partial(self.make, self.activation)
         blocks = self.blocks.get(part, residual_blocks if self.residual else plain_blocks)
         last, last_gain = PreciseLinear if part == "qf" else nn.Linear, gain if self.ortho_init else None
-        return MLP(n_features, self.hidden(part, space), activation, n_outputs, last_gain, blocks, last)
+        make = partial(MLP, n_features, self.hidden(part, space), activation, n_outputs, last_gain, blocks, last)
+        return nn.Sequential(PerGroup(make() for _ in names)) if (names := group_names(space)) else make()
 
     def checked(
         self, name: str, network: nn.Module, space: Space, shapes: Sequence[tuple[int, ...]], *inputs: Tensor

@@ -1,5 +1,6 @@
 """Running statistics. They change only in `update`, which algorithms call between cycles."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -7,10 +8,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from lit_rl.networks.encoders import is_image
+from lit_rl.networks.groups import group_names
 from lit_rl.networks.layers import built_in
 from lit_rl.networks.moments import CLIP, Moments, OffsetMoments, moments_for
 from lit_rl.returns import discounted_sum
-from lit_rl_datamodules.spaces import Space, Tree
+from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.spaces.team import GROUP_KEY
 from lit_rl_datamodules.support.ranks import gather
 
 MAX_RAW = 1e6
@@ -33,7 +36,7 @@ class ObservationNormalizer(nn.Module):
         self.moments = moments_for(self.box) if enabled and self.box is not None else None
         self.register_load_state_dict_pre_hook(_enable_if_saved)  # type: ignore[no-untyped-call]
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the model's dtype
-        self.nested = space.shape is None
+        self.nested, self.groups = space.shape is None, group_names(space)
 
     def forward(self, observation: Tree) -> Tree:
         if not self.nested:
@@ -66,7 +69,10 @@ class ObservationNormalizer(nn.Module):
 
     def _parts_with(self, observation: Tree) -> list[tuple[Any, Tree]]:
         keys = self.keys or range(len(self.parts))
-        return [(part, observation[key]) for key, part in zip(keys, self.parts, strict=True)]
+        values = {key: observation[key] for key in keys}
+        for index, name in enumerate(self.groups):  # The other groups' rows hold nothing under this key.
+            values[name] = tree_map(itemgetter(observation[GROUP_KEY] == index), values[name])
+        return [*zip(self.parts, values.values(), strict=True)]
 
 
 def _enable_if_saved(normalizer: ObservationNormalizer, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -26,7 +26,10 @@ class StateDependent(Normal):
 
     def attach(self, actor: nn.Module) -> nn.Module:
         if type(actor) is not MLP:
-            raise InputError("`use_sde` reads the last features of the built-in actor. Leave out `actor`.")
+            raise InputError(
+                "`use_sde` reads the last features of the one built-in actor. It takes neither your own `actor` nor "
+                "agents with different spaces."
+            )
         self.noise_shape = self.n_actions, actor[-1].get_parameter("weight").shape[1]
         self.log_std = nn.Parameter(torch.full(self.noise_shape, float(self.log_std_init)))
         return WithFeatures(*actor)

@@ -70,7 +70,11 @@ def play(
         first = datamodule.eval_seed if seed is None else checks.count("seed", seed, 0, 2**32)
         camera = Camera(datamodule.eval_factory, datamodule.eval_seed)
         stack.enter_context(closing(camera.envs))
-        policy, cap, rate = policy_for(model, camera), max_steps or datamodule.eval_max_steps, fps or camera.fps
+        policy, cap, rate = (
+            policy_for(model, camera, datamodule),
+            max_steps or datamodule.eval_max_steps,
+            fps or camera.fps,
+        )
         screen = stack.enter_context(window(camera.name, rate) if output is None else video_file(output, rate))
         with suppress(WindowClosed):
             for number in range(first, first + episodes):
@@ -84,10 +88,11 @@ def play(
     return played
 
 
-def policy_for(model: Algorithm, camera: Camera) -> Policy[Any]:
-    """The model's policy in evaluation mode, if it can act in the camera's environment."""
+def policy_for(model: Algorithm, camera: Camera, datamodule: EnvDataModule) -> Policy[Any]:
+    """The model's policy in evaluation mode, if it can act in the camera's environment. A game gets its opponent."""
     model.check_built()
     model.use_spaces(Spaces(camera.envs.observation_space, camera.envs.action_space, camera.name))
+    datamodule.seat_opponent(camera.envs, model)
     return model.policy.eval()
 
 

@@ -61,7 +61,13 @@ class ValidationVideo(Callback):
             ffmpeg()
             with isolate_rng(), drawing():
                 camera = self._open(datamodule)
-                film(policy_for(pl_module, camera), camera, lambda frame: None, datamodule.eval_seed, max_steps=1)
+                film(
+                    policy_for(pl_module, camera, datamodule),
+                    camera,
+                    lambda frame: None,
+                    datamodule.eval_seed,
+                    max_steps=1,
+                )
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         waits = trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs
@@ -90,7 +96,10 @@ class ValidationVideo(Callback):
 
     def _record(self, model: Algorithm, path: Path) -> None:
         camera = self._open(datamodule := last_datamodule(model))
-        policy, cap = policy_for(model, camera), min(self.max_steps, datamodule.eval_max_steps or self.max_steps)
+        policy, cap = (
+            policy_for(model, camera, datamodule),
+            min(self.max_steps, datamodule.eval_max_steps or self.max_steps),
+        )
         with video_file(path, camera.fps) as screen:
             for seed in range(datamodule.eval_seed, datamodule.eval_seed + self.episodes):
                 film(policy, camera, screen, seed, cap)

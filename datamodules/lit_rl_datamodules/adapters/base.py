@@ -17,6 +17,7 @@ from lit_rl_datamodules.spaces.conversion import BadValue, parts_of
 from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
 from lit_rl_datamodules.spaces.mixed import HostActions
 from lit_rl_datamodules.spaces.precision import exact_dtype
+from lit_rl_datamodules.spaces.team import Team
 from lit_rl_datamodules.support.arrays import Array
 
 MAX_ENVS = 1_000_000
@@ -35,6 +36,8 @@ class Ending(NamedTuple):
     final: list[Array]
     """The last observation's leaves and the mask's flags, in the order of `Envs.seen`."""
     info: dict[str, float]
+    is_last: bool = True
+    """False where the environment's episode goes on in its other rows."""
 
 
 class Envs(ABC):
@@ -49,6 +52,10 @@ class Envs(ABC):
     `_step` takes it out of `idle` again.
     """
 
+    seats = 1
+    """The adjacent rows that each environment has, one for each of its agents."""
+    team: Team | None = None
+    """The agents, if the environment is one for several."""
     pauses_after_end = False
     """Whether a row is idle for a step or more after each episode, and shows its last observation meanwhile."""
     harmless = False
@@ -90,17 +97,23 @@ class Envs(ABC):
         return sorted(set(range(self.num_envs)).difference(self.idle)) if self.idle else range(self.num_envs)
 
     @property
+    def copies(self) -> int:
+        """The number of environments, where `num_envs` is that of rows."""
+        return self.num_envs // self.seats
+
+    @property
     def step_cap(self) -> int:
         """Where an episode that must end is given up, by default."""
         return max(MAX_STEPS, self.time_limit or 0)
 
     def reset(self, seed: int, only: Sequence[int] | None = None) -> None:
-        """Start new episodes, with the seed `seed + row`. This may replace the tensors in `seen`.
+        """Start new episodes, with the seed `seed + i` in environment `i`. This may replace the tensors in `seen`.
 
-        With `only`, the caller wants one episode from each of these rows, and the others are idle.
+        With `only`, the caller wants one episode from each of these environments, and the others are idle.
         """
         self.restarts = only is None
-        self.idle = [] if only is None else sorted(set(range(self.num_envs)).difference(only))
+        left_out = [] if only is None else sorted(set(range(self.copies)).difference(only))
+        self.idle = [index * self.seats + seat for index in left_out for seat in range(self.seats)]
         self._reset(seed)
 
     def step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:

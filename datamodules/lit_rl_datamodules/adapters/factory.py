@@ -14,6 +14,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lit_rl_datamodules.adapters.agents.library import has_agents, is_in_turns
+from lit_rl_datamodules.adapters.agents.parallel import ParallelEnvs
+from lit_rl_datamodules.adapters.agents.turns import TurnEnvs
 from lit_rl_datamodules.adapters.base import Envs
 from lit_rl_datamodules.adapters.layers import seeded_construction
 from lit_rl_datamodules.adapters.local import LocalEnvs
@@ -60,7 +63,9 @@ class EnvFactory:
         self._evaluates, self._count_argument = evaluates, "eval_num_envs" if evaluates else "num_envs"
         self.recalled: Callable[[], Mapping[str, Any]] = dict
         """Gives the `TensorTask.notes` from training, which each new tensor task is asked to `recall`."""
-        self.ready = isinstance(env, gym.Env | VectorEnv)
+        self.with_state = True
+        """Whether several agents' rows also show their environment's `state()`."""
+        self.ready = isinstance(env, gym.Env | VectorEnv) or has_agents(env)
         """Whether the user gave an environment that already exists, which is neither copied nor closed."""
         if isinstance(env, TensorTask):  # it has no state, so copies can serve training and evaluation
             self._source = partial(copy.deepcopy, env)
@@ -108,7 +113,10 @@ class EnvFactory:
                     members.extend(self._copies(num_envs, seed, total or num_envs, on_error))
                 if len({id(env.unwrapped) for env in members}) < len(members):
                     raise _given_twice(self.name)
-                if cores > 1 and self._is_private() and can_lend(members[0]):
+                if has_agents(first):
+                    kind = TurnEnvs if is_in_turns(first) else ParallelEnvs
+                    envs = kind(self.name, members, not self.ready, self.with_state)
+                elif cores > 1 and self._is_private() and can_lend(members[0]):
                     envs = SharedEnvs(self.name, members, cores)
                 else:
                     envs = LocalEnvs(self.name, members, owned=not self.ready)
@@ -146,6 +154,11 @@ class EnvFactory:
 
     def _open_in_worker(self, seed: int, total: int, rows: range) -> LocalEnvs:
         first = self.make(len(rows), seed + rows.start)
+        if has_agents(first) and is_in_turns(first):
+            first.close()
+            raise InputError(
+                f"{self.name} is played in turns, against policies in this process. Leave `num_workers` out."
+            )
         if isinstance(first, VectorEnv) and (type(first) is not SyncVectorEnv or first.num_envs != len(rows)):
             first.close()
             raise InputError(f"{self.name} is already a vector environment. Leave `num_workers` out.")
@@ -176,7 +189,7 @@ class EnvFactory:
             if isinstance(error, TypeError) and "argument" not in str(error):
                 raise
             raise InputError(f"{self.name} cannot be made: {error} {advice(error)}".rstrip()) from error
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not (isinstance(env, gym.Env | VectorEnv) or has_agents(env)):
             raise _not_gymnasium(env)
         return env
 
@@ -227,8 +240,8 @@ def _not_gymnasium(env: Any) -> InputError:
             "with `num_envs`, or a Gymnasium vector environment."
         )
     return InputError(
-        f"{env!r} is not a Gymnasium environment. Subclass `gymnasium.Env` (not the old `gym.Env`), with "
-        "`reset` returning `(observation, info)` and `step` returning five values."
+        f"{env!r} is not a Gymnasium environment, nor a PettingZoo one. Subclass `gymnasium.Env` (not the old "
+        "`gym.Env`), with `reset` returning `(observation, info)` and `step` returning five values."
     )
 
 

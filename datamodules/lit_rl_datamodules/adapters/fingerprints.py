@@ -23,10 +23,10 @@ from lit_rl_datamodules.tasks.base import TensorTask
 
 TRAINING = ("env", "env_kwargs", "wrappers", "train_wrappers")
 """The datamodule's arguments that say what is learned."""
-EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps", "eval_deterministic")
+EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps", "eval_deterministic", "eval_opponent")
 """The further arguments on which the meaning of a validation score depends."""
 
-LATER = {"train_wrappers": [], "eval_deterministic": True}
+LATER = {"train_wrappers": [], "eval_deterministic": True, "eval_opponent": None}
 """How lit_rl 0.1.0 behaved, in terms of the arguments that its checkpoints lack."""
 
 PYTHON = "python"

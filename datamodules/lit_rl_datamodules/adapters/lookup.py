@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from lit_rl_datamodules.adapters.agents.library import registered
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.support.names import find_imported, import_named, load_plugins, name_of
 from lit_rl_datamodules.support.plain import UNSAVED, supply_again
@@ -39,10 +40,10 @@ def find_env(name: str) -> Any:
     load_plugins()
     module, _, last = name.rpartition(":")
     # Importing the module registers its ids. Anything else in it is a class or a function.
-    if module and (hasattr(import_named("env", f"{module}:"), last) or not _spec(last)):
+    if module and (hasattr(import_named("env", f"{module}:"), last) or not (_spec(last) or registered(last))):
         return import_named("env", name)
-    if spec := _spec(last):
-        return spec
+    if found := _spec(last) or registered(last):
+        return found
     close = difflib.get_close_matches(name, gym.registry, n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else "Name a class as `module:Class`."
     raise InputError(f"No environment is registered as {name!r}. {hint}")
@@ -95,9 +96,10 @@ def _known_env(name: object) -> str | type | None:
     load_plugins()
     module, _, env_id = name.rpartition(":")
     # A user's `envs:Pendulum` must not pass for Gymnasium's Pendulum-v1.
-    registered = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
+    is_id = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
+    is_id = is_id or ("/" in env_id and registered(env_id))
     classes = (find_imported(name, base) for base in (gym.Env, VectorEnv, TensorTask))
-    return next(filter(None, classes), env_id if registered else None)
+    return next(filter(None, classes), env_id if is_id else None)
 
 
 def _known_wrappers(wrappers: Any) -> bool:

@@ -31,11 +31,11 @@ class Camera:
         made = _make_drawing(factory, seed)
         self.name, self.envs = factory.name, factory.adapt(made, 1)
         self._env: Any = self.envs.envs[0] if isinstance(self.envs, LocalEnvs) else made
-        self.fps = float(self._env.metadata.get("render_fps") or DEFAULT_FPS)
+        self.fps = float(getattr(self._env, "metadata", {}).get("render_fps") or DEFAULT_FPS)
         inner = self._env.unwrapped
         if isinstance(inner, TaskEnv) and not inner.metadata["render_modes"]:
             raise cannot_render(inner.task)
-        if inner.render_mode is None and not factory.ready:
+        if getattr(inner, "render_mode", None) is None and not factory.ready:
             inner.render_mode = MODE  # most environments read it only when they draw
 
     def frame(self) -> NDArray[np.uint8]:

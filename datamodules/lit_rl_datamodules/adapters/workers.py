@@ -36,7 +36,9 @@ class WorkerEnvs(Envs):
         # This also runs as the interpreter exits, which would otherwise wait for workers that ignore its SIGTERM.
         self._close = Finalize(self, self._processes.close, exitpriority=0)
         try:
-            super().__init__(name, num_envs, *self._ask(attrgetter("observation_space", "action_space")))
+            self.seats, self.team, self.pauses_after_end = self._ask(attrgetter("seats", "team", "pauses_after_end"))[0]
+            self._rows = [(start * self.seats, end * self.seats) for start, end in self._rows]
+            super().__init__(name, num_envs * self.seats, *self._ask(attrgetter("observation_space", "action_space")))
             self._take_facts(self._ask(attrgetter("time_limit", "normalizer")))
             self.harmless = all(self._ask(attrgetter("harmless")))
         except BaseException:
@@ -45,11 +47,14 @@ class WorkerEnvs(Envs):
 
     def _reset(self, seed: int) -> None:
         def arguments(start: int, end: int) -> tuple[Any, ...]:
-            own = None if self.restarts else [row - start for row in self.live if start <= row < end]
-            return start, seed + start, own, self.dtype
+            playing = sorted({(row - start) // self.seats for row in self.live if start <= row < end})
+            return start, seed + start // self.seats, None if self.restarts else playing, self.dtype
 
         started = [reply for reply in self._each(_reset_part, arguments) if reply]
         self.ignores_seed = any(ignores for _, ignores in started)
+        if self.team:
+            self.idle = [row for part in self._each(_idle, lambda start, end: (start,)) for row in part]
+            self.team.masked.update(*self._ask(attrgetter("team.masked")))
         if not self.seen:
             self.mask_source = started[0][0]
             if any(source != self.mask_source for source, _ in started):
@@ -57,12 +62,15 @@ class WorkerEnvs(Envs):
             self._allocate(torch.device("cpu"))
             shared = [tensor.share_memory_() for tensor in self.seen]
             parts = [([tensor[start:end] for tensor in shared], self.mask_source) for start, end in self._rows]
-            self._processes.each(LocalEnvs.write_into, parts, shares=True)
+            self._processes.each(_write_into, parts, shares=True)
 
     def _step(self, actions: Array) -> tuple[NDArray[np.float64], list[Ending]]:
         batch = self.actions.batch(actions)
         replies = self._each(_step_part, lambda start, end: (start, batch[start:end]))
-        rewards, groups, unscaled = zip(*replies, strict=True)
+        rewards, groups, unscaled, idle = zip(*replies, strict=True)
+        if self.pauses_after_end:
+            still = {row for part in idle for row in part}
+            self.idle = [row for row in self.idle if row in still]
         if any(part is not None for part in unscaled):
             parts = [own if part is None else part for own, part in zip(rewards, unscaled, strict=True)]
             self.unscaled = np.concatenate(parts)
@@ -75,7 +83,13 @@ class WorkerEnvs(Envs):
         return self._each(_call_first, lambda start, end: () if start else (name, *args))[0]
 
     def step_infos(self) -> Sequence[Mapping[str, Any]]:
-        return [info for part in self._ask(LocalEnvs.step_infos) for info in part]
+        return [info for part in self._ask(methodcaller("step_infos")) for info in part]
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [value for part in self._ask(methodcaller("get_attr", name)) for value in part]
+
+    def has(self, name: str) -> bool:
+        return bool(self._ask(methodcaller("has", name))[0])
 
     def set_attr(self, name: str, value: Any) -> None:
         self._ask(methodcaller("set_attr", name, value))
@@ -117,7 +131,15 @@ def _step_part(envs: LocalEnvs, start: int, actions: NDArray[Any]) -> tuple[Any,
         rewards, endings = envs.step(actions)
     except BadValue as error:
         raise error.at(start + error.row) from None
-    return rewards, [ending._replace(row=start + ending.row) for ending in endings], envs.unscaled
+    return rewards, [ending._replace(row=start + ending.row) for ending in endings], envs.unscaled, _idle(envs, start)
+
+
+def _idle(envs: LocalEnvs, start: int) -> list[int]:
+    return [start + row for row in envs.idle]
+
+
+def _write_into(envs: LocalEnvs, *arguments: Any) -> None:
+    envs.write_into(*arguments)
 
 
 def _call_first(envs: LocalEnvs, *call: Any) -> Any:

@@ -104,14 +104,19 @@ class Collector:
             self.arrays[-1][[row for row in self.envs.idle if stuck[row]]] = True
 
     def play(self, act: Actor, max_steps: int, after_step: Callable[[Step], None] = lambda step: None) -> list[Episode]:
-        """After `reset(seed, rows)`, play the episode in each of `rows` to its end, or cut it off at `max_steps`."""
-        rows, ended = self.envs.live, dict[int, Episode]()
+        """After `reset(seed, only)`, play the episode in each of those to its end, or cut it off at `max_steps`."""
+        seats = self.envs.seats
+        stays: dict[int, list[Episode]] = {row // seats: [] for row in self.envs.live}
+        running = set(stays)
         with self.plain_modes():
-            while len(ended) < len(rows) and self._ledger.steps < max_steps:
+            while running and self._ledger.steps < max_steps:
                 after_step(step := self.step(act))
                 for ending, episode in zip(step.endings, step.episodes, strict=True):
-                    ended[ending.row] = episode
-        return [ended.get(row) or self._ledger.finish(row, {})._replace(capped=True) for row in rows]
+                    stays[ending.row // seats].append(episode)
+                    running -= {ending.row // seats} if ending.is_last else set()
+        for row in self.envs.live:
+            stays[row // seats].append(self._ledger.finish(row, {})._replace(capped=True))
+        return [*map(Episode.mean, stays.values())]
 
     def collect(self, act: Actor, n_steps: int) -> Rollout:
         """Continue the running episodes for `n_steps` steps of each environment."""

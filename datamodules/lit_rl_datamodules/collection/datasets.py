@@ -118,7 +118,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
         return 1
 
     def __iter__(self) -> Iterator[list[Episode]]:
-        width, played = self.collector.envs.num_envs, dict[int, Episode]()
+        width, played = self.collector.envs.copies, dict[int, Episode]()
         varied_starts = not self.in_order
         own = range(self.episodes)[self.rank :: self.world_size]
         with isolate_rng():
@@ -152,7 +152,7 @@ class EvaluationDataset(IterableDataset[list[Episode]]):
     def _reset(self, seed: int, rows: list[int]) -> list[Tensor]:
         seed_globals(seed)
         self.collector.reset(seed, rows)
-        return [tensor[rows[0]].clone() for tensor in self.collector.envs.seen]
+        return [tensor[rows[0] * self.collector.envs.seats].clone() for tensor in self.collector.envs.seen]
 
     def _rewind(self, seed: int, rows: list[int]) -> None:
         """Start the first episode as the first evaluation did, in new environments if that is what it takes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,6 +25,16 @@ class Episode(NamedTuple):
     """The numeric values of its last `info`."""
     capped: bool = False
     """Whether evaluation stopped it at `eval_max_steps`."""
+
+    @staticmethod
+    def mean(stays: Sequence[Episode]) -> Episode:
+        """One environment's episode from those of its agents. Its length is that of the longest."""
+        if len(stays) == 1:
+            return stays[0]
+        keys = dict.fromkeys(key for stay in stays for key in stay.info)
+        info = {key: fmean(stay.info[key] for stay in stays if key in stay.info) for key in keys}
+        totals, lengths, _, capped = zip(*stays, strict=True)
+        return Episode(fmean(totals), max(lengths), info, any(capped))
 
 
 class Step(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from lit_rl_datamodules.checks import InputError
 
 EXTRAS = {
+    "agents": ("mpe2", "pettingzoo"),
     "atari": ("ale_py", "cv2"),
     "box2d": ("Box2D",),
     "mujoco": ("mujoco",),

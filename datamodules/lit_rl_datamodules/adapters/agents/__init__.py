@@ -1,0 +1,1 @@
+"""PettingZoo environments: `parallel.py` for agents that act at once, and `turns.py` for games."""
