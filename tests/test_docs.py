@@ -122,8 +122,9 @@ def test_the_readme_links_every_page():
 
 
 @pytest.mark.parametrize("name", [*SHARED_WITH_SB3, "POMO"])
-def test_an_algorithms_page_links_its_configs(name):
-    linked = {path for path, _ in links(DOCS / f"{name.lower()}.md")}
+def test_an_algorithms_page_or_a_guide_links_its_configs(name):
+    pages = DOCS / f"{name.lower()}.md", DOCS / "environments.md", *DOCS.glob("guides/*.md")
+    linked = {path for page in pages for path, _ in links(page)}
     assert not set(ROOT.glob(f"configs/{name.lower()}/*.yaml")) - linked
 
 

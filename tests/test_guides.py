@@ -56,7 +56,7 @@ def stop_and_go(make_model, make_task, callbacks=list, **options):
 # Environments
 
 
-@pytest.mark.parametrize(("guide", "name"), [("environment", "Aisle"), ("curriculum", "Lock"), ("agents", "Crew")])
+@pytest.mark.parametrize(("guide", "name"), [("environment", "Aisle"), ("curriculum", "Lock"), ("team", "Crew")])
 def test_an_environment_follows_gymnasiums_rules(guide, name):
     check_env(getattr(module_of(guide), name)(), skip_render_check=True)
 
@@ -90,7 +90,7 @@ def test_a_continued_curriculum_is_at_its_level():
 
 
 def test_the_crew_comes_near_the_best_assignment():
-    names = run_example("agents")
+    names = run_example("team")
     env, speeds, hours = names["Crew"](), np.array(names["module"].SPEEDS), []
     for seed in range(50):
         observation, spent, done = env.reset(seed=seed)[0], 0, False

@@ -2,6 +2,7 @@ model:
   class_path: DQN
   init_args:
     total_timesteps: 100_000
+    learning_rate: {kind: linear, start: 1e-3}
     recurrent: gru
     recurrent_size: 32
     sequence_length: 8

@@ -1,6 +1,6 @@
 """`EnvDataModule`: which environments to train on and how to evaluate."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
@@ -380,13 +380,13 @@ class EnvDataModule(AssignableDataModule):
 
     def _connect_evaluation(self) -> Collector:
         collector = self._connect(self.eval_envs)
-        self.seat_opponent(collector.envs, self._model)
+        self.seat_opponent(collector.envs, self._model.opponent_from)
         return collector
 
-    def seat_opponent(self, envs: Envs, model: Collects) -> None:
+    def seat_opponent(self, envs: Envs, load: Callable[[str | Path, Spaces], Any]) -> None:
         """If evaluation's `envs` are a game, put `eval_opponent` in its other seats."""
         if isinstance(envs, TurnEnvs) and self.eval_opponent is not None and envs.opponents is None:
-            envs.opponents = Players(envs, model.opponent_from(self.eval_opponent, spaces_of(envs)))
+            envs.opponents = Players(envs, load(self.eval_opponent, spaces_of(envs)))
 
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""

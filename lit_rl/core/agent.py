@@ -31,9 +31,9 @@ class Agent:
     resets. Two agents share no state.
     """
 
-    def __init__(self, predictor: Predictor, deterministic: bool = True) -> None:
+    def __init__(self, policy: Policy[Any], deterministic: bool = True, predictor: Predictor | None = None) -> None:
         self.deterministic = checks.flag("deterministic", deterministic)
-        self._predictor = predictor
+        self._predictor = predictor or Predictor(policy)
         self._state: EpisodeState | None = None
 
     def reset(self, rows: Any = None) -> None:

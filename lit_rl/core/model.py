@@ -99,7 +99,8 @@ class Model(Configurable):
             action_mask: The legal actions, in any form that an environment may give them.
 
         Returns:
-            A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy.
+            A member of the action space, or a batch of them: tensors for tensors, and otherwise NumPy. A model for
+            several agents also takes and returns dicts by agent.
         """
         self.check_built()
         if self._predictor is None or self._predictor.policy is not self.policy:
@@ -125,8 +126,9 @@ class Model(Configurable):
     def agent(self, deterministic: bool = True) -> Agent:
         """An object that acts through episodes with this model, and holds what the policy remembers of them."""
         self.check_built()
-        predictor = Predictor(self.policy)
-        return TeamAgent(predictor, self.team, deterministic) if self.team else Agent(predictor, deterministic)
+        if self.team:
+            return TeamAgent(Predictor(self.policy), self.team, deterministic)
+        return Agent(self.policy, deterministic)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -15,7 +15,7 @@ class TeamAgent(Agent):
     """Acts for several agents, and holds what the policy remembers for each."""
 
     def __init__(self, predictor: Predictor, team: Team, deterministic: bool = True) -> None:
-        super().__init__(predictor, deterministic)
+        super().__init__(predictor.policy, deterministic, predictor)
         self._team, self._members = team, dict[AgentId, Agent]()
 
     def reset(self, rows: Any = None) -> None:
@@ -40,7 +40,7 @@ class TeamAgent(Agent):
     def _act(self, name: AgentId, observation: Any, given: Any) -> Any:
         team, policy = self._team, self._predictor.policy
         if name not in self._members:
-            self._members[name] = Agent(self._predictor, self.deterministic)
+            self._members[name] = Agent(policy, self.deterministic, self._predictor)
         is_info = isinstance(given, Mapping) and (
             MASK_KEY in given or team.group_of(name).action_space.shape is not None
         )

@@ -35,13 +35,19 @@ def _halved_sigmoids(weight: Tensor, size: int, tanh_gate: int) -> Tensor:
     return factor
 
 
+def _empty_results(inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Two tensors with a state for each step, and one with its gates."""
+    shape = len(inputs), *hidden.shape
+    return inputs.new_empty(shape), inputs.new_empty(shape), inputs.new_empty(inputs.shape)
+
+
 # LSTM. Its gates are input, forget, candidate and output.
 
 
 @torch.library.custom_op("lit_rl::lstm", mutates_args=())
 def _lstm(inputs: Tensor, weight: Tensor, keep: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """From the inputs' share of the gates to the hidden states, the cell states and the gates."""
-    xp, (outputs, cells, gates) = _library(inputs), _lstm_results(inputs, weight, keep, hidden, cell)
+    xp, (outputs, cells, gates) = _library(inputs), _empty_results(inputs, hidden)
     factor = _halved_sigmoids(weight, hidden.shape[1], 2)
     torch.mul(inputs, factor, out=gates)
     columns, kept, product = (
@@ -66,18 +72,10 @@ def _lstm(inputs: Tensor, weight: Tensor, keep: Tensor, hidden: Tensor, cell: Te
     return outputs, cells, gates
 
 
-@_lstm.register_fake
-def _lstm_results(
-    inputs: Tensor, weight: Tensor, keep: Tensor, hidden: Tensor, cell: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    shape = len(inputs), *hidden.shape
-    return inputs.new_empty(shape), inputs.new_empty(shape), inputs.new_empty(inputs.shape)
-
-
 @torch.library.custom_op("lit_rl::lstm_back", mutates_args=())
 def _lstm_back(grad: Tensor, slopes: Tensor, to_cell: Tensor, forget: Tensor, weight: Tensor, keep: Tensor) -> Tensor:
     """The gradient of the gates' inputs, given their [T, S, 4, H] `slopes` in the cell and the hidden state."""
-    xp, result = _library(grad), _lstm_back_result(grad, slopes, to_cell, forget, weight, keep)
+    xp, result = _library(grad), slopes.new_empty(slopes.shape)
     product = grad.new_zeros(grad.shape[1:])
     from_later, of_cell, rows = writable(product), writable(torch.zeros_like(product)), result.flatten(2).unbind()
     given = grad, to_cell, forget, keep, slopes[:, :, :3], slopes[:, :, 3], result[:, :, :3], result[:, :, 3]
@@ -91,11 +89,6 @@ def _lstm_back(grad: Tensor, slopes: Tensor, to_cell: Tensor, forget: Tensor, we
         torch.mm(row, weight, out=product)
         from_later *= goes_on
     return result
-
-
-@_lstm_back.register_fake
-def _lstm_back_result(grad: Tensor, slopes: Tensor, *others: Tensor) -> Tensor:
-    return slopes.new_empty(slopes.shape)
 
 
 def _lstm_gradients(context: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,7 +108,7 @@ def _gru(inputs: Tensor, weight: Tensor, bias: Tensor, keep: Tensor, hidden: Ten
     xp, size, (outputs, shares, gates) = (
         _library(inputs),
         hidden.shape[1],
-        _gru_results(inputs, weight, bias, keep, hidden),
+        _empty_results(inputs, hidden),
     )
     factor = _halved_sigmoids(weight, size, 2)
     torch.mul(inputs, factor, out=gates)
@@ -134,17 +127,10 @@ def _gru(inputs: Tensor, weight: Tensor, bias: Tensor, keep: Tensor, hidden: Ten
     return outputs, shares, gates
 
 
-@_gru.register_fake
-def _gru_results(
-    inputs: Tensor, weight: Tensor, bias: Tensor, keep: Tensor, hidden: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _lstm_results(inputs, weight, keep, hidden, hidden)
-
-
 @torch.library.custom_op("lit_rl::gru_back", mutates_args=())
 def _gru_back(grad: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, keep: Tensor) -> Tensor:
     """Each state's whole gradient, given the [T, S, 3, H] `slopes` of its share of the gates."""
-    xp, result = _library(grad), _gru_back_result(grad, slopes, update, weight, keep)
+    xp, result = _library(grad), grad.new_empty(grad.shape)
     product, row = grad.new_zeros(grad.shape[1:]), slopes.new_empty(slopes.shape[1:])
     from_later, by_gate, flat = writable(product), writable(row), row.flatten(1)
     steps = zip(*(writable(tensor.detach()) for tensor in (grad, slopes, update, keep, result)), strict=True)
@@ -155,11 +141,6 @@ def _gru_back(grad: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, keep
         from_later += total * carried
         from_later *= goes_on
     return result
-
-
-@_gru_back.register_fake
-def _gru_back_result(grad: Tensor, *others: Tensor) -> Tensor:
-    return grad.new_empty(grad.shape)
 
 
 def _gru_gradients(context: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
@@ -182,6 +163,11 @@ def _keep_for_gradients(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tens
     ctx.save_for_backward(*inputs[1:], *output)
 
 
+# The compiler needs to know each operator's results without running it.
+_lstm.register_fake(lambda inputs, weight, keep, hidden, cell: _empty_results(inputs, hidden))
+_gru.register_fake(lambda inputs, weight, bias, keep, hidden: _empty_results(inputs, hidden))
+_lstm_back.register_fake(lambda grad, slopes, *others: slopes.new_empty(slopes.shape))
+_gru_back.register_fake(lambda grad, *others: grad.new_empty(grad.shape))
 _lstm.register_autograd(_lstm_gradients, setup_context=_keep_for_gradients)
 _gru.register_autograd(_gru_gradients, setup_context=_keep_for_gradients)
 

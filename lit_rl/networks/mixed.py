@@ -93,7 +93,8 @@ class Mixed(Density):
         """The [B, A] means, given the choices with which `sample` begins."""
         table = full_precision(outputs)[:, self._n_logits :].unflatten(1, (1 + self._n_logits, self._n_means))
         rows = 1 + self.firsts + self._split(sample)[0].long()
-        return table[:, 0] + table.gather(1, rows[:, :, None].expand(-1, -1, self._n_means)).sum(1)
+        means: Tensor = table[:, 0] + table.gather(1, rows[:, :, None].expand(-1, -1, self._n_means)).sum(1)
+        return means
 
 
 def _joined(boxes: list[spaces.Box]) -> spaces.Box:

@@ -92,7 +92,7 @@ def policy_for(model: Algorithm, camera: Camera, datamodule: EnvDataModule) -> P
     """The model's policy in evaluation mode, if it can act in the camera's environment. A game gets its opponent."""
     model.check_built()
     model.use_spaces(Spaces(camera.envs.observation_space, camera.envs.action_space, camera.name))
-    datamodule.seat_opponent(camera.envs, model)
+    datamodule.seat_opponent(camera.envs, model.opponent_from)
     return model.policy.eval()
 
 

@@ -20,6 +20,7 @@ SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch
 CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/**/*.yaml"))
 NEEDED = {"half_cheetah": "mujoco", "hopper": "mujoco", "lunar_lander": "Box2D", "atari": "ale_py"}
+NEEDED |= {"parking": "highway_env", "door_key": "minigrid"}
 
 
 @pytest.fixture

@@ -96,8 +96,8 @@ def _known_env(name: object) -> str | type | None:
     load_plugins()
     module, _, env_id = name.rpartition(":")
     # A user's `envs:Pendulum` must not pass for Gymnasium's Pendulum-v1.
-    is_id = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
-    is_id = is_id or ("/" in env_id and registered(env_id))
+    in_gymnasium = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
+    is_id = in_gymnasium or ("/" in env_id and registered(env_id))
     classes = (find_imported(name, base) for base in (gym.Env, VectorEnv, TensorTask))
     return next(filter(None, classes), env_id if is_id else None)
 

@@ -41,7 +41,7 @@ class Players:
         by_player: dict[Any, list[Turn]] = {}
         for turn in turns:
             by_player.setdefault(self.player(turn.game), []).append(turn)
-        moves = {}
+        moves: dict[Turn, Any] = {}
         for policy, own in by_player.items():
             moves.update(zip(own, self._moves(policy, own, seen), strict=True))
         return [moves[turn] for turn in turns]

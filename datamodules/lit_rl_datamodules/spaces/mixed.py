@@ -26,12 +26,10 @@ class MixedCodec(ActionCodec):
     def __init__(self, space: Space) -> None:
         super().__init__(space)
         self.space, self.leaves = space, leaves(space, kind="action")
-        are_boxes = [isinstance(leaf.space, spaces.Box) for leaf in self.leaves]
-        codecs: list[Any] = [
-            (BoxCodec if box else ChoiceCodec)(leaf.space) for leaf, box in zip(self.leaves, are_boxes, strict=True)
-        ]  # type: ignore[arg-type]
-        self.parts = nn.ModuleList(codecs)
-        self._order = sorted(range(len(codecs)), key=are_boxes.__getitem__)
+        each = [leaf.space for leaf in self.leaves]
+        codecs = [BoxCodec(part) if isinstance(part, spaces.Box) else ChoiceCodec(part) for part in each]
+        self.parts: Any = nn.ModuleList(codecs)
+        self._order = sorted(range(len(codecs)), key=lambda index: isinstance(codecs[index], BoxCodec))
         self._sizes = [codecs[index].size for index in self._order]
         self.size = sum(self._sizes)
 
@@ -45,8 +43,7 @@ class MixedCodec(ActionCodec):
         return nest(self.space, actions)
 
     def encode(self, action: Tree) -> Tensor:
-        codecs: list[Any] = [*self.parts]
-        pieces = [codecs[index].encode(self.leaves[index].of(action)) for index in self._order]
+        pieces = [self.parts[index].encode(self.leaves[index].of(action)) for index in self._order]
         return torch.cat([piece.reshape(len(piece), -1) for piece in pieces], 1)
 
 

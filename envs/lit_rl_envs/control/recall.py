@@ -11,7 +11,7 @@ CUES = 4
 BLANK, QUESTION = CUES, CUES + 1
 
 
-class Recall(gym.Env[int, int]):
+class Recall(gym.Env[Any, Any]):
     """Shows one of four cues, then nothing, and then pays 1 for naming the cue.
 
     Args:
