@@ -88,8 +88,8 @@ class EnvDataModule(AssignableDataModule):
         env_kwargs: Keywords for the environment's constructor.
         wrappers: Applied to every environment, innermost first. Each is a callable, its name, or
             `{name: keywords}`. Gymnasium's own need no module.
-        train_wrappers: Applied around `wrappers` in training alone, as for shaping rewards. They must leave the spaces
-            as they are.
+        train_wrappers: Applied around `wrappers` in training alone, as for shaping rewards. Validation needs them to
+            leave the spaces as they are.
         num_workers: Processes that share the environments, at most one for each. Worth it from about 0.2 ms a step.
             By default only Gymnasium's own environments use other processes, on idle cores. 0 turns that off.
         eval_env: The environment to evaluate on, in any form of `env`. By default new copies of `env`. A
@@ -106,7 +106,8 @@ class EnvDataModule(AssignableDataModule):
         eval_deterministic: Evaluation takes the most likely actions. False samples them, repeatably from `eval_seed`.
         central_critic: Where several agents act at once, let critics see the environment's `state()`, if it has one.
         opponent_every: In a game of turns, the steps of a rank after which the policy joins the pool of its opponents.
-        eval_opponent: The checkpoint that evaluation plays such a game against. By default a random player.
+        eval_opponent: The checkpoint that evaluation plays such a game against. By default, or with "random", a
+            random player.
         task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or any wrappers differ from its own.
             Its replay, episodes and best score start anew. This is not saved.
     """
@@ -200,7 +201,6 @@ class EnvDataModule(AssignableDataModule):
             env = given["eval_env"]
         made["eval_factory"] = EnvFactory(env, eval_kwargs, wrappers, evaluates=True)
         made["central_critic"] = checks.flag("central_critic", given["central_critic"])
-        made["factory"].with_state = made["eval_factory"].with_state = made["central_critic"]
         made["factory"].recalled = made["eval_factory"].recalled = self._recalled.copy
         if given["eval_env_kwargs"]:  # these may name other files, which must be read as those of training were
             made["eval_factory"].recalled = made["factory"].task_notes
@@ -223,6 +223,7 @@ class EnvDataModule(AssignableDataModule):
         """Make the environments that `stage` needs."""
         self.teardown(stage)
         self.take_changes()
+        self.match_spaces_of(self._model)
         if stage != "fit" and not self.eval_episodes:
             raise InputError(
                 "There is nothing to evaluate, because `eval_episodes` is 0. Raise it (--data.eval_episodes)."
@@ -237,6 +238,11 @@ class EnvDataModule(AssignableDataModule):
                 rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
             self._refuse_unused(self.train_envs or self.eval_envs)
             on_error.pop_all()
+
+    def match_spaces_of(self, model: object) -> None:
+        """Show several agents their environment's state only if the model has a critic to read it."""
+        shown = self.central_critic and getattr(model, "reads_state", True)
+        self.factory.with_state = self.eval_factory.with_state = shown
 
     def _refuse_unused(self, envs: Envs | None) -> None:
         """The arguments for several agents, where the environment is of another kind."""
@@ -385,8 +391,8 @@ class EnvDataModule(AssignableDataModule):
 
     def seat_opponent(self, envs: Envs, load: Callable[[str | Path, Spaces], Any]) -> None:
         """If evaluation's `envs` are a game, put `eval_opponent` in its other seats."""
-        if isinstance(envs, TurnEnvs) and self.eval_opponent is not None and envs.opponents is None:
-            envs.opponents = Players(envs, load(self.eval_opponent, spaces_of(envs)))
+        if isinstance(envs, TurnEnvs) and self.eval_opponent not in (None, "random") and envs.opponents is None:
+            envs.opponents = Players(envs, load(str(self.eval_opponent), spaces_of(envs)))
 
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""

@@ -27,7 +27,7 @@ from lit_rl_datamodules.spaces import Space, Tree
 class DQN(OffPolicy[QNetworks]):
     """Deep Q-learning, for Discrete actions."""
 
-    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 1e-3}, former=1e-3)
+    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 2e-3}, former=1e-3)
     normalize_observations: bool = argument(default=True, former=False)
     buffer_size: Size = argument(default=100_000, former=1_000_000)
     batch_size: Size = argument(default=128, former=64)

@@ -161,6 +161,8 @@ class PPO(OnPolicy):
         # Where the ranks have more environments between them than one would have alone, each takes fewer steps.
         self.share_size("n_steps", max(1, num_envs * ranks / envs_alone), MIN_SHARED_STEPS)
         steps_alone = self.default_sizes.get("n_steps", self.n_steps)
+        if self.recurrent and self.sequence_length > self.n_steps:
+            self.refuse_unused({"sequence_length": f"beyond `n_steps`, which is {self.n_steps}"})
         sizes = num_envs * self.n_steps, envs_alone * steps_alone
         self._sampler = (
             SequenceMinibatches(*sizes, num_envs, self.sequence_length) if self.recurrent else Minibatches(*sizes)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from lit_rl.algorithms.dqn import DQN
 from lit_rl.core.arguments import Kind, Size, argument, takes_arguments
-from lit_rl.core.schedules import ScheduleLike
 from lit_rl.core.shared_arguments import Code, ValueLoss
 from lit_rl.engine import Stats
 from lit_rl.networks.layers import built_in
@@ -21,7 +20,6 @@ from lit_rl_datamodules.spaces import Space
 class QRDQN(DQN):
     """Quantile Regression DQN, for Discrete actions. It learns the distribution of each action's return."""
 
-    learning_rate: ScheduleLike = argument(default={"kind": "linear", "start": 2e-3})
     # In raw rewards, most errors lie beyond the threshold of Huber's loss, where small differences are learned slowly.
     normalize_rewards: bool = argument(default=True)
     n_quantiles: Size = argument(default=32, check=checks.count, high=MAX_QUANTILES, kind=Kind.WEIGHTS)

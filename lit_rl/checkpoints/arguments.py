@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn, optim
 
+from lit_rl.networks.memory import cell_named
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.names import find_imported
 from lit_rl_datamodules.support.plain import UNSAVED, to_plain
@@ -93,5 +94,7 @@ def _canonical(name: str, value: Any) -> Any:
         return {key: _canonical(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_canonical(name, item) for item in value]
+    if name == "recurrent" and isinstance(cell := cell_named(value), type):
+        return cell
     imported = find_imported(value, *CODE[name]) if name in CODE else None
     return imported or (value.replace(":", ".") if isinstance(value, str) else value)

@@ -23,7 +23,9 @@ def main(args: Sequence[str]) -> None:
         model, datamodule = load_model(checkpoint, options), saved_datamodule(checkpoint, given(options.data))
     settings = {name: options[name] for name in ("output", "episodes", "seed", "max_steps", "fps")}
     try:
-        played = play(model, task=datamodule, deterministic=not options.stochastic, on_episode=_report, **settings)
+        played = play(
+            model, task=datamodule, deterministic=False if options.stochastic else None, on_episode=_report, **settings
+        )
     except KeyboardInterrupt:
         sys.exit(130)
     if len(played) > 1:
@@ -49,5 +51,6 @@ def _parser() -> ArgumentParser:
     add("--fps", type=float | None, help="Steps in a second. By default the environment's `render_fps`.")
     add("--data.env", help="Another environment, or your own as module:Class, which a checkpoint cannot import.")
     add("--data.env_kwargs", type=dict[str, Any], help="Keywords for the environment, which update the saved ones.")
+    add("--data.eval_opponent", metavar="FILE", help="In a game, the checkpoint to play against, or `random`.")
     add("--data.wrappers", type=list[str | dict[str, Any]], help="In place of the saved wrappers.")
     return parser

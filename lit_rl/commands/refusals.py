@@ -12,7 +12,7 @@ from lit_rl.core.loading import BUNDLED, of_kind, training_only
 from lit_rl_datamodules import InputError, checks
 
 _FOR_FIT = re.compile(
-    r"run_dir|init_from|snapshot_every|best(\..*)?|data\.(eval_every|train_wrappers\+?)"
+    r"run_dir|init_from|snapshot_every|best(\..*)?|data\.(eval_every|opponent_every|train_wrappers\+?)"
     r"|trainer\.((max|min)_(epochs|steps|time)|limit_train_batches|val_check_interval|check_val_every_n_epoch)"
 )
 _UNUSED = {

@@ -16,6 +16,7 @@ from lit_rl.networks.policy import Policy
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.collection.state import EpisodeState
 from lit_rl_datamodules.spaces import Leaf, is_float, leaves, nest
+from lit_rl_datamodules.spaces.mixed import member_of
 from lit_rl_datamodules.spaces.precision import check_precision, exact_dtype
 from lit_rl_datamodules.spaces.values import ValueCheck, has_fractions, value_checks
 from lit_rl_datamodules.support.arrays import Array, on_host
@@ -114,7 +115,8 @@ class Predictor:
             else on_host(leaf.of(action), leaf.space.dtype)
             for leaf in self._action_leaves
         ]
-        return nest(policy.action_space, parts if batch else (part[0] for part in parts))
+        single = (member_of(leaf, part, 0) for leaf, part in zip(self._action_leaves, parts, strict=True))
+        return nest(policy.action_space, parts if batch else single)
 
     def _on_numpy(self, arrays: list[Array], mask: Array | None) -> Function | None:
         """From NumPy leaves and a mask of these shapes to actions. None if the network cannot be lowered."""

@@ -31,6 +31,8 @@ class Model(Configurable):
     """Attributes that are saved with the weights, each with the value from which a new run starts."""
     transient: ClassVar[tuple[str, ...]] = ("trainer_phase",)
     """Attributes that belong to one call of the Trainer, and that a copy of the model goes without."""
+    has_critic: ClassVar[bool] = False
+    """Whether it has networks beside the policy, which may see more than the policy does."""
     spaces: tuple[Space, Space] | None = None
     """The observation and action spaces, once the networks are built."""
     team: Team | None = None
@@ -65,6 +67,11 @@ class Model(Configurable):
                 f"{owner} observes {observation_space} and acts in {action_space}."
             )
 
+    @property
+    def reads_state(self) -> bool:
+        """Whether its networks take the state of an environment with several agents."""
+        return bool(self.team and self.team.state_space is not None) if self.spaces else self.has_critic
+
     def check_built(self) -> None:
         if self.spaces is None:
             raise InputError("The model has no networks yet. Fit it, or load a checkpoint.")
@@ -80,8 +87,13 @@ class Model(Configurable):
     def opponent_from(self, checkpoint: Source, spaces: Spaces) -> Policy[Any]:
         """The policy in another checkpoint, to play against in these spaces."""
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            other = loading.rebuild(Model, checkpoint, {})  # type: ignore[type-abstract]
-            other.use_spaces(spaces)
+            try:
+                other = loading.rebuild(Model, checkpoint, {})  # type: ignore[type-abstract]
+                other.use_spaces(spaces)
+            except InputError as error:
+                raise InputError(
+                    f"`eval_opponent` cannot play. Any code of its own must be imported. {error}"
+                ) from error
             return other.policy.to(self.policy.anchor)
 
     def value_at(self, observation: Tree, sample: Tensor) -> Tensor | None:

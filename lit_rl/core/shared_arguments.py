@@ -90,13 +90,12 @@ class NetworkArguments(Algorithm):
         self.refuse_unused(unused_arguments.beside_own_networks(self.architecture, self.whole_networks))
 
     def use_spaces(self, spaces: Spaces) -> None:
-        design = self.architecture
-        if (
-            self.spaces is None
-            and spaces.team
-            and spaces.team.state_space is not None
-            and STATE_KEY not in design.critic_keys
-        ):
+        design, has_state = self.architecture, spaces.team and spaces.team.state_space is not None
+        if self.spaces is None and has_state and STATE_KEY not in design.critic_keys:
+            if design.hidden("shared", None):
+                raise InputError(
+                    "A critic that sees the state shares no layers. For those, set `central_critic=False`."
+                )
             self.architecture = replace(design, critic_keys=[*design.critic_keys, STATE_KEY])
         super().use_spaces(spaces)
         self.refuse_unused(unused_arguments.in_these_spaces(self.architecture, self.policy, spaces.observation))
@@ -145,6 +144,8 @@ class ActorArguments(NetworkArguments):
 @takes_arguments
 class CriticArguments(ActorArguments):
     """Those of an algorithm that has critics beside its actor."""
+
+    has_critic: ClassVar[bool] = True
 
     critic_learning_rate: ScheduleLike | None = argument(default=None, kind=Kind.SCHEDULE)
     """The critics' own rate. A schedule. Layers that they share with the actor follow its rate."""

@@ -73,12 +73,11 @@ class Standalone(nn.Module):
         self.signature = Signature(ports[: len(inputs)], ports[-1] if is_single else ports[len(inputs) :])
         self.any_size = larger is not policy
 
-    def forward(self, observation: Tree, second: Tensor | None = None, third: Tensor | None = None) -> Tree:
-        """The mask and the state follow the observation, as far as the policy has them."""
-        action, _, state = self.policy.step(*self.inputs_of_step(observation, second, third), None)
+    def forward(self, observation: Tree, action_mask: Tensor | None = None, state: Tensor | None = None) -> Tree:
+        action, _, following = self.policy.step(*self.inputs_of_step(observation, action_mask, state), None)
         parts = (leaf.of(action).to(dtype) for leaf, dtype in zip(self.action_leaves, self._action_dtypes, strict=True))
         action = nest(self.policy.action_space, parts)
-        return (action, self.flat_state(state.carry)) if self.state_sizes else action
+        return (action, self.flat_state(following.carry)) if self.state_sizes else action
 
     def inputs_of_step(self, observation: Tree, *others: Tensor | None) -> tuple[Tree, Tensor | None, State]:
         """The observations, the mask and the state as `Policy.step` takes them."""
@@ -117,6 +116,18 @@ class Standalone(nn.Module):
     def arranged(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """One value for each input, nested as the arguments of `forward` are."""
         return nest(self.policy.observation_space, values), *values[len(self.leaves) :]
+
+
+class WithoutMask(Standalone):
+    """For a policy with memory and no separate mask, whose state is therefore its second argument."""
+
+    def forward(self, observation: Tree, state: Tensor) -> Tree:  # type: ignore[override]
+        return super().forward(observation, None, state)
+
+
+def standalone(policy: Policy[Any]) -> Standalone:
+    module = Standalone(policy)
+    return WithoutMask(policy) if module.state_sizes and not module.takes_mask else module
 
 
 def larger_view(policy: Policy[Any]) -> Policy[Any]:

@@ -16,7 +16,7 @@ from lit_rl.checkpoints.writing import write_whole
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.exporting.checking import check, made_up
 from lit_rl.exporting.formats import FORMATS, to_onnx, trace
-from lit_rl.exporting.interface import Signature, Standalone
+from lit_rl.exporting.interface import Signature, Standalone, standalone
 from lit_rl.runs.outputs import output_format
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.checkpoint_file import Source
@@ -43,7 +43,7 @@ def export(model: Algorithm | Source, *paths: str | os.PathLike[str]) -> Signatu
     model = model if isinstance(model, Algorithm) else load(model)
     model.check_built()
     with isolate_rng(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        module = Standalone(copy.deepcopy(model.policy).cpu().requires_grad_(False)).eval()
+        module = standalone(copy.deepcopy(model.policy).cpu().requires_grad_(False)).eval()
         contents = _convert(module, suffixes)
     for path, suffix in targets.items():
         write_whole(path, contents[suffix])

@@ -242,6 +242,9 @@ class SquashedGaussian(Gaussian):
         noise = ((sample - mean) / deviation).detach()
         return log_prob - log_slope(sample), entropy + log_slope(torch.addcmul(mean, deviation, noise))
 
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return self.evaluate(outputs, mask, sample)[0], None  # the estimate holds only for the head's own samples
+
     def to_env(self, sample: Tensor) -> Tree:
         return super().to_env(sample.tanh())
 

@@ -45,7 +45,9 @@ class Memory(nn.Module):
         self.encoder, self.cell = encoder, cell
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
         first = _first_state(cell, n_inputs, size)
-        self._is_bare, self.shapes = isinstance(first, Tensor), [part.shape[1:] for part in tensors_of(first)]
+        self._kind: Any = None if isinstance(first, Tensor) else type(first)
+        """The type of the cell's state, if it is a tuple."""
+        self.shapes = [part.shape[1:] for part in tensors_of(first)]
         """Of one row of each tensor in the carry, which is always a tuple."""
         self.n_features = n_inputs + self.shapes[0][0]
 
@@ -74,8 +76,9 @@ class Memory(nn.Module):
 
     def _advance(self, features: Tensor, carry: Tree) -> tuple[Tensor, ...]:
         with torch.autocast(features.device.type, enabled=False):
-            state = self.cell(features, carry[0] if self._is_bare else carry)
-        return (state,) if self._is_bare else tuple(state)
+            if self._kind is None:
+                return (self.cell(features, carry[0]),)
+            return tuple(self.cell(features, carry if self._kind is tuple else self._kind(*carry)))
 
     def _unroll(self, features: Tensor, history: History, outputs_only: bool) -> tuple[Tensor, ...]:
         """The [T * S, ...] states after each step. With `outputs_only`, all but the first tensor may be left out."""

@@ -68,6 +68,10 @@ class Mixed(Density):
         log_prob, entropy = (torch.stack(parts).sum(0) for parts in zip(*results, strict=True))
         return log_prob, entropy
 
+    def likelihood(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        log_prob, entropy = self.evaluate(outputs, mask, sample)
+        return log_prob, None if self._squashes else entropy
+
     def preference(self, outputs: Tensor, mask: Tensor | None, sample: Tensor) -> Tensor:
         assert self.choices is not None
         return self.choices.preference(outputs[:, : self._n_logits], mask, self._split(sample)[0].long())

@@ -33,7 +33,7 @@ def play(
     episodes: Count = 1,
     seed: Count | None = None,
     max_steps: Count | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     fps: float | None = None,
     on_episode: Callable[[int, Episode], None] | None = None,
 ) -> list[Episode]:
@@ -46,7 +46,7 @@ def play(
         episodes: How many to play, one after the other.
         seed: That of the first episode; the others count up from it. By default the task's `eval_seed`.
         max_steps: Where an episode is cut off. By default as in validation.
-        deterministic: Take the most likely actions rather than samples.
+        deterministic: Take the most likely actions rather than samples. By default as in validation.
         fps: Steps in a second of video. By default the environment's `render_fps`.
         on_episode: Called with each episode's seed and result as it ends.
 
@@ -67,7 +67,9 @@ def play(
             model, task = load(checkpoint), task or saved_datamodule(checkpoint, {})
         datamodule = task or last_datamodule(model)
         datamodule.take_changes()
+        deterministic = datamodule.eval_deterministic if deterministic is None else deterministic
         first = datamodule.eval_seed if seed is None else checks.count("seed", seed, 0, 2**32)
+        datamodule.match_spaces_of(model)
         camera = Camera(datamodule.eval_factory, datamodule.eval_seed)
         stack.enter_context(closing(camera.envs))
         policy, cap, rate = (

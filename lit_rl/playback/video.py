@@ -102,7 +102,7 @@ class ValidationVideo(Callback):
         )
         with video_file(path, camera.fps) as screen:
             for seed in range(datamodule.eval_seed, datamodule.eval_seed + self.episodes):
-                film(policy, camera, screen, seed, cap)
+                film(policy, camera, screen, seed, cap, datamodule.eval_deterministic)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         camera, self._camera = self._camera, None

@@ -27,7 +27,7 @@ def test_a_squashed_density_adds_up_to_one(make):
     model, actions = fit(make(total_timesteps=32), task("Pendulum-v1")), np.linspace(-2, 2, 4001)[1:-1, None]
     result = model.evaluate_actions(np.tile(SEEN, (len(actions), 1)), actions)
     assert np.exp(result.log_prob).sum() * 1e-3 == pytest.approx(1, abs=0.01)
-    assert result.value.shape == (len(actions),)
+    assert result.value.shape == (len(actions),) and result.entropy is None
 
 
 def test_masked_choices_have_no_probability():

@@ -9,9 +9,11 @@ import pytest
 from gymnasium import spaces
 from lightning import seed_everything
 
+import lit_rl
 from helpers import fit, same, saved, small, task, trainer
 from lit_rl import EnvDataModule, InputError
 from lit_rl.playback.episodes import saved_datamodule
+from lit_rl_envs.control.throw import Throw
 from toys import Counter, Reach, Sampler, ShortOrLong
 
 
@@ -58,6 +60,12 @@ def test_sampled_validation_repeats_and_leaves_training_alone():
         trainer().validate(model, data(eval_deterministic=flag), verbose=False)[0] for flag in (False, False, True)
     )
     assert sampled == again and sampled["val/return"] != likeliest["val/return"]
+
+
+def test_play_samples_where_validation_does():
+    model, data = fit(small(), task(Throw)), task(Throw, eval_episodes=1, eval_deterministic=False)
+    (episode,) = lit_rl.play(model, "played.gif", task=data)
+    assert trainer().validate(model, data, verbose=False)[0]["val/return"] == pytest.approx(episode.total_reward)
 
 
 def test_validation_reports_the_deviation_of_its_returns():

@@ -1,5 +1,6 @@
 """Recurrent policies: their maths, the state that learning sees, and that they learn what needs a memory."""
 
+from collections import namedtuple
 from functools import partial
 
 import gymnasium as gym
@@ -31,6 +32,13 @@ class Sums(nn.Module):
 
     def forward(self, features, state):
         return state + features[:, :1] + 1
+
+
+class Named(nn.LSTMCell):
+    State = namedtuple("State", "hidden cell")
+
+    def forward(self, features, state=None):
+        return self.State(*super().forward(features, state and (state.hidden, state.cell)))
 
 
 class Lengths(Counter):
@@ -90,7 +98,11 @@ def test_ppo_learns_from_the_states_that_it_acted_in(mode):
 def test_a_pass_has_each_step_once_in_sequences_of_one_shape(n_steps, length, batch_size):
     sampler = SequenceMinibatches(3 * n_steps, 3 * n_steps, 3, length)
     rows = torch.stack(sampler.shuffled(batch_size, 1, torch.Generator(), torch.device("cpu")))
-    assert len(rows) == sampler.per_pass(batch_size) and rows.shape[1] <= length and (rows[:, 0, 0] >= 0).all()
+    assert (
+        len(rows) == sampler.per_pass(batch_size)
+        and rows.shape[1] == min(length, n_steps)
+        and (rows[:, 0, 0] >= 0).all()
+    )
     assert sorted(rows[rows >= 0].tolist()) == [*range(3 * n_steps)]
     assert ((rows[:, 1:] == rows[:, :-1] + 3) | (rows[:, 1:] < 0)).all()
 
@@ -136,7 +148,7 @@ def test_it_recalls_a_cue(cls, settings):
     [
         (A2C, "lit_rl/CartPole-v0", "LSTM"),
         (QRDQN, "Taxi-v4", "gru"),
-        (TD3, "Pendulum-v1", nn.RNNCell),
+        (TD3, "Pendulum-v1", Named),
         (DDPG, "Pendulum-v1", "lstm"),
         (TQC, "Pendulum-v1", "gru"),
     ],
@@ -176,6 +188,7 @@ def test_a_critic_with_keys_of_its_own_reads_the_memory_and_leaves_it_alone():
     [
         (PPO, {"recurrent_size": 8}, "`recurrent_size` has no effect"),
         (DQN, {"burn_in": 2}, "`burn_in` has no effect"),
+        (PPO, {"recurrent": "gru", "sequence_length": 17}, "beyond `n_steps`"),
         (PPO, {"recurrent": "ltsm"}, "`recurrent` names 'ltsm'"),
         (PPO, {"recurrent": nn.LSTM}, "takes one step"),
         (PPO, {"recurrent": nn.Linear}, r"cell\(features, state\)"),

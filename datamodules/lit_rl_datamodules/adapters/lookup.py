@@ -11,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from lit_rl_datamodules.adapters.agents.library import registered
+from lit_rl_datamodules.adapters.agents.library import base_classes, known_ids, registered
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.support.names import find_imported, import_named, load_plugins, name_of
 from lit_rl_datamodules.support.plain import UNSAVED, supply_again
@@ -44,7 +44,7 @@ def find_env(name: str) -> Any:
         return import_named("env", name)
     if found := _spec(last) or registered(last):
         return found
-    close = difflib.get_close_matches(name, gym.registry, n=3)
+    close = difflib.get_close_matches(name, [*gym.registry, *known_ids()], n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else "Name a class as `module:Class`."
     raise InputError(f"No environment is registered as {name!r}. {hint}")
 
@@ -98,7 +98,7 @@ def _known_env(name: object) -> str | type | None:
     # A user's `envs:Pendulum` must not pass for Gymnasium's Pendulum-v1.
     in_gymnasium = module in sys.modules and env_id in gym.registry if module else _spec(env_id)
     is_id = in_gymnasium or ("/" in env_id and registered(env_id))
-    classes = (find_imported(name, base) for base in (gym.Env, VectorEnv, TensorTask))
+    classes = (find_imported(name, base) for base in (gym.Env, VectorEnv, TensorTask, *base_classes()))
     return next(filter(None, classes), env_id if is_id else None)
 
 

@@ -47,7 +47,7 @@ class SequenceMinibatches(Minibatches):
 
     num_envs: int
     length: int
-    """The most steps in a sequence. A rollout is cut into sequences that are as equal as can be."""
+    """The steps in a sequence, other than in each environment's last one."""
 
     def per_pass(self, batch_size: int, ranks: int = 1) -> int:
         return len(self._layout(batch_size, ranks))
@@ -63,7 +63,7 @@ class SequenceMinibatches(Minibatches):
         """The [sequences, T] row numbers of the whole rollout."""
         n_steps = self.size // self.num_envs
         pieces = math.ceil(n_steps / self.length)
-        rows = torch.arange(pieces * math.ceil(n_steps / pieces) * self.num_envs).view(pieces, -1, self.num_envs)
+        rows = torch.arange(pieces * min(self.length, n_steps) * self.num_envs).view(pieces, -1, self.num_envs)
         return torch.where(rows < self.size, rows, -1).transpose(1, 2).flatten(0, 1)
 
     def _layout(self, batch_size: int, ranks: int) -> Tensor:

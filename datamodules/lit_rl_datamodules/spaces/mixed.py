@@ -11,13 +11,18 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lit_rl_datamodules.spaces import Space, Tree, leaves, nest
+from lit_rl_datamodules.spaces import Leaf, Space, Tree, leaves, nest
 from lit_rl_datamodules.spaces.actions import ActionCodec, BoxCodec, ChoiceCodec
-from lit_rl_datamodules.support.arrays import on_host
+from lit_rl_datamodules.support.arrays import Array, on_host
 
 
 def is_mixed(space: Space) -> bool:
     return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def member_of(leaf: Leaf, batch: Array, row: int) -> Array:
+    """One row of a part of actions. Inside a mixed space, a Box without axes wants an array, and not a number."""
+    return batch[row, ...] if leaf.path and isinstance(leaf.space, spaces.Box) else batch[row]
 
 
 class MixedCodec(ActionCodec):
@@ -71,7 +76,8 @@ class HostActions:
         """For each row, a member of the space."""
         if not self._is_mixed:
             return batch
-        return [nest(self._space, parts) for parts in zip(*self._parts(batch), strict=True)]
+        pairs = [*zip(self._leaves, self._parts(batch), strict=True)]
+        return [nest(self._space, (member_of(leaf, part, row) for leaf, part in pairs)) for row in range(len(batch))]
 
     def nested(self, batch: NDArray[Any]) -> Tree:
         """[N, ...] arrays that are nested as the space is, which is what a vector environment takes."""

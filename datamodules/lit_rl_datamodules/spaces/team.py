@@ -14,7 +14,7 @@ from lit_rl_datamodules.spaces.actions import UNBOUNDED
 from lit_rl_datamodules.spaces.conversion import BadValue
 from lit_rl_datamodules.spaces.masks import MASK_KEY, MaskFormat
 
-GROUP_KEY, STATE_KEY, OWN_KEY = "agent_group", "state", "observation"
+GROUP_KEY, STATE_KEY, OWN_KEY = "lit_rl_group", "state", "observation"
 
 type AgentId = Any
 
@@ -61,8 +61,10 @@ class Team:
         self.action_space = _common_actions(groups)
         self._actions_differ = any(group.action_space != self.action_space for group in groups)
         self._row_masks = MaskFormat(self.action_space)
-        self.pads = isinstance(self.action_space, spaces.Discrete) and len({m.width for m in self._masks}) > 1
-        """Whether some agents have fewer choices than a row, so that there must be masks."""
+        pads = isinstance(self.action_space, spaces.Discrete) and len({masks.width for masks in self._masks}) > 1
+        observed = (masks.is_in(group.observation_space) for masks, group in zip(self._masks, groups, strict=True))
+        self.has_masks = pads or any(observed)
+        """Whether the spaces alone show that rows need masks, as when some agents have fewer choices than a row."""
 
     @staticmethod
     def of(env: Any, name: str, in_turns: bool, with_state: bool) -> Team:

@@ -51,7 +51,8 @@ def test_each_group_learns_a_policy_of_its_own(model):
     assert model.agent().act(seen) == model.predict(seen) == {"waiter": 6, "cook_1": 0}
     # Rows of other groups leave the statistics alone, and only the critic has the state.
     assert model.policy.normalizer.parts[2].moments.mean.tolist() == pytest.approx([100, 100], abs=0.3)
-    assert "state" not in model.policy.observation_space.spaces and "state" in model.spaces[0].spaces
+    assert "state" not in model.policy.observation_space.spaces
+    assert ("state" in model.spaces[0].spaces) == isinstance(model, PPO)
 
 
 def test_workers_change_nothing_and_resume_exactly():
@@ -145,3 +146,52 @@ def test_an_agent_takes_dicts_by_agent():
     for given, words in [([1.0], "dicts by agent"), ({"guest": [1.0]}, "'guest' is not among")]:
         with pytest.raises(InputError, match=words):
             agent.act(given)
+
+
+class Saves(Shifts):
+    metadata = {}
+
+    def state_dict(self):
+        return {name: vars(self)[name] for name in ("rng", "time", "agents", "signs")}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_an_environment_that_saves_itself_resumes_exactly_and_is_found_again():
+    whole = fit(small(n_steps=7), task(Saves), callbacks=[saves := SaveEach()])
+    assert same(whole, fit(small(n_steps=7), lit_rl.EnvDataModule.load_from_checkpoint(saves.paths[0]), saves.paths[0]))
+
+
+class Knockout(Matches):
+    """`a` is out after its move, and `c` wins after its own. Only `c` has a mask, which is one flat array."""
+
+    possible_agents = ["a", "b", "c"]
+
+    def observation_space(self, agent):
+        return spaces.Discrete(8)
+
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([2, 2 + (agent == "c")])
+
+    def observe(self, agent):
+        return 0
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.agent_selection, self.infos["c"] = "a", {"action_mask": [0, 1, 0, 0, 1]}
+
+    def step(self, action):
+        if (mover := self.agent_selection) == "c":
+            assert action.tolist() == [1, 2]
+            self.rewards["c"], self.terminations = 1, dict.fromkeys(self.agents, True)
+        elif mover == "a" and self.terminations["a"]:
+            self._was_dead_step(action)
+            self.agent_selection = "b"
+        else:
+            self.terminations["a"], self.agent_selection = (True, "a") if mover == "a" else (False, "c")
+
+
+def test_a_player_who_is_out_early_is_judged_when_the_game_ends():
+    metrics = fit(small(total_timesteps=32), task(Knockout, eval_episodes=3)).trainer.callback_metrics
+    assert [3 * metrics[f"val/{key}"].item() for key in ("win", "draw", "defeat")] == pytest.approx([1, 0, 2])

@@ -1,7 +1,8 @@
 """What both kinds of PettingZoo environment share: rows for their agents, and a record of each episode."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch import Tensor
 from lit_rl_datamodules.adapters.agents.library import is_in_turns, not_replayable
 from lit_rl_datamodules.adapters.base import TRAINING_SEEDS, Envs
 from lit_rl_datamodules.adapters.journal import MAX_STEPS
-from lit_rl_datamodules.adapters.restoring import NotRestored
+from lit_rl_datamodules.adapters.restoring import NotRestored, saves_itself
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces.conversion import BadValue, as_info, storable
+from lit_rl_datamodules.spaces.masks import MASK_KEY
 from lit_rl_datamodules.spaces.team import AgentId, Team
 from lit_rl_datamodules.support.arrays import Array
 from lit_rl_datamodules.support.packing import pack, unpack
@@ -28,28 +30,26 @@ class Match:
     first_seed: int = 0
     number: int = 0
     """How many episodes came before it, since the one with `first_seed`."""
+    seed: int = 0
     moves: list[Any] = field(default_factory=list)
-    """What each call of `env.step` was given."""
+    """What each call of `env.step` was given, as far as they are kept."""
+    length: int = 0
     returns: dict[AgentId, float] = field(default_factory=dict)
     """So far, of each agent that is present."""
     total: float = 0.0
     """The rewards of the episode that the learner has been told of."""
 
-    @property
-    def seed(self) -> int:
-        if not self.number:
-            return self.first_seed
-        entropy = np.random.SeedSequence([self.first_seed, self.number]).generate_state(1)[0]
-        return TRAINING_SEEDS[int(entropy) % len(TRAINING_SEEDS)]
-
     def begin(self) -> Any:
-        self.moves, self.returns, self.total = [], {}, 0.0
+        entropy = np.random.SeedSequence([self.first_seed, self.number]).generate_state(1)[0]
+        self.seed = TRAINING_SEEDS[int(entropy) % len(TRAINING_SEEDS)] if self.number else self.first_seed
+        self.moves, self.length, self.returns, self.total = [], 0, {}, 0.0
         return self.env.reset(seed=self.seed)
 
     def step(self, move: Any) -> Any:
-        if len(self.moves) <= MAX_STEPS:
+        self.length += 1
+        if self.length <= MAX_STEPS:
             self.moves.append(move)
-        return self.env.step(move)
+        return self.env.step(copy.copy(move))  # an environment may empty the dict of actions
 
 
 class AgentEnvs(Envs):
@@ -81,11 +81,13 @@ class AgentEnvs(Envs):
             match.first_seed, match.number, match.moves, match.returns = seed + index, 0, [], {}
         return sorted({row // self.seats for row in self.live})
 
-    def _prepare(self, first: Sequence[tuple[AgentId, Any, Any]]) -> None:
-        """Make `seen`, given each agent with its first observation and `info`, which show whether there are masks."""
+    def _prepare(self, infos: Iterable[Mapping[AgentId, Any]]) -> None:
+        """Make `seen`, given the infos by agent after each reset, which may show that there are masks."""
         if not self.seen:
-            has_masks = any(self.team.mask_of(agent, own, as_info(info)) is not None for agent, own, info in first)
-            self.mask_source = "info" if has_masks or self.team.pads else None
+            given = any(
+                MASK_KEY in as_info(info) for each in infos for agent, info in each.items() if agent in self.team
+            )
+            self.mask_source = "info" if self.team.has_masks or (given and self.masks.width) else None
             self._allocate(torch.device("cpu"))
             self.write_into(self.seen, self.mask_source)
 
@@ -108,7 +110,7 @@ class AgentEnvs(Envs):
                 if mask is not None:
                     self.team.masked.add(self.team.group_of(agent).name)
             elif mask is not None:
-                raise BadValue("there is an action mask, though there was none after `reset`")
+                raise BadValue("there is an action mask, though no agent had one after `reset`. Give one there too")
         except BadValue as error:
             raise BadValue(f"for {agent!r}, {error}").at(row) from None
 
@@ -131,31 +133,56 @@ class AgentEnvs(Envs):
         """One entry for each row, so that workers can cut the list. An environment's is that of its first."""
         states: list[Any] = []
         for match in self._matches:
-            known = self._unsafe is None and len(match.moves) <= MAX_STEPS
-            episode = pack((match.first_seed, match.number, match.moves)) if known else None
-            states += [{"own": {"layers": []}, "episode": episode}, *[None] * (self.seats - 1)]
+            fields = {name: value for name, value in vars(match).items() if name != "env"}
+            episode = pack(fields | ({"moves": []} if self._unsafe else {}))
+            states += [{"own": _own_state(match.env), "episode": episode}, *[None] * (self.seats - 1)]
         return states
 
     def restore(self, states: Sequence[Any], episodes: bool) -> dict[int, float]:
+        """Episodes are played again where that is safe. Otherwise the environment must have saved its own."""
+        saved = [*zip(self._matches, [state for state in states if state], strict=False)]
+        for match, state in saved:
+            _load_own_state(match.env, state["own"])
         if not episodes:
             return {}
-        saved = [state["episode"] for state in states[:: self.seats]]
-        if self._unsafe or not all(saved):
-            raise NotRestored(f"{self._unsafe or 'an episode of this length'} is not known to be safe to replay")
-        returns: dict[int, float] = {}
-        for index, match in enumerate(self._matches):
-            match.first_seed, match.number, moves = unpack(saved[index])
-            returns |= self._replay(index, moves)
+        if self._unsafe and not all(saves_itself(env) and env.unwrapped is env for env in self.envs):
+            raise NotRestored(f"{self._unsafe} has no `state_dict`, and is not known to be safe to replay")
+        for index, (match, state) in enumerate(saved):
+            vars(match).update(unpack(state["episode"]))
+            if not self._unsafe:
+                if match.length > MAX_STEPS:
+                    raise NotRestored(f"one is longer than {MAX_STEPS:,} steps")
+                self._replay(index, match.moves)
+                _load_own_state(match.env, state["own"])  # the replay has moved it on
+        returns = {row: total for index in range(self.copies) for row, total in self._returns(index).items()}
         self.idle = [row for row in range(self.num_envs) if row not in returns]
-        return returns
+        return {} if self._unsafe else returns
 
     @abstractmethod
-    def _replay(self, index: int, moves: Sequence[Any]) -> Mapping[int, float]:
-        """Begin an environment's episode and make these moves. Return the return so far of each row that is live."""
+    def _replay(self, index: int, moves: Sequence[Any]) -> None:
+        """Begin an environment's episode and make these moves."""
+
+    @abstractmethod
+    def _returns(self, index: int) -> Mapping[int, float]:
+        """The return so far of each live row of an environment."""
 
     def close(self) -> None:
         for env in self.envs if self._owned else ():
             env.close()
+
+
+def _own_state(env: Any) -> dict[str, Any]:
+    try:
+        return {"layers": [pack(env.unwrapped.state_dict())] if saves_itself(env.unwrapped) else []}
+    except TypeError as error:
+        return {"layers": [], "problem": f"its `state_dict` cannot be saved: {error}"}
+
+
+def _load_own_state(env: Any, state: Mapping[str, Any]) -> None:
+    if saves_itself(env.unwrapped):
+        if not state["layers"]:
+            raise NotRestored(state.get("problem", "it had no `state_dict` when it was saved"))
+        env.unwrapped.load_state_dict(unpack(state["layers"][0]))
 
 
 def _owner(env: Any, name: str) -> Any:

@@ -9,14 +9,24 @@ from typing import Any
 
 from lit_rl_datamodules.support.extras import import_extra
 
-NAMESPACES = ("butterfly", "classic", "mpe", "sisl")
+NAMESPACES = ("atari", "butterfly", "classic", "mpe", "sisl")
 """Those of the ids that come with PettingZoo, and with mpe2."""
-_HARMLESS_MODULES = ("pettingzoo.classic.", "pettingzoo.butterfly.", "pettingzoo.utils.", "mpe2.")
+_BOARD_GAMES = ("chess", "connect_four", "go", "rps", "tictactoe")
+_HARMLESS_MODULES = ("mpe2.", "pettingzoo.utils.", *(f"pettingzoo.classic.{game}." for game in _BOARD_GAMES))
+
+
+def base_classes() -> tuple[type, ...]:
+    """Those of its environments. While it is not imported there can be none."""
+    library = sys.modules.get("pettingzoo")
+    return (library.AECEnv, library.ParallelEnv) if library else ()
+
+
+def known_ids() -> list[str]:
+    return [*library.aec_registry] if (library := sys.modules.get("pettingzoo")) else []
 
 
 def has_agents(env: Any) -> bool:
-    library = sys.modules.get("pettingzoo")
-    return library is not None and isinstance(env, library.AECEnv | library.ParallelEnv)
+    return isinstance(env, base_classes())
 
 
 def is_in_turns(env: Any) -> bool:

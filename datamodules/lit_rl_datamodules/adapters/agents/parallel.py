@@ -25,9 +25,7 @@ class ParallelEnvs(AgentEnvs):
 
     def _reset(self, seed: int) -> None:
         begun = {index: self._begin(self._matches[index]) for index in self._start(seed)}
-        self._prepare(
-            [(a, seen[a], infos.get(a, {})) for seen, infos in begun.values() for a in seen if a in self.team]
-        )
+        self._prepare(infos for _, infos in begun.values())
         joined = {row for index, first in begun.items() for row in self._admit(index, *first, self._state(index))}
         self.idle = [row for row in range(self.num_envs) if row not in joined]
 
@@ -40,7 +38,12 @@ class ParallelEnvs(AgentEnvs):
         return result
 
     def _state(self, index: int) -> Any:
-        return None if self.team.state_space is None else self.envs[index].state()
+        try:
+            return None if self.team.state_space is None else self.envs[index].state()
+        except NotImplementedError as error:
+            raise InputError(
+                f"{self.name} has a `state_space` but no `state()`. Set `central_critic=False`."
+            ) from error
 
     def _row(self, index: int, agent: AgentId) -> int:
         if agent not in self.team:
@@ -108,11 +111,13 @@ class ParallelEnvs(AgentEnvs):
         endings += left
         return joined
 
-    def _replay(self, index: int, moves: Sequence[Any]) -> Mapping[int, float]:
+    def _replay(self, index: int, moves: Sequence[Any]) -> None:
         match = self._matches[index]
         self._admit(index, *self._begin(match), self._state(index))
         for each in moves:
             if each.keys() != match.returns.keys():
                 raise NotRestored("playing them again gave other results")
             self._play(index, each, np.zeros(self.num_envs), [])
-        return {self._row(index, agent): total for agent, total in match.returns.items()}
+
+    def _returns(self, index: int) -> Mapping[int, float]:
+        return {self._row(index, agent): total for agent, total in self._matches[index].returns.items()}

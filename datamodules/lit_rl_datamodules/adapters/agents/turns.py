@@ -11,7 +11,9 @@ from lit_rl_datamodules.adapters.agents.base import AgentEnvs, Match
 from lit_rl_datamodules.adapters.base import Ending
 from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.checks import InputError
+from lit_rl_datamodules.spaces import Space, categories, leaves, nest
 from lit_rl_datamodules.spaces.conversion import BadValue, as_reward, numeric
+from lit_rl_datamodules.spaces.masks import MaskFormat
 from lit_rl_datamodules.spaces.team import AgentId
 from lit_rl_datamodules.support.arrays import Array
 
@@ -57,24 +59,24 @@ class TurnEnvs(AgentEnvs):
 
     def _reset(self, seed: int) -> None:
         rows = self._start(seed)
-        self._seeds = [0] * self.num_envs
+        self._exits: dict[int, tuple[bool, dict[str, float]]] = {}
+        """Where the learner is out: whether it was terminated, and its last `info`."""
         self._spaces = {agent: copy.deepcopy(self.team.group_of(agent).action_space) for agent in self.agents}
         for row in rows:
             self._begin(row)
         if rows:
-            env = self.envs[rows[0]]
-            self._prepare([(agent := env.agent_selection, env.observe(agent), env.infos[agent])])
+            self._prepare(self.envs[row].infos for row in rows)
             self._shown = [array.copy() for array in self._arrays]  # the same rows, as the other seats see them
         self._open(rows)
 
     def _begin(self, row: int) -> None:
         self._matches[row].begin()
-        self._seeds[row] = self._matches[row].seed
+        self._exits.pop(row, None)
         if self.opponents:
             self.opponents.begin(row)
 
     def _learner(self, row: int) -> AgentId:
-        return self.agents[self._seeds[row] % len(self.agents)]
+        return self.agents[self._matches[row].seed % len(self.agents)]
 
     def _open(self, rows: list[int]) -> None:
         """Play up to the learner's first turn. An episode that ends before then has no step, and is passed over."""
@@ -119,22 +121,23 @@ class TurnEnvs(AgentEnvs):
         return reward
 
     def _wait(self, rows: list[int], first: bool) -> list[int]:
-        """Let the others move until the learner has its turn in each row, or is out. Return where it is out."""
+        """Let the others move until the learner has its turn in each row. Return those whose game ends first."""
         ended = []
         for _ in range(MAX_WAIT):
             turns, waiting = [], []
             for row in rows:
                 match, learner = self._matches[row], self._learner(row)
                 env = match.env
-                if not env.agents or _is_out(env, learner):
+                if _is_out(env, learner) and row not in self._exits:
+                    self._exits[row] = bool(env.terminations[learner]), numeric(env.infos[learner])
+                    self._show(self._arrays, row, learner, acts=False)
+                if (first and row in self._exits) or all(_is_out(env, agent) for agent in env.agents):
                     ended.append(row)
-                    if not first and learner in env.agents:
-                        self._show(self._arrays, row, learner, acts=False)
-                elif (agent := env.agent_selection) == learner:
+                elif (agent := env.agent_selection) == learner and row not in self._exits:
                     self._show(self._arrays, row, learner, acts=True)
                 else:
                     waiting.append(row)
-                    turn = Turn(row, self.agents.index(agent), self._seeds[row], len(match.moves))
+                    turn = Turn(row, self.agents.index(agent), match.seed, match.length)
                     if _is_out(env, agent):
                         self._move(match, None, row)
                     elif self.opponents:
@@ -155,19 +158,16 @@ class TurnEnvs(AgentEnvs):
 
     def _at_random(self, env: Any, agent: AgentId, turn: Turn) -> Any:
         space, mask = self._spaces[agent], self.team.mask_of(agent, env.observe(agent), env.infos[agent])
-        space.seed(turn.game << 32 | turn.move)
-        if mask is None:
-            return space.sample()
-        return space.sample(mask if isinstance(mask, tuple | Mapping) else np.asarray(mask).astype(np.int8))
+        space.seed(seed := turn.game << 32 | turn.move)
+        return space.sample() if mask is None else _legal(space, mask, np.random.default_rng(seed))
 
     def _ending(self, row: int) -> Ending:
         match, learner = self._matches[row], self._learner(row)
-        env, best = match.env, max((match.returns.get(a, 0.0) for a in self.agents if a != learner), default=0.0)
-        lead = match.returns.get(learner, 0.0) - best
+        best = max((match.returns.get(agent, 0.0) for agent in self.agents if agent != learner), default=0.0)
+        lead, (terminated, info) = match.returns.get(learner, 0.0) - best, self._exits.get(row, (True, {}))
         outcome = {"win": float(lead > 0), "draw": float(lead == 0), "defeat": float(lead < 0)}
-        info = numeric(env.infos.get(learner, {})) | outcome | {f"return_{learner}": match.total}
-        truncated = env.truncations.get(learner, False) and not env.terminations.get(learner, False)
-        return Ending(row, not truncated, [array[row, ...].copy() for array in self._arrays], info)
+        final = [array[row, ...].copy() for array in self._arrays]
+        return Ending(row, terminated, final, info | outcome | {f"return_{learner}": match.total})
 
     def state(self) -> list[Any]:
         first, *others = super().state()
@@ -180,7 +180,7 @@ class TurnEnvs(AgentEnvs):
             if self.opponents and states[0].get("opponents"):
                 self.opponents.load_state_dict(states[0]["opponents"])
 
-    def _replay(self, index: int, moves: Sequence[Any]) -> Mapping[int, float]:
+    def _replay(self, index: int, moves: Sequence[Any]) -> None:
         match = self._matches[index]
         self._begin(index)
         learner, has_moved = self._learner(index), False
@@ -194,7 +194,24 @@ class TurnEnvs(AgentEnvs):
         if not match.env.agents or match.env.agent_selection != learner:
             raise NotRestored("playing them again gave other results")
         self._show(self._arrays, index, learner, acts=True)
-        return {index: match.total}
+
+    def _returns(self, index: int) -> Mapping[int, float]:
+        return {index: self._matches[index].total}
+
+
+def _legal(space: Space, mask: Any, generator: np.random.Generator) -> Any:
+    """A random member of `space` that a mask in any form allows."""
+    form, action, parts = MaskFormat(space), space.sample(), []
+    form.write(mask, flags := np.empty(form.width, bool))
+    if form.stuck(flags):
+        raise BadValue("the action mask of another player allows no action")
+    for leaf in leaves(space):
+        chosen = []
+        for size, start in zip(*categories(leaf.space), strict=True):
+            chosen.append(start + generator.choice(np.flatnonzero(flags[:size])))
+            flags = flags[size:]
+        parts.append(np.reshape(chosen, leaf.shape).astype(leaf.space.dtype)[()] if chosen else leaf.of(action))
+    return nest(space, parts)
 
 
 def _is_out(env: Any, agent: AgentId) -> bool:
