@@ -10,13 +10,28 @@ from pathlib import Path
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 
+DEFAULTS = [
+    (("PPO", "DQN", "QRDQN", "SAC"), ("CartPole-v1", "Acrobot-v1"), 100_000),
+    (("A2C",), ("CartPole-v1", "Acrobot-v1"), 500_000),
+    (("PPO", "DQN"), ("LunarLander-v3",), 500_000),
+    (("PPO",), ("Pendulum-v1",), 200_000),
+    (("SAC", "TQC", "CrossQ", "TD3", "DDPG"), ("Pendulum-v1",), 20_000),
+    (("SAC",), ("Taxi-v4",), 100_000),
+]
+"""Runs with no setting but the environment and the steps."""
+
 TASKS = {
-    "ppo-cartpole": ["--model=PPO", "--data.env=CartPole-v1"],
-    "ppo-acrobot": ["--model=PPO", "--data.env=Acrobot-v1"],
+    **{
+        f"default-{model}-{env}": [f"--model={model}", f"--data.env={env}", f"--model.total_timesteps={steps}"]
+        for models, envs, steps in DEFAULTS
+        for model in models
+        for env in envs
+    },
     **{
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))
-        if "env: lit_rl/" not in path.read_text()  # see solving.py and energy.py
+        if path.parent.name != "pomo"
+        and path.stem not in ("tsp20", "workflow", "energy")  # see solving.py and energy.py
         and path.stem != "atari"  # which takes hours for each seed
     },
 }

@@ -76,13 +76,17 @@ def run_rejax(work: Workload, total: int, clock: Clock) -> None:
 def run_environments(work: Workload, clock: Clock) -> None:
     """Random actions in one process, with nothing else to do. It goes on for as long as it is given turns."""
     envs = [libraries.make_env(work) for _ in range(work.num_envs)]
-    actions = [envs[0].action_space.sample() for _ in range(997)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
+    if work.agents > 1:
+        actions = [{name: env.action_space(name).sample() for name in env.agents} for _ in range(997)]
+    else:
+        actions = [env.action_space.sample() for _ in range(997)]
     for step in count(work.warm_up):
         if step % 256 == 0:
-            clock.mark(step)
-        if any((env := envs[step % len(envs)]).step(actions[step % len(actions)])[2:4]):
+            clock.mark(step * work.agents)
+        ends = (env := envs[step % len(envs)]).step(actions[step % len(actions)])[2:4]
+        if not env.agents if work.agents > 1 else any(ends):
             env.reset()
 
 

@@ -24,6 +24,10 @@ class Workload:
     workers: int = 0
     normalize: bool = False
     masks: bool = False
+    recurrent_size: int = 0
+    """That of an LSTM which actor and critic share, and whose gradient reaches through a whole rollout."""
+    agents: int = 1
+    """With several, `env` is a PettingZoo id."""
     own_env: str | None = None
     """The tensor task that lit_rl steps in place of `env`."""
     peers: tuple[str, ...] = ("stable_baselines3",)
@@ -90,7 +94,7 @@ _PONG, _JAX = "ale_py:ALE/Pong-v5", ("stable_baselines3", "sbx")
 def _ppo(env: str, num_envs: int, n_steps: int, batch_size: int, n_epochs: int, cycles: int, **more: Any) -> Workload:
     """The clock starts after one rollout, and runs for `cycles` more."""
     sizes = {"n_steps": n_steps, "batch_size": batch_size, "n_epochs": n_epochs}
-    rollout = num_envs * n_steps
+    rollout = num_envs * n_steps * more.get("agents", 1)
     return Workload("PPO", env, num_envs, _PPO | sizes | more.pop("settings", {}), rollout, cycles * rollout, **more)
 
 
@@ -115,6 +119,8 @@ REFERENCE = {
     "crossq-cheetah": Workload("CrossQ", "HalfCheetah-v5", 1, _CROSSQ, 230, 120, peers=_JAX),
     "qrdqn-cartpole": Workload("QRDQN", "CartPole-v1", 1, _DQN | {"n_quantiles": 32}, 2000, 10_000, {"double": False}),
     "a2c-cartpole": Workload("A2C", "CartPole-v1", 8, _A2C, 4000, 80_000),
+    "ppo-recurrent": _ppo("CartPole-v1", 8, 128, 256, 4, 12, settings={"net_arch": [64]}, recurrent_size=64),
+    "ppo-agents": _ppo("mpe/simple_spread-v4", 8, 52, 312, 4, 10, agents=3, workers=2),
 }
 SURVEY = {
     "ppo-1-env": _ppo("CartPole-v1", 1, 1024, 64, 10, 5),

@@ -8,9 +8,6 @@ model:
     n_steps: 64
     batch_size: 128
     gamma: 0.96
-    learning_rate: {kind: linear, start: 4e-3}
-    log_std_init: -0.5
-    activation_fn: ReLU
     gae_lambda: 0.9
     net_arch: [64, 64]
 data:

@@ -194,7 +194,7 @@ class MemoryArguments(NetworkArguments):
     """Give the networks a memory: "lstm", "gru", or your own cell, made by `recurrent(n_inputs, recurrent_size)`."""
     recurrent_size: Size = argument(default=128, check=checks.count, high=MAX_WIDTH, kind=Kind.WEIGHTS)
     """The width of its state."""
-    sequence_length: Size = argument(default=32, check=checks.count, high=MAX_SEQUENCE, kind=Kind.BETWEEN_RUNS)
+    sequence_length: Size = argument(default=32, check=checks.count, high=MAX_SEQUENCE)
     """Consecutive steps that are learned from together. Gradients reach no further back."""
 
     def use_arguments(self) -> None:

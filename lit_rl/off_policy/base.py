@@ -94,7 +94,7 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
     `{n_sampled_goal: 4, goal_selection_strategy: future}`."""
     sequence_length: Size = argument(default=16)
     """Consecutive steps that are learned from together."""
-    burn_in: Size = argument(default=16, check=checks.count, low=0, high=MAX_SEQUENCE, kind=Kind.BETWEEN_RUNS)
+    burn_in: Size = argument(default=16, check=checks.count, low=0, high=MAX_SEQUENCE)
     """Steps before those, which only fill the memory. Nothing earlier can be learned to matter."""
     layer_norm: bool = argument(default=False, kind=Kind.WEIGHTS)
     """Put LayerNorm before the activations of the networks that give values."""

@@ -67,7 +67,11 @@ def test_advantages_are_normalised_within_each_group():
     assert torch.allclose(advantage, torch.tensor([[-1.0, 0, 1], [-1, 0, 1], [0, 0, 0]]), atol=1e-3)
 
 
-@each_task
+@pytest.mark.parametrize(
+    "problem",
+    [*SMALL_TASKS[:2], pytest.param(SMALL_TASKS[2], marks=pytest.mark.slow)],
+    ids=lambda problem: type(problem).__name__,
+)
 def test_chunks_pieces_hooks_and_compilation_leave_the_update_the_same(problem, monkeypatch, traced):
     class Watches(Callback):
         def on_after_backward(self, trainer, model):

@@ -220,7 +220,7 @@ def test_one_seed_gives_one_result():
     assert runs[0] == runs[1] != runs[2]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "64-true"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", pytest.param("64-true", marks=pytest.mark.slow)])
 def test_learns_cartpole(precision):
     model = fit(PPO(total_timesteps=16_000), EnvDataModule("CartPole-v1"), precision=precision)
     assert model.trainer.callback_metrics["val/return"] > 150  # at random, 22

@@ -55,7 +55,7 @@ def test_a_runs_own_config_serves_to_validate_it(capsys):
     capsys.readouterr()
     main(["validate", "--config=run/config.yaml", "--ckpt_path=run/checkpoints/best.ckpt"])
     score = RunDir("run").status()["best"]["score"]
-    assert capsys.readouterr().out == f"val/length {score}\nval/return {score}\n"
+    assert capsys.readouterr().out == f"val/length {score}\nval/return {score}\nval/return_std 0.0\n"
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def _compute(operator, *args, **kwargs):
     _check(operator, args, kwargs)
     given = {id(leaf.values_): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OnDevice)}
     host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
-    result = operator(*host_args, **host_kwargs)
+    result = _ONLY_FOR_GPUS.get(operator, operator)(*host_args, **host_kwargs)
     if operator is aten.copy_.default:
         return args[0]
     if _target(operator, args, kwargs).type == "cpu":
@@ -108,6 +108,21 @@ def _compute(operator, *args, **kwargs):
         return same if same is not None and same.shape == value.shape else OnDevice(value)
 
     return tree_map(on_device, result)
+
+
+def _lstm_cell(of_input, of_state, cell, input_bias, state_bias):
+    i, f, g, o = (gates := of_input + input_bias + of_state + state_bias).chunk(4, 1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(of_input, of_state, state, input_bias, state_bias):
+    (r, z, n), (own_r, own_z, own_n) = (of_input + input_bias).chunk(3, 1), (of_state + state_bias).chunk(3, 1)
+    return torch.lerp((n + (r + own_r).sigmoid() * own_n).tanh(), state, (z + own_z).sigmoid()), of_state.clone()
+
+
+_ONLY_FOR_GPUS = {aten._thnn_fused_lstm_cell.default: _lstm_cell, aten._thnn_fused_gru_cell.default: _gru_cell}
+"""PyTorch's cells call these on any other device than the CPU, which has no kernel for them."""
 
 
 def _target(operator, args, kwargs):

@@ -156,10 +156,10 @@ def test_a_users_choices_are_kept_and_ours_are_undone_after_an_error():
 
 def test_the_run_ends_at_its_total_or_at_the_trainers_limits():
     assert fit(small(total_timesteps=65)).env_steps == 96
-    assert (
-        fit(small(total_timesteps=1100, n_steps=1, batch_size=2, n_epochs=1), task(num_envs=1, eval_every=1)).env_steps
-        == 1100
-    )
+    many_epochs = small(
+        total_timesteps=1010, n_steps=1, batch_size=2, n_epochs=1, net_arch=[]
+    )  # past the Trainer's 1,000
+    assert fit(many_epochs, task(num_envs=1, eval_every=1)).env_steps == 1010
     long = {"total_timesteps": 1e6, "compile": False}
     assert fit(small(**long), task(eval_every=64), max_epochs=2).env_steps == 128
     assert fit(small(total_timesteps=1e6), task(eval_episodes=1), fast_dev_run=True).env_steps == 32

@@ -56,7 +56,16 @@ def test_the_manuals_example_is_the_bundled_pendulum():
         return {node.name: [*map(ast.dump, node.body)] for node in found}
 
     shown = methods(blocks(DOCS / "tensor_tasks.md")[0].text)
-    assert len(shown) == 4 and shown.items() <= methods(inspect.getsource(Pendulum)).items()
+    del shown["observe"]  # the bundled one can also hide the spin
+    assert len(shown) == 3 and shown.items() <= methods(inspect.getsource(Pendulum)).items()
+
+
+@pytest.mark.parametrize(("cls", "kept"), [(CartPole, [0, 2]), (Pendulum, [0, 1])])
+def test_velocities_can_be_hidden(cls, kept):
+    whole, hidden = cls(), cls(velocities=False)
+    state = whole.reset(instance := whole.generate(3, np.random.default_rng(0)))
+    assert torch.equal(hidden.observe(instance, state), whole.observe(instance, state)[:, kept])
+    assert np.array_equal(hidden.observation_space.high, whole.observation_space.high[kept])
 
 
 @pytest.mark.parametrize("position", [-2.39, 2.39])

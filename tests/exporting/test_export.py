@@ -210,7 +210,7 @@ def test_a_policy_that_cannot_be_exported_leaves_the_old_file(encoder, actions, 
 
 
 def test_either_of_two_equal_choices_passes(monkeypatch):
-    monkeypatch.setitem(formats.FORMATS, ".pt2", lambda *_: (b"", lambda arrays: np.ones(len(arrays[0]), np.int64)))
+    monkeypatch.setitem(formats.FORMATS, ".pt2", lambda *_: (b"", lambda arrays: [np.ones(len(arrays[0]), np.int64)]))
     model = built(VECTOR, spaces.Discrete(3), DQN)
     nn.init.zeros_(model.policy.actor[-1].weight)
     model.policy.actor[-1].bias.data = torch.tensor([5.0, 5.0 - 1e-6, 0.0])

@@ -126,19 +126,32 @@ def test_replay_gives_each_step_its_past_and_draws_all_alike(make):
 @pytest.mark.parametrize(
     ("cls", "settings"),
     [
-        (PPO, {"recurrent": "lstm", "n_steps": 10, "n_epochs": 4, "learning_rate": 1e-2, "total_timesteps": 4800}),
-        (DQN, {"recurrent": "gru", "batch_size": 64, "learning_rate": 1e-2, "train_freq": 1, "total_timesteps": 2800}),
+        (
+            PPO,
+            {
+                "recurrent": "gru",
+                "n_steps": 10,
+                "n_epochs": 4,
+                "batch_size": 40,
+                "gae_lambda": 0,
+                "total_timesteps": 4800,
+            },
+        ),
+        (DQN, {"recurrent": "gru", "batch_size": 64, "train_freq": 1, "total_timesteps": 2800}),
     ],
 )
 def test_it_recalls_a_cue(cls, settings):
     own = {} if cls is PPO else {"sequence_length": 5, "burn_in": 0, "learning_starts": 400}
-    model = fit(cls(recurrent_size=16, net_arch=[16], **settings, **own), task(Cue, num_envs=16 if cls is PPO else 8))
+    model = fit(
+        cls(recurrent_size=16, learning_rate=1e-2, net_arch=[16], **settings, **own),
+        task(Cue, num_envs=16 if cls is PPO else 8),
+    )
     (metrics,) = trainer().validate(model, task(Cue, eval_episodes=20), verbose=False)
     assert metrics["val/return"] == 1
     lit_rl.export(model, "policy.pt2")
-    exported, state, agent = torch.export.load("policy.pt2").module(), None, model.agent()
+    exported, state, agent = torch.export.load("policy.pt2").module(), torch.zeros(4, 16), model.agent()
     for seen in (torch.arange(4), *torch.tensor([4, 4, 4, 5])[:, None].expand(4, 4).contiguous()):
-        action, state = exported(seen, torch.zeros(4, 16 * (1 + (cls is PPO))) if state is None else state)
+        action, state = exported(seen, state)
         assert torch.equal(action, agent.act(seen))
     assert action.tolist() == [0, 1, 2, 3]
 
