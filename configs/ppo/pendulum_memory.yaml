@@ -5,11 +5,14 @@ model:
     recurrent: lstm
     recurrent_size: 64
     sequence_length: 8
-    n_steps: 64
+    n_steps: 200
     batch_size: 128
-    gamma: 0.96
+    gamma: 0.95
     gae_lambda: 0.9
-    net_arch: [64, 64]
+    vf_coef: 2
+    use_sde: true
+    sde_sample_freq: 4
+    log_std_init: -1.5
 data:
   env: lit_rl/Pendulum-v0
   env_kwargs: {velocities: false}
