@@ -2,7 +2,7 @@
 model:
   class_path: DQN
   init_args:
-    total_timesteps: 1_500_000
+    total_timesteps: 1_000_000
     learning_rate: {kind: linear, start: 1.5e-3}
     gamma: 0.9
     n_steps: 2

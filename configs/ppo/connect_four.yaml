@@ -2,7 +2,7 @@
 model:
   class_path: PPO
   init_args:
-    total_timesteps: 2_000_000
+    total_timesteps: 1_200_000
     learning_rate: {kind: linear, start: 1e-3}
     n_steps: 32
     batch_size: 512
@@ -16,4 +16,4 @@ data:
   env: classic/connect_four-v3
   num_envs: 128
   eval_episodes: 100
-  opponent_every: 200_000
+  opponent_every: 100_000
