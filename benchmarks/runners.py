@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import resource
 import tempfile
 import time
@@ -58,7 +59,11 @@ def run_peer(work: Workload, total: int, clock: Clock, package: str, threads: in
             return True
 
     torch.set_num_threads(threads)
-    libraries.peer(work, package, device).learn(total, callback=Marks())
+    try:
+        libraries.peer(work, package, device).learn(total, callback=Marks())
+    finally:
+        for child in multiprocessing.active_children():  # SuperSuit's workers would keep this process from ending
+            child.kill()
 
 
 def run_rejax(work: Workload, total: int, clock: Clock) -> None:

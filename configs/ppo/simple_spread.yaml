@@ -2,7 +2,7 @@
 model:
   class_path: PPO
   init_args:
-    total_timesteps: 2_500_000
+    total_timesteps: 600_000
     learning_rate: {kind: linear, start: 1.5e-3}
     n_steps: 52
     batch_size: 512
