@@ -19,7 +19,6 @@ LIBRARIES = {
     "lit_rl": ("lit_rl, continuous.yaml", "tab:blue"),
     "stable_baselines3": ("Stable-Baselines3, SAC", "tab:orange"),
 }
-DRAWN = ("HalfCheetah-v5", "Pendulum-v1")
 
 
 def run(folder: Path, library: str, task: str, seed: int) -> None:
@@ -45,8 +44,13 @@ def print_table(folder: Path, tasks: list[str]) -> None:
 
 
 def draw(folder: Path) -> None:
-    figure, panels = plt.subplots(1, len(DRAWN), figsize=(9, 3.2), layout="constrained")
-    for task, panel in zip(DRAWN, panels, strict=True):
+    """A panel for each task that the peer has run."""
+    if not (tasks := [task for task in ZOO if curves(folder, "stable_baselines3", task)]):
+        return
+    figure, (panels,) = plt.subplots(
+        1, len(tasks), figsize=(3 + 4 * len(tasks), 3.4), squeeze=False, layout="constrained"
+    )
+    for task, panel in zip(tasks, panels, strict=True):
         for library, (label, colour) in LIBRARIES.items():
             for index, curve in enumerate(curves(folder, library, task)):
                 seconds, _, scores = zip(*curve, strict=True)
@@ -54,7 +58,7 @@ def draw(folder: Path) -> None:
         panel.set(title=task, xlabel="Seconds on one core", xlim=(0, None))
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("Return")
-    panels[-1].legend(loc="lower right")
+    panels[-1].legend(loc="center right")
     figure.savefig(folder / "race.png", dpi=100)
 
 
