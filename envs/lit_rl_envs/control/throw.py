@@ -39,7 +39,7 @@ class Throw(gym.Env[Any, Any]):
     def _next_target(self) -> tuple[Any, dict[str, Any]]:
         self._target, at_hand = self.np_random.uniform(0.2, 1), self.np_random.random(len(REACH)) < 0.3
         at_hand[self.np_random.integers(len(REACH))] = True
-        return np.float32([self._target]), {"action_mask": {"ball": at_hand.astype(np.int8)}}  # type: ignore[arg-type]
+        return np.float32([self._target]), {"action_mask": {"ball": at_hand.astype(np.int8)}}
 
     def render(self) -> Any:
         """The latest throw and its target."""
