@@ -201,7 +201,7 @@ def test_shipped_configs_run(run, config):
     short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
     if library := NEEDED.get(config.stem):
         pytest.importorskip(library, reason=extras.advice(ImportError(name=library)))
-    short += " --model.total_timesteps 1"
+    short += " --model.total_timesteps 1" + " --model.sequence_length 8" * ("recurrent:" in config.read_text())
     short += {"discrete": " --data.env CartPole-v1", "continuous": " --data.env Pendulum-v1"}.get(config.stem, "")
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"
