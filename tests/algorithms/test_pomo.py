@@ -69,7 +69,7 @@ def test_advantages_are_normalised_within_each_group():
 
 @pytest.mark.parametrize(
     "problem",
-    [*SMALL_TASKS[:2], pytest.param(SMALL_TASKS[2], marks=pytest.mark.slow)],
+    [SMALL_TASKS[0], *(pytest.param(problem, marks=pytest.mark.slow) for problem in SMALL_TASKS[1:])],
     ids=lambda problem: type(problem).__name__,
 )
 def test_chunks_pieces_hooks_and_compilation_leave_the_update_the_same(problem, monkeypatch, traced):

@@ -44,7 +44,7 @@ def test_resuming_is_exact(algorithm, precision, messages):
 
 
 @pytest.mark.parametrize(
-    "cls", [PPO, DQN, SAC, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (DDPG, TD3, POMO))]
+    "cls", [PPO, DQN, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (SAC, DDPG, TD3, POMO))]
 )
 def test_resuming_compiled_updates_is_exact(cls, traced):
     assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)

@@ -173,6 +173,7 @@ def test_max_steps_ends_with_a_log_and_a_validation():
 
 
 @pytest.mark.usefixtures("traced")
+@pytest.mark.slow
 def test_a_changing_python_value_is_named():
     class Anneal(Callback):
         def on_train_batch_end(self, trainer, module, *args):

@@ -22,7 +22,9 @@ def legal_actions(envs):
     return torch.stack([torch.as_tensor(space.sample()) for _ in range(ROWS)])
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("Coalition" in name)) for name in TASKS]
+)
 def test_a_compiled_step_is_the_tasks_own(name):
     """In Workflow, a loop reads what a `scatter` has written, which a compiler must not reorder."""
     envs = collector(name, ROWS).envs

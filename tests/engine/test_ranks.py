@@ -52,6 +52,7 @@ class Terminates(Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_spawned_ranks_save_on_a_signal():
     callbacks = [Terminates(), ModelCheckpoint(".", filename="last")]
     with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
