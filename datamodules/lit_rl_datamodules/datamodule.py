@@ -11,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rl_datamodules import checks
+from lit_rl_datamodules.adapters.agents.arguments import OPPONENT_EVERY, refuse_unused
 from lit_rl_datamodules.adapters.agents.turns import TurnEnvs
 from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
 from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike, check_separate
@@ -34,7 +35,6 @@ EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 """Evaluation plays up to this many episodes at once, in environments that are known to be harmless."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
-OPPONENT_EVERY = 20_000
 
 _COUNTS = {"eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2), "opponent_every": ()}
 _OPTIONAL_COUNTS = {
@@ -236,26 +236,19 @@ class EnvDataModule(AssignableDataModule):
                 self._open_evaluation()
             elif self.eval_episodes:
                 rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
-            self._refuse_unused(self.train_envs or self.eval_envs)
+            refuse_unused(
+                self.spaces()[0].team,
+                central_critic=self.central_critic,
+                opponent_every=self.opponent_every,
+                eval_opponent=self.eval_opponent,
+                shares_envs=self.eval_envs is self.train_envs,
+            )
             on_error.pop_all()
 
     def match_spaces_of(self, model: object) -> None:
         """Show several agents their environment's state only if the model has a critic to read it."""
         shown = self.central_critic and getattr(model, "reads_state", True)
         self.factory.with_state = self.eval_factory.with_state = shown
-
-    def _refuse_unused(self, envs: Envs | None) -> None:
-        """The arguments for several agents, where the environment is of another kind."""
-        in_turns, at_once = (bool(envs and envs.team and envs.team.in_turns == kind) for kind in (True, False))
-        if not (self.central_critic or at_once):
-            raise InputError("`central_critic` has no effect unless several agents act at once. Leave it out.")
-        for name, default in (("opponent_every", OPPONENT_EVERY), ("eval_opponent", None)):
-            if getattr(self, name) != default and not in_turns:
-                raise InputError(f"`{name}` has no effect unless the environment is a game of turns. Leave it out.")
-        if in_turns and self.eval_envs is self.train_envs:
-            raise InputError(
-                "A game is evaluated against other opponents than it trains with. Leave out `eval_num_envs=0`."
-            )
 
     def _open_training(self) -> None:
         self._attributes, self._called = {}, set()
