@@ -20,11 +20,13 @@ from lit_rl.playback.episodes import play as play
 from lit_rl.playback.video import ValidationVideo as ValidationVideo
 from lit_rl.runs.callbacks.episodes import SaveEpisodes as SaveEpisodes
 from lit_rl.runs.run_dir import RunDir as RunDir
+from lit_rl.solving.loading import pretrained as pretrained
 from lit_rl.solving.solver import Solver as Solver
 from lit_rl.solving.solver import solve as solve
 from lit_rl.tuning.env import SearchEnv as SearchEnv
 from lit_rl.tuning.search import tune as tune
 from lit_rl_datamodules import Cycle as Cycle
+from lit_rl_datamodules import Effort as Effort
 from lit_rl_datamodules import EnvDataModule as EnvDataModule
 from lit_rl_datamodules import Episode as Episode
 from lit_rl_datamodules import Groups as Groups

@@ -16,6 +16,6 @@ model:
     net_arch: {pi: [96, 96], qf: [128, 128]}
 data:
   env: lit_rl/EnergyDispatch-v0
-  env_kwargs: {horizon: 4}
+  env_kwargs: {horizon: 12}
   num_envs: 64
   eval_episodes: 256

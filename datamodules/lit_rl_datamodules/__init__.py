@@ -12,6 +12,7 @@ from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, Unif
 from lit_rl_datamodules.replay.storage import Replay
 from lit_rl_datamodules.source import DataSource
 from lit_rl_datamodules.tasks.base import Problem, TensorTask
+from lit_rl_datamodules.tasks.effort import Effort
 from lit_rl_datamodules.tasks.gymnasium_env import TaskEnv, register_task
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Cycle",
     "DataSource",
     "Decisions",
+    "Effort",
     "EnvDataModule",
     "Episode",
     "EvaluationDataset",

@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 
 import numpy as np
@@ -54,6 +55,15 @@ def choice[T](name: str, value: T, *options: object) -> T:
     if value not in options:
         raise InputError(f"`{name}` must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
+
+
+def keyword_sets(name: str, value: object) -> list[dict[str, object]] | None:
+    """Return `value` as a list of dicts, or None."""
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or not all(isinstance(each, Mapping) for each in value):
+        raise InputError(f"`{name}` must be a list of dicts of keywords, not {value!r}.")
+    return [*map(dict, value)]
 
 
 def limit(name: str, value: object) -> float | None:

@@ -22,7 +22,8 @@ from lit_rl.networks.layers import built_in
 from lit_rl.networks.modes import update_batch_norm
 from lit_rl.networks.sets.base import AnySizePolicy
 from lit_rl.runs.learner import Budget
-from lit_rl_datamodules import Collector, Decisions, GroupDataset, Groups, InputError, checks
+from lit_rl_datamodules import Collector, Decisions, EnvDataModule, GroupDataset, Groups, InputError, TensorTask, checks
+from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.collection.groups import SAMPLED_SIZE
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
 from lit_rl_datamodules.spaces.mixed import is_mixed
@@ -60,6 +61,9 @@ class POMO(PolicyGradientArguments, Algorithm):
     starts: Literal["auto", "distinct", "sampled"] = argument(default="auto")
     """Whether a group's episodes start with distinct actions or are sampled throughout. With "auto", they are distinct
     where a tensor task says that any start can be the best."""
+    variants: list[dict[str, Any]] | None = argument(default=None, check=checks.keyword_sets, kind=Kind.BETWEEN_RUNS)
+    """For a tensor task, changes to its generator's keywords, such as `[{cities: 20}, {cities: 50}]`. Each batch comes
+    from a random one, and validation from the task as it is."""
     chunk_size: OptionalSize = argument(default=None, check=checks.optional_count, kind=Kind.LIVE)
     """Instances whose gradient is computed at once, which bounds memory and leaves the update the same. By default it
     follows their size."""
@@ -139,8 +143,19 @@ class POMO(PolicyGradientArguments, Algorithm):
         length = self.data_source.cycles_per_epoch(self.total_instances, self.batch_size * self.trainer.world_size)
         distinct = None if self.starts == "auto" else self.starts == "distinct"
         sizes = self.batch_size, self.group_size
-        self._groups = GroupDataset(collector, self.policy, self.generator, *sizes, distinct, length)
+        variants = [self._variant(collector, keywords) for keywords in self.variants or ()]
+        self._groups = GroupDataset(collector, self.policy, self.generator, *sizes, distinct, length, variants)
         return self._groups
+
+    def _variant(self, collector: Collector, keywords: dict[str, Any]) -> TensorTask:
+        data, envs = self.data_source, collector.envs
+        if not (isinstance(data, EnvDataModule) and isinstance(envs, TensorEnvs)):
+            raise InputError("`variants` need a tensor task without wrappers or workers.")
+        if others := keywords.keys() - set(envs.task.generator_keywords):
+            raise InputError(f"`variants` can change {envs.name}'s `generator_keywords`, which `{min(others)}` is not.")
+        if not self.policy.acts_in((task := data.factory.task_with(keywords)).observation_space, task.action_space):
+            raise InputError(f"The variant {keywords} has other spaces, which only the policies for sets can serve.")
+        return task
 
     def planned_updates(self) -> float:
         return UPDATES_PER_BATCH * self.total_instances / (self.batch_size * self.trainer.world_size)

@@ -15,6 +15,6 @@ COMMANDS = {
     "play": Command("play", "Show or record episodes of the agent in --ckpt_path."),
     "export": Command("export", "Write the policy in --ckpt_path as an ONNX or torch.export file."),
     "plot": Command("plot", "Draw learning curves from run folders."),
-    "solve": Command("solve", "Solve instance files with the agent in --ckpt_path, and print JSON for each."),
+    "solve": Command("solve", "Solve instance files with --pretrained weights or your own, and print JSON for each."),
     "tune": Command("tune", "Search an objective's settings within a budget of trials, and print the best as JSON."),
 }

@@ -12,9 +12,9 @@ from lit_rl_datamodules.support.checkpoint_file import Source
 from lit_rl_datamodules.support.names import import_named
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser, needs_path: bool = True) -> None:
     add = parser.add_argument
-    add("--ckpt_path", required=True, help="A checkpoint of any algorithm.")
+    add("--ckpt_path", required=needs_path, help="A checkpoint of any algorithm.")
     add("--model", dest="algorithm", help="Your own algorithm as module:Class, which a checkpoint cannot import.")
     for name in CODE:
         if name != "optimizer":

@@ -13,7 +13,7 @@ from jsonargparse import ArgumentParser
 
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.loading import algorithm_named
-from lit_rl.tuning.search import tune
+from lit_rl.tuning.search import METHODS, tune
 from lit_rl.tuning.trials import Objective, Trial
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.support.names import import_named
@@ -24,14 +24,15 @@ def main(args: Sequence[str]) -> None:
     keywords = options.objective_kwargs or {}
     objective = _objective(options.objective, keywords)
     name = f"{options.objective} {json.dumps(keywords, sort_keys=True)}".removesuffix(" {}")
-    passed = {key: options[key] for key in ("space", "trials", "initial", "episode_length", "reward", "resume", "seed")}
-    passed |= {"algorithm": algorithm_named(options.model), "algorithm_kwargs": options.model_kwargs}
+    passed = {key: options[key] for key in ("space", "trials", "method", "initial", "output", "resume", "seed")}
+    passed |= {key: options[key] for key in ("episode_length", "reward") if options[key] is not None}
+    passed |= {"algorithm": options.model and algorithm_named(options.model), "algorithm_kwargs": options.model_kwargs}
     chosen = options.log or (_default_log(max(_latest_number(), 1)) if options.resume else None)
     with nullcontext(chosen) if chosen else _new_log() as log:
         search = tune(objective, name=name, log=log, on_trial=_show, **passed)
     best, failed = search.best, sum(trial.loss is None for trial in search.trials)
     found = {"settings": best.settings, "loss": best.loss, "test_loss": search.test_loss, "trial": best.number}
-    print(json.dumps(found | {"trials": len(search.trials), "failed": failed, "log": str(log)}))
+    print(json.dumps(found | {**search.report, "trials": len(search.trials), "failed": failed, "log": str(log)}))
 
 
 def _default_log(number: int) -> Path:
@@ -89,9 +90,11 @@ def _parser() -> ArgumentParser:
     add("--log", metavar="FILE", help="Keeps the trials. By default trials.jsonl, then trials_2.jsonl and so on.")
     add("--resume", action="store_true", help="Continue the search in --log, or in the latest default log.")
     add("--initial", **table, help="The first trial's settings.")
-    add("--model", default="PPO", help="PPO, SAC, TD3, DDPG, or a subclass as module:Class.")
+    add("--method", help=f"{', '.join(METHODS)}. By default gp, or ppo with any of the four flags for an agent.")
+    add("--output", metavar="FOLDER", help="Where the objective writes its winner, as graph_attention can.")
+    add("--model", help="The agent, in place of PPO: SAC, TD3, DDPG, or a subclass as module:Class.")
     add("--model_kwargs", **table, help="Its arguments.")
-    add("--episode_length", type=Count, default=4, metavar="N", help="Trials in an episode.")
-    add("--reward", choices=("rank", "inverse"), default="rank", help="From the loss's rank, or 1 / (1 + loss).")
-    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Seeds the agent and the trials.")
+    add("--episode_length", type=Count, metavar="N", help="Trials in an agent's episode. By default 4.")
+    add("--reward", choices=("rank", "inverse"), help="An agent's: by default from the loss's rank, or 1 / (1 + loss).")
+    add("--seed", "--seed_everything", type=Count, default=0, metavar="N", help="Seeds the method and the trials.")
     return parser

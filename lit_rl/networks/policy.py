@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
 from torch import Tensor, nn
 
 from lit_rl.networks.heads import Head
@@ -130,6 +131,11 @@ class Policy[H: Head](nn.Module):
     def serves(self, observation_space: Space, action_space: Space) -> bool:
         """Whether it can act in these spaces, which are of another size than those it was built for."""
         return False
+
+    def acts_in(self, observation_space: Space, action_space: Space) -> bool:
+        """Whether these spaces have the shapes of its own, or are others that it `serves`."""
+        own, given = (self.observation_space, self.action_space), (observation_space, action_space)
+        return [*map(flatdim, own)] == [*map(flatdim, given)] or self.serves(*given)
 
     def sized_for(self, observation: Any) -> Policy[H]:
         """Itself, or if it `serves` other sizes, a view of it whose spaces have those of this observation."""

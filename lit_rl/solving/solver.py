@@ -1,49 +1,37 @@
-"""From instance files to checked solutions, with a policy that was trained on a tensor task."""
+"""From instance files to checked solutions: a policy's, the baselines' and a search's, whichever costs least."""
 
+import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
+from random import Random
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
 from lit_rl.algorithms import load
 from lit_rl.checkpoints.format import Checkpoint
-from lit_rl.core.agent import Agent
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.runs.outputs import PathLike
-from lit_rl_datamodules import EnvDataModule, InputError, Problem, TensorTask, checks
-from lit_rl_datamodules.adapters.tensor import TensorEnvs
+from lit_rl.solving import outputs
+from lit_rl.solving.decoding import Decoder, Decoding
+from lit_rl.solving.loading import saved_task
+from lit_rl.solving.results import Result
+from lit_rl_datamodules import Effort, InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.checks import Count
-from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
-from lit_rl_datamodules.spaces.mixed import is_mixed
 from lit_rl_datamodules.support.checkpoint_file import Source
-from lit_rl_datamodules.tasks.base import Batch, follow, joined, moved
 
-Decoding = Literal["augmented", "starts", "greedy"]
-
-MAX_STARTS = 100
 MAX_SAMPLES = 10**7
-CHUNK_OUTPUTS = 2**17
-"""The logits of one step of the episodes that are played at once."""
-INSTANCE_SHARE = 256
-"""Each episode has a copy of its instance, of which this many numbers count as one logit."""
-FINALISTS = 8
-"""The episodes with the highest returns are costed in the file's own terms, whose rounding may order them otherwise."""
+DEFAULT_ITERATIONS = 100
 
 
-class Result(NamedTuple):
-    """Costs are in the file's units. `seconds` is the search and its check, without the baseline."""
-
-    name: str
+class Plan(NamedTuple):
     cost: float
-    baseline_cost: float | None
-    seconds: float
     solution: Any
-    details: dict[str, float]
-    """What else the task reports."""
+    found_by: Literal["policy", "baseline", "search"]
 
 
 class Solver:
@@ -51,10 +39,10 @@ class Solver:
 
     def __init__(self, model: Algorithm, task: TensorTask) -> None:
         model.check_built()
-        if type(task).read is TensorTask.read:
-            raise InputError(f"{type(task).__name__} has no `read`, so it cannot solve instance files.")
+        _require(task, "read", "it cannot solve instance files")
         self.policy, self.task = model.policy.eval(), task
-        self._player = TaskPlayer(task, self.policy)
+        self._decoder = Decoder(task, self.policy)
+        self._policy_fits = self.policy.acts_in(task.observation_space, task.action_space)
 
     @classmethod
     def load(
@@ -63,7 +51,7 @@ class Solver:
         """The model and the task in a checkpoint.
 
         Args:
-            checkpoint_path: Of a model that was trained on a tensor task.
+            checkpoint_path: Of a model that was trained on a tensor task, such as `lit_rl.pretrained("tsp")`.
             device: Where the policy runs.
             model: The checkpoint's model, if you have loaded it yourself, as one with your own encoder needs.
             data: `env` and `wrappers` replace the saved ones, and `env_kwargs` update the saved ones.
@@ -73,14 +61,27 @@ class Solver:
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InputError(f"The device {device} cannot be used: {error}") from None
         checkpoint = Checkpoint.read(checkpoint_path)
-        task = _saved_task(checkpoint, data)
+        task = saved_task(checkpoint, data)
         return cls((model or load(checkpoint.entries)).to(device), task)
 
     def read(self, *paths: PathLike) -> list[Problem]:
         """The problems in these files. A malformed or infeasible one raises `InputError`."""
-        return [*self.task.read_all([*map(Path, paths)])]
+        problems = [*self.task.read_all([*map(Path, paths)])]
+        if unread := [each.name for each in problems if not (self._policy_fits and each.instance)]:
+            more = f" and {len(unread) - 1} more" if unread[1:] else ""
+            note = f"The policy was built for other sizes, so classical methods alone solve {unread[0]}{more}."
+            warnings.warn(note, stacklevel=2)
+        return problems
 
-    def solve(self, problem: Problem, samples: Count = 0, decoding: Decoding = "augmented", seed: Count = 0) -> Result:
+    def solve(
+        self,
+        problem: Problem,
+        samples: Count = 0,
+        decoding: Decoding = "augmented",
+        seed: Count = 0,
+        seconds: float | None = None,
+        iterations: Count | None = None,
+    ) -> Result:
         """The cheapest solution found.
 
         Args:
@@ -88,102 +89,106 @@ class Solver:
             samples: Sampled episodes to try as well.
             decoding: "greedy" is one episode of the most likely actions. "starts" has one for each first action, up
                 to 100, if the task has `distinct_starts`. "augmented" does that in each symmetric version.
-            seed: Decides the samples, and the starts where there are more than `MAX_STARTS`.
+            seed: Decides the samples, the starts where not all are tried, and the search.
+            seconds: The most time that the search may spend on improving the best solution.
+            iterations: The most iterations of that search, which alone make it repeatable. Without either limit, 100.
         """
         samples, seed = checks.count("samples", samples, 0, MAX_SAMPLES), checks.count("seed", seed, 0, 2**32)
         checks.choice("decoding", decoding, "augmented", "starts", "greedy")
-        task, anchor, started = self.task, self.policy.anchor, time.perf_counter()
-        instance = moved(problem.instance, anchor.device, anchor.dtype)
-        Agent(self.policy).act(task.observe(instance, task.reset(instance)))  # refuses sizes that it cannot read
-        versions = task.augment(instance) if decoding == "augmented" else [instance]
-        mask = self._player.first_view(instance)[1]
-        distinct = task.distinct_starts and decoding != "greedy" and mask is not None
-        starts = min(int(mask.sum()), MAX_STARTS) if distinct and mask is not None else 1
-        width = max(1 if mask is None else mask.shape[1], sum(map(Tensor.numel, instance.values())) // INSTANCE_SHARE)
-        groupings = [(Grouping(starts, torch.Generator().manual_seed(seed), distinct, greedy=True), versions)]
-        rounds = [groupings, _sampled(versions, samples, width, torch.Generator().manual_seed(seed))]
-        found = [task.solution(problem, actions) for each in rounds for actions in self._finalists(each, width)]
-        cost, index = min((task.check(problem, solution), index) for index, solution in enumerate(found))
-        seconds = time.perf_counter() - started
-        details = task.details(problem, found[index])
-        return Result(problem.name, cost, self.baseline_cost(problem), seconds, found[index], details)
+        limits, task, started = _limits(seconds, iterations), self.task, time.perf_counter()
+        if samples and task.is_causal:
+            raise InputError(f"Picking among `samples` would use the future, which {type(task).__name__} must not.")
+        own, baselines = self._by_policy(problem, samples, decoding, seed), self._by_baselines(problem)
+        if not (best := _cheapest([own, baseline := _cheapest(baselines.values())])):
+            raise InputError(f"The policy was built for other spaces than {problem.name}'s, and there is no baseline.")
+        if all(limits):
+            improved = task.improve(problem, best.solution, Effort(*limits), Random(seed))
+            best = _cheapest([best, Plan(task.check(problem, improved), improved, "search")]) or best
+        spent = time.perf_counter() - started
+        details = {f"{name}_cost": plan.cost for name, plan in baselines.items() if len(baselines) > 1}
+        details |= task.details(problem, best.solution)
+        baseline_cost, policy_cost = (plan.cost if plan else None for plan in (baseline, own))
+        return Result(problem.name, best.cost, baseline_cost, spent, best.solution, details, best.found_by, policy_cost)
+
+    def solve_all(self, problems: Iterable[Problem], *args: Any, **kwargs: Any) -> Iterator[tuple[Problem, Result]]:
+        """`solve` each in turn, with what the one before has left, such as a battery's charge."""
+        previous = None
+        for given in problems:
+            problem = self.task.carry_over(given, *previous) if previous else given
+            yield problem, (result := self.solve(problem, *args, **kwargs))
+            previous = problem, result.solution
+
+    def front(self, problem: Problem, seconds: float | None = None, **options: Any) -> list[tuple[Problem, Result]]:
+        """The solved `trade_offs` that no other beats in both objectives. They share the `seconds`."""
+        self.check_can("trade_offs")
+        versions = self.task.trade_offs(problem)
+        each = seconds and checks.number("seconds", seconds) / len(versions)
+        solved = [(version, self.solve(version, seconds=each, **options)) for version in versions]
+        kept, (first, second) = list[tuple[Problem, Result]](), self.task.objectives
+        for version, result in sorted(solved, key=lambda pair: (pair[1].details[first], pair[1].details[second])):
+            if not kept or _is_below(result.details[second], kept[-1][1].details[second]):
+                kept.append((version, result))
+        return kept
 
     def baseline_cost(self, problem: Problem) -> float | None:
-        """The checked cost of the task's classical method."""
-        if (rule := self.task.baseline(problem.instance)) is None:
-            return None
-        actions = follow(self.task, problem.instance, rule).action[:, 0]
-        return self.task.check(problem, self.task.solution(problem, actions))
+        """The checked cost of the task's best classical method."""
+        return min((plan.cost for plan in self._by_baselines(problem).values()), default=None)
 
     def plot(self, problem: Problem, result: Result, path: PathLike) -> None:
         """Draw a solution into a file, whose suffix chooses the format."""
-        from matplotlib.figure import Figure  # slow to import
+        self.check_can("plot")
+        outputs.plot_solution(self.task, problem, result, path)
 
-        self.check_can_plot()
-        figure = Figure(figsize=(7, 6), layout="constrained")
-        self.task.plot(problem, result.solution, figure)
-        baseline = "" if result.baseline_cost is None else f" (baseline {result.baseline_cost:,.6g})"
-        figure.suptitle(f"{result.name[:60]}: cost {result.cost:,.6g}{baseline}", parse_math=False)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=130)
+    def plot_front(self, problem: Problem, results: Sequence[Result], path: PathLike) -> None:
+        """Draw the results of `front` beside the baseline's."""
+        pairs = ((each, _cheapest(self._by_baselines(each).values())) for each in self.task.trade_offs(problem))
+        baseline = [self.task.details(each, plan.solution) for each, plan in pairs if plan]
+        outputs.plot_front(self.task, problem.name, [result.details for result in results], baseline, path)
 
-    def check_can_plot(self) -> None:
-        if type(self.task).plot is TensorTask.plot:
-            raise InputError(f"{type(self.task).__name__} has no `plot`, so its solutions cannot be drawn.")
+    def write(self, solved: Sequence[tuple[Problem, Result]], path: PathLike) -> None:
+        """Write solutions in the format that the suffix chooses: JSON, CSV, or one of the task's own."""
+        outputs.write(self.task, solved, path)
 
-    @torch.inference_mode()
-    def _finalists(self, groups: Sequence[tuple[Grouping, Sequence[Batch]]], width: int) -> list[Tensor]:
-        """The [T, ...] actions of the best episodes, one for each return."""
-        best: dict[float, Tensor] = {}
-        for grouping, versions in groups:
-            step = max(1, CHUNK_OUTPUTS // (width * max(width, grouping.size)))
-            for first in range(0, len(versions), step):
-                best |= self._best_episodes(joined(versions[first : first + step]), grouping)
-                best = dict(sorted(best.items(), key=lambda item: -item[0])[:FINALISTS])
-        return [*best.values()]
+    def check_can(self, method: Literal["plot", "trade_offs"]) -> None:
+        """Refuse a task that lacks an optional method."""
+        _require(self.task, method, "its solutions cannot be drawn" if method == "plot" else "it has no front")
 
-    def _best_episodes(self, instance: Batch, grouping: Grouping) -> Iterator[tuple[float, Tensor]]:
-        """The highest returns that differ in their first five digits, each with the actions that earn it."""
-        kept = [(turn.action, turn.reward, turn.live) for turn in self._player.play(instance, grouping)]
-        actions, rewards, live = map(torch.stack, zip(*kept, strict=True))
-        totals, order = rewards.sum(0).sort(stable=True)
-        rows = {float(f"{total:.5g}"): row for total, row in zip(totals.tolist(), order.tolist(), strict=True)}
-        for total, row in [*rows.items()][-FINALISTS:]:
-            yield total, actions[live[:, row], row].cpu()
+    def _by_policy(self, problem: Problem, samples: int, decoding: Decoding, seed: int) -> Plan | None:
+        if not (self._policy_fits and problem.instance):
+            return None
+        episodes = self._decoder.finalists(problem.instance, samples, decoding, seed)
+        found = (self.task.solution(problem, actions) for actions in episodes)
+        return _cheapest(Plan(self.task.check(problem, each), each, "policy") for each in found)
+
+    def _by_baselines(self, problem: Problem) -> dict[str, Plan]:
+        found = self.task.baselines(problem).items()
+        return {name: Plan(self.task.check(problem, each), each, "baseline") for name, each in found}
 
 
-def _saved_task(checkpoint: Checkpoint, data: dict[str, Any]) -> TensorTask:
-    """The checkpoint's task, with the changes in `data`."""
-    if unused := data.keys() - {"env", "env_kwargs", "wrappers"}:
-        raise InputError(f"Solving has no use for `{min(unused)}`. It takes `env`, `env_kwargs` and `wrappers`.")
-    saved, given = checkpoint.data_arguments.get("env_kwargs"), data.get("env_kwargs") or {}
-    saved = saved if isinstance(saved, dict) else {}
-    if "env_kwargs" in data:
-        data = data | {"env_kwargs": saved | given}
-    left_out = dict.fromkeys(("eval_env", "eval_env_kwargs", "train_wrappers"))
-    datamodule = EnvDataModule.load_from_checkpoint(checkpoint.entries, **left_out, **data)
-    envs = datamodule.factory.open(1, 0)
-    envs.close()
-    if not isinstance(envs, TensorEnvs):
-        raise InputError(f"Solving needs a tensor task without wrappers, which {envs.name} is not.")
-    if is_mixed(envs.action_space):
-        raise InputError(f"Solving cannot take the mixed actions of {envs.name}. Use `play` or `model.agent()`.")
-    for name in envs.task.generator_keywords:
-        if name in given and given[name] != saved.get(name):
-            raise InputError(
-                f"`{name}` in `env_kwargs` only shapes generated instances. When solving, the files decide."
-            )
-    return envs.task
+def _require(task: TensorTask, method: str, consequence: str) -> None:
+    if getattr(type(task), method) is getattr(TensorTask, method):
+        raise InputError(f"{type(task).__name__} has no `{method}`, so {consequence}.")
 
 
-def _sampled(
-    versions: Sequence[Batch], samples: int, width: int, generator: torch.Generator
-) -> list[tuple[Grouping, Sequence[Batch]]]:
-    """Groups that share exactly `samples` episodes among the versions."""
-    each, rest = divmod(samples, len(versions))
-    most = max(1, CHUNK_OUTPUTS // (width * len(versions)))
-    groups = [(Grouping(min(most, each - drawn), generator), versions) for drawn in range(0, each, most)]
-    return [*groups, (Grouping(1, generator), versions[:rest])]
+def _limits(seconds: float | None, iterations: Count | None) -> tuple[float, float]:
+    if seconds is None and iterations is None:
+        return math.inf, DEFAULT_ITERATIONS
+    return (
+        math.inf if seconds is None else checks.number("seconds", seconds),
+        math.inf if iterations is None else checks.count("iterations", iterations, 0),
+    )
+
+
+def _is_below(value: float, other: float) -> bool:
+    """By more than rounding."""
+    return value < other and not math.isclose(value, other, rel_tol=1e-12)
+
+
+def _cheapest(plans: Iterable[Plan | None]) -> Plan | None:
+    """The one that costs least. An earlier one keeps the credit if they differ only in rounding."""
+    found = [plan for plan in plans if plan]
+    best = min(found, key=attrgetter("cost"), default=None)
+    return best and best._replace(found_by=next(each.found_by for each in found if not _is_below(best.cost, each.cost)))
 
 
 def solve(
@@ -192,9 +197,11 @@ def solve(
     samples: Count = 0,
     decoding: Decoding = "augmented",
     seed: Count = 0,
+    seconds: float | None = None,
+    iterations: Count | None = None,
     **data: Any,
 ) -> list[Result]:
     """A result for each problem in one or more files. See `Solver.solve` and `Solver.load`."""
     solver = Solver.load(checkpoint_path, **data)
-    paths = [instances] if isinstance(instances, str | os.PathLike) else instances
-    return [solver.solve(problem, samples, decoding, seed) for problem in solver.read(*paths)]
+    problems = solver.read(*([instances] if isinstance(instances, str | os.PathLike) else instances))
+    return [result for _, result in solver.solve_all(problems, samples, decoding, seed, seconds, iterations)]

@@ -1,1 +1,1 @@
-"""Hyper-parameter search as an environment, in which a step is a trial."""
+"""Hyper-parameter search, by one of Optuna's samplers or by an agent whose steps are trials."""

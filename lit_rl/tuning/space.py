@@ -47,14 +47,18 @@ class Range(NamedTuple):
         number = min(max(round(number) if self.integer else float(f"{number:.12g}"), self.low), self.high)
         return self.choices[int(number)] if self.choices else number
 
-    def action(self, name: str, value: Any) -> float:
-        """The inverse of `value`. A value outside the range is refused by the setting's `name`."""
+    def number(self, name: str, value: Any) -> Any:
+        """The value, or a choice's place. One outside the range is refused by the setting's `name`."""
         if self.choices:
             logged = json.loads(json.dumps(self.choices))  # a log gives tuples back as lists
             options = logged if value in logged else self.choices
             value = options.index(checks.choice(name, value, *options))
         check: Any = checks.count if self.integer else checks.number
-        number, (first, last) = check(name, value, self.low, self.high), self._ends()
+        return check(name, value, self.low, self.high)
+
+    def action(self, name: str, value: Any) -> float:
+        """The inverse of `value`."""
+        number, (first, last) = self.number(name, value), self._ends()
         place = math.log(number) if self.log else float(number)
         return 2 * (place - first) / (last - first) - 1 if last > first else 0.0
 

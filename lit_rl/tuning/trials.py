@@ -18,6 +18,8 @@ from lit_rl_datamodules.adapters.base import seed_globals
 
 type Objective = Callable[[dict[str, Any]], Any]
 
+_NOT_FINITE = "The loss is"
+
 
 class Trial(NamedTuple):
     """A trial that failed has an `error` in place of a `loss`."""
@@ -27,6 +29,11 @@ class Trial(NamedTuple):
     loss: float | None
     error: str | None
     seconds: float
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether it failed by an exception, and not by a loss that is not finite."""
+        return self.error is not None and not self.error.startswith(_NOT_FINITE)
 
 
 def run(objective: Objective, number: int, settings: dict[str, Any], seed: int) -> Trial:
@@ -42,7 +49,7 @@ def run(objective: Objective, number: int, settings: dict[str, Any], seed: int) 
             place = traceback.extract_tb(failure.__traceback__)[-1]
             error = f"{type(failure).__name__}: {failure} ({Path(place.filename).name}, line {place.lineno})"
     if loss is not None and not math.isfinite(loss):
-        loss, error = None, f"The loss is {loss}."
+        loss, error = None, f"{_NOT_FINITE} {loss}."
     return Trial(number, settings, loss, error, round(time.perf_counter() - started, 4))
 
 

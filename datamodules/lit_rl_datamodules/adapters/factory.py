@@ -174,6 +174,12 @@ class EnvFactory:
         with isolate_rng(include_cuda=False), bare.make(1, 0) as env:
             return dict(env.unwrapped.task.notes())
 
+    def task_with(self, keywords: Mapping[str, Any]) -> TensorTask:
+        """A tensor task that has these constructor keywords in place of its own."""
+        with isolate_rng(include_cuda=False), self.make(1, 0, **keywords) as env:
+            task: TensorTask = env.unwrapped.task
+            return task
+
     def make(self, num_envs: int, seed: int, /, **overrides: Any) -> Any:
         """One wrapped environment, or a vector of `num_envs` if the source makes only vectors.
 

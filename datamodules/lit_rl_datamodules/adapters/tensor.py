@@ -72,9 +72,10 @@ class TensorEnvs(Envs):
         self._allocate(self.device)
         self._begin(self.instance, self.states)
 
-    def draw(self, count: int) -> Batch:
-        """New training instances."""
-        return moved(self.task.generate(count, self.rng), self.device, self.dtype)
+    def draw(self, count: int, variants: Sequence[TensorTask] = ()) -> Batch:
+        """New training instances. With `variants`, one of these generates them all."""
+        task = variants[self.rng.integers(len(variants))] if variants else self.task
+        return moved(task.generate(count, self.rng), self.device, self.dtype)
 
     def replacements(self, count: int) -> Batch:
         """New training instances, for rows whose episodes end."""
@@ -225,6 +226,7 @@ class TensorEnvs(Envs):
         self.changes = states[0].get("changes", 0)
         if episodes:
             instance, state, self._ages, self.rng = unpack(states[0]["episode"])
+            instance = self.task.migrate(instance)
             if instance.keys() != self.instance.keys():
                 raise NotRestored("the task's instances now have other fields")
             self.instance, self.states = (moved(batch, self.device, self.dtype) for batch in (instance, state))

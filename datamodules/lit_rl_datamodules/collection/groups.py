@@ -18,7 +18,7 @@ from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer, Turn, pl
 from lit_rl_datamodules.collection.rollout import Episode
 from lit_rl_datamodules.collection.state import PolicyLike
 from lit_rl_datamodules.spaces import Tree, tensors_of, tree_map
-from lit_rl_datamodules.tasks.base import joined, reversed_axes
+from lit_rl_datamodules.tasks.base import TensorTask, joined, reversed_axes
 
 SAMPLED_SIZE = 8
 """Episodes in a sampled group, by default."""
@@ -93,6 +93,7 @@ class GroupDataset(IterableDataset[Groups]):
         size: Episodes in a group. By default one for each legal first action, or `SAMPLED_SIZE`.
         distinct: Start from distinct actions. By default a tensor task decides, and other groups are sampled.
         length: Batches in an epoch.
+        variants: Versions of a tensor task, of which a random one generates each batch.
     """
 
     collector: Collector
@@ -102,6 +103,7 @@ class GroupDataset(IterableDataset[Groups]):
     size: int | None
     distinct: bool | None
     length: int
+    variants: Sequence[TensorTask] = ()
 
     def __post_init__(self) -> None:
         envs = self.collector.envs
@@ -126,7 +128,7 @@ class GroupDataset(IterableDataset[Groups]):
     def _from_task(self, player: TaskPlayer) -> Groups:
         envs = self.collector.envs
         assert isinstance(envs, TensorEnvs)
-        instance = envs.draw(self.instances)
+        instance = envs.draw(self.instances, self.variants)
         constant, mask = player.first_view(instance)
         self._check(constant, "an observation", 0)
         grouping, width = self._grouping(mask), envs.num_envs

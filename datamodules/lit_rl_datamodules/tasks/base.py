@@ -1,8 +1,10 @@
 """Tensor tasks: simulators written as pure functions over a batch, which run and compile with the policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from random import Random
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.spaces import Space, Tree, tree_map
+from lit_rl_datamodules.tasks.effort import Effort
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -31,7 +34,7 @@ class Problem(NamedTuple):
 
     name: str
     instance: Batch
-    """A batch of one, scaled for the network."""
+    """A batch of one, scaled for the network. It is empty if only the classical methods can solve the problem."""
     source: Any
     """The instance in the file's own units, in whatever form the task's `check` and `plot` read."""
 
@@ -55,6 +58,12 @@ class TensorTask(ABC):
     """Whether every legal first action can lead to the best return, so that it pays to try them all."""
     generator_keywords: tuple[str, ...] = ()
     """The constructor's keywords that only shape generated instances. Solving refuses new values for them."""
+    is_causal: bool = False
+    """Whether a plan may use only what its observations show. Solving then plays one episode, and refuses samples."""
+    formats: Mapping[str, Callable[[Problem, Any, float], str]] = MappingProxyType({})
+    """For each suffix of the field's own files, what makes their text from a problem, its solution and the cost."""
+    objectives: tuple[str, ...] = ()
+    """The two keys of `details` between which `trade_offs` moves."""
     render_fps: float = 30
     """How many steps a video shows in a second."""
 
@@ -93,6 +102,10 @@ class TensorTask(ABC):
     def recall(self, notes: dict[str, Any]) -> None:  # noqa: B027
         """Take the `notes` of training, before solving, evaluating on other data or training on from a checkpoint."""
 
+    def migrate(self, instance: Batch) -> Batch:
+        """Instances from a checkpoint, with the fields that the task has gained since it was saved."""
+        return instance
+
     def augment(self, instance: Batch) -> Sequence[Batch]:
         """Versions of the instances in which the same actions earn the same rewards, beginning with themselves."""
         return [instance]
@@ -117,9 +130,34 @@ class TensorTask(ABC):
         """A solution's cost in the file's units, found without the simulator. An invalid one raises `InputError`."""
         raise NotImplementedError
 
-    def details(self, problem: Problem, solution: Any) -> dict[str, float]:
-        """Further numbers to report with a solution."""
+    def baselines(self, problem: Problem) -> dict[str, Any]:
+        """The solutions of classical methods, by name. By default that of `baseline`."""
+        rule = self.baseline(problem.instance)
+        return {} if rule is None else {"baseline": self.solution_by(problem, rule)}
+
+    def solution_by(self, problem: Problem, rule: Rule) -> Any:
+        """The solution that a rule leads to."""
+        return self.solution(problem, follow(self, problem.instance, rule).action[:, 0])
+
+    def improve(self, problem: Problem, solution: Any, effort: Effort, rng: Random) -> Any:
+        """Search on from a solution until the `effort` is spent. A result that costs no less is dropped."""
+        return solution
+
+    def carry_over(self, problem: Problem, previous: Problem, solution: Any) -> Problem:
+        """The problem as it stands after the `solution` of the one before it."""
+        return problem
+
+    def trade_offs(self, problem: Problem) -> Sequence[Problem]:
+        """Versions of a problem whose costs weigh the `objectives` differently, from one extreme to the other."""
+        raise NotImplementedError
+
+    def details(self, problem: Problem, solution: Any) -> dict[str, Any]:
+        """Further JSON data to report with a solution."""
         return {}
+
+    def table(self, problem: Problem, solution: Any) -> Sequence[Mapping[str, Any]]:
+        """A solution as the rows of a spreadsheet, with the file's own names."""
+        raise NotImplementedError
 
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         """Draw a solution."""

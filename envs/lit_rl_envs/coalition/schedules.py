@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.tasks.base import Figure
 from lit_rl_envs.coalition.scenarios import Scenario
+
+_LABEL: dict[str, Any] = {"fontsize": 7, "parse_math": False}
 
 
 class Visit(NamedTuple):
@@ -61,11 +63,22 @@ def _members(source: Scenario, routes: Sequence[Sequence[int]]) -> dict[int, lis
     return members
 
 
+def rows(source: Scenario, routes: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+    """A row for each visit, and one without a task for each agent's return to its depot."""
+    found = []
+    for agent, (visits, home) in enumerate(zip(*replay(source, routes), strict=True)):
+        name = source.agent_names[agent]
+        found += [{"agent": name, **visit._asdict(), "task": source.task_names[visit.task]} for visit in visits]
+        found.append({"agent": name, "task": "", "arrival": home})
+    return found
+
+
 def draw(source: Scenario, routes: Sequence[Sequence[int]], figure: Figure) -> None:
     """The routes beside a Gantt chart, in one colour for each set of skills."""
     figure.set_figwidth(2 * figure.get_figwidth())
     (visits, home), (plane, chart) = replay(source, routes), figure.subplots(1, 2, width_ratios=[1, 1.3])
     species, labelled = np.unique(-source.skills, axis=0, return_inverse=True)[1].ravel(), len(source.points) <= 60
+    names = [name[:12] for name in source.task_names]
     for agent, route in enumerate(routes):
         colour, depot = f"C{species[agent]}", source.depots[agent]
         plane.plot(*np.array([depot, *source.points[list(route)], depot]).T, color=colour, alpha=0.6, linewidth=1)
@@ -75,12 +88,13 @@ def draw(source: Scenario, routes: Sequence[Sequence[int]], figure: Figure) -> N
             chart.barh(agent, start - arrival, 0.7, arrival, color="lightgrey")
             chart.barh(agent, end - start, 0.7, start, color=colour, edgecolor="white", linewidth=0.5)
             if labelled:
-                chart.text((start + end) / 2, agent, str(task), ha="center", va="center", fontsize=7)
+                chart.text((start + end) / 2, agent, names[task], ha="center", va="center", **_LABEL)
     plane.plot(*source.points.T, "ko", markersize=3)
     for task, place in enumerate(source.points if labelled else ()):
-        plane.annotate(str(task), place, xytext=(3, 3), textcoords="offset points", fontsize=7)
+        plane.annotate(names[task], place, xytext=(3, 3), textcoords="offset points", **_LABEL)
     plane.set(title="Routes (squares are depots)", xlabel="x", ylabel="y")
     plane.set_aspect("equal", adjustable="datalim")
     chart.set(title="Work (grey is waiting, lines are travel)", xlabel="time", ylabel="agent")
-    chart.set_yticks(range(0, len(routes), math.ceil(len(routes) / 20)))
+    ticks = range(0, len(routes), math.ceil(len(routes) / 20))
+    chart.set_yticks(ticks, [source.agent_names[agent][:20] for agent in ticks], parse_math=False)
     chart.invert_yaxis()

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.nn import functional as F
 
-from lit_rl_datamodules import Problem, TensorTask, checks
+from lit_rl_datamodules import Effort, Problem, TensorTask, checks
 from lit_rl_datamodules.tasks.base import Batch, Figure, Rule
 from lit_rl_envs.coalition import scenarios, schedules, view
+from lit_rl_envs.coalition.crews import Planner
 from lit_rl_envs.coalition.view import FREE, HOME, legal
 from lit_rl_envs.plane import distance, features, marks, pick, states_along, symmetries
 from lit_rl_envs.reading import parse_records
@@ -134,17 +137,32 @@ class Coalition(TensorTask):
         return {"cost": state["bound"] / instance["speed"]}
 
     def baseline(self, instance: Batch) -> Rule:
-        def nearest_useful(step: int, state: Batch) -> Tensor:
-            way = distance(instance["points"], pick(state["at"], state["agent"]).unsqueeze(1))
-            return torch.where(legal(instance, state)[:, :-1] > 0, way, math.inf).argmin(1)
+        """`Planner.greedy`, whose crews may form in an order that the mask would not risk."""
+        turns = torch.full((*instance["skills"].shape[:2], instance["points"].shape[1] + 1), math.inf)
+        turns[..., -1] = turns.shape[2]  # the way home comes after all tasks
+        for row, own in enumerate(turns):
+            for agent, route in enumerate(Planner(scenarios.Scenario.of(instance, row)).greedy().routes()):
+                own[agent, route] = torch.arange(len(route), dtype=own.dtype)
+        turns = turns.to(instance["points"].device)
 
-        return nearest_useful
+        def next_on_route(step: int, state: Batch) -> Tensor:
+            is_done = F.pad(state["missing"].sum(2) == 0, (0, 1))
+            return pick(turns, state["agent"]).masked_fill(is_done, math.inf).argmin(1)
+
+        return next_on_route
 
     def augment(self, instance: Batch) -> Sequence[Batch]:
         return symmetries(instance, "points", "depots")
 
     def read(self, path: Path) -> Sequence[Problem]:
         return [Problem(each.name, each.scaled(self.skills), each) for each in parse_records(path, scenarios.parse)]
+
+    def baselines(self, problem: Problem) -> dict[str, Any]:
+        return {"greedy": Planner(problem.source).greedy().routes()}
+
+    def improve(self, problem: Problem, solution: Any, effort: Effort, rng: Random) -> list[list[int]]:
+        starts = {visit.task: visit.start for own in schedules.replay(problem.source, solution)[0] for visit in own}
+        return Planner(problem.source).search(sorted(starts, key=starts.__getitem__), effort, rng).routes()
 
     def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
         """For each agent, its tasks in order."""
@@ -156,6 +174,9 @@ class Coalition(TensorTask):
 
     def check(self, problem: Problem, solution: Any) -> float:
         return max(schedules.replay(problem.source, solution)[1])
+
+    def table(self, problem: Problem, solution: Any) -> list[dict[str, Any]]:
+        return schedules.rows(problem.source, solution)
 
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
         schedules.draw(problem.source, solution, figure)

@@ -1,18 +1,34 @@
 """Columns of text as times and numbers. Their index is the line number, which errors name."""
 
+import re
 import warnings
+from collections.abc import Iterator
 from typing import NoReturn
 
 import pandas as pd
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import MAX_NUMBER
+from lit_rl_envs import sheets
 
 type Texts = pd.Series[str]
 
 DATE = r"\d{1,4}[./-] ?\d{1,2}[./-] ?\d{1,4}|\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}"
 _OFFSET = r"(?i)(?<=\d:\d\d)(?:\.\d+)? ?(?:Z|UTC|GMT|(?:UTC|GMT)?([+-])(\d\d):?(\d\d)?)$"
-_MISSING = ("", "-", "--", "na", "n/a", "#n/a", "n/e", "nan", "null", "none")
+_ZONE_NAME = r" ?\((?:CES?T|EES?T|WES?T|BST)\)"
+
+
+def interval_starts(texts: Texts) -> Texts | None:
+    """If a column has intervals, such as "13.03.2026 00:00 - 13.03.2026 01:00" or "00:00-01:00", their starts."""
+    until, clock = r"(?:-|\u2013|/|to)", r"\d\d?:\d\d(?::\d\d)?"
+    # Without spaces, a second time after a date and a time could be an offset from UTC.
+    forms = (
+        rf"(.*{clock}\S*?) ?{until} ?(?:{DATE}).*{clock}.*",
+        rf"(.*{clock}) {until} {clock}",
+        rf"({clock}){until}{clock}",
+    )
+    plain = texts.str.replace(_ZONE_NAME, "", regex=True)
+    form = next((each for each in forms if re.fullmatch(each, plain.iloc[0])), None)
+    return None if form is None else plain.str.replace(f"^{form}$", r"\1", regex=True)
 
 
 def times(texts: Texts, day_first: bool | None) -> tuple[pd.Series[pd.Timestamp], pd.Series[pd.Timedelta] | None]:
@@ -55,30 +71,15 @@ def _year_first(texts: Texts, day_first: bool | None) -> Texts:
 
 def numbers(texts: Texts, decimal: str) -> pd.Series[float]:
     """The numbers in a column, with NaN where a value is missing."""
-    plain = _bare(texts)
-    grouping = "," if decimal == "." else "."
-    grouped = plain.str.fullmatch(rf"[+-]?\d{{1,3}}(?:\{grouping}\d{{3}})+(?:\{decimal}\d*)?")
-    stray = plain.str.contains(grouping, regex=False) & ~grouped
-    values = pd.to_numeric(plain.str.replace(grouping, "").str.replace(decimal, "."), errors="coerce").astype(float)
-    if (bad := (stray | ~(values.abs() <= MAX_NUMBER)) & ~plain.str.lower().isin(_MISSING)).any():
-        _refuse(texts[bad], f"is not a number with {decimal!r} as its decimal mark")
-    return values
-
-
-def _bare(texts: Texts) -> Texts:
-    return texts.str.replace("[\\s'\u2019]", "", regex=True).str.replace("\u2212", "-")
+    return pd.Series([sheets.number(*pair, decimal) for pair in _by_line(texts)], texts.index, float)
 
 
 def decimal_mark(texts: Texts, separator: str) -> str:
-    """The decimal mark that a file's numbers show, given the `separator` of its columns."""
-    marked = _bare(texts[texts.str.contains("[.,]")])
-    telling = marked[~marked.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")]
-    if not telling.empty:
-        last = max(".,", key=telling.iloc[0].rfind)
-        return last if telling.iloc[0].count(last) == 1 else ".,".replace(last, "")
-    if marked.empty or (separator == "," and not marked.str.contains(",").any()):
-        return "."
-    return _refuse(marked, "may have a decimal or a thousands mark. Set `decimal`")
+    return sheets.decimal_mark(_by_line(texts), separator)
+
+
+def _by_line(texts: Texts) -> Iterator[tuple[int, str]]:
+    return zip(texts.index.tolist(), texts.tolist(), strict=True)
 
 
 def _refuse(texts: Texts, problem: str) -> NoReturn:

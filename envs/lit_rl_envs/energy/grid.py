@@ -1,18 +1,23 @@
-"""A microgrid's equipment, and what an hour's decisions cost (after Hou et al. 2022, arXiv:2208.00728)."""
+"""A microgrid's equipment, and what it costs (after Hou et al. 2022, arXiv:2208.00728)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
 from lit_rl_datamodules import InputError, checks
 
 HOURS = 24
 MAX_GENERATORS = 32
+LEAST_OUTPUT = 1e-3
+"""In kW, for a generator whose minimum is 0. An output of 0 means that it is off."""
 
 
 @dataclass(frozen=True)
 class Generator:
-    """While on it gives from `low` to `high` kW, and costs `a P² + b P + c` an hour."""
+    """While on it gives from `low` to `high` kW, and costs `a P² + b P + c` an hour. `ramp` is kW in an hour.
+
+    However slow its ramp, it can start at `low` and stop from there.
+    """
 
     a: float
     b: float
@@ -26,8 +31,9 @@ class Generator:
         names = [field.name for field in fields(cls)]
         if not isinstance(given, Mapping) or set(given) != set(names):
             raise InputError(f"Each of `generators` needs just the keys {', '.join(names)}, not {given!r}.")
-        lows = {"low": 1e-3, "ramp": 1e-3, "high": checks.number("a generator's low", given["low"])}
-        return cls(*(checks.number(f"a generator's {name}", given[name], lows.get(name, 0)) for name in names))
+        lows = {"ramp": 1e-3, "high": max(LEAST_OUTPUT, checks.number("a generator's low", given["low"]))}
+        unit = cls(*(checks.number(f"a generator's {name}", given[name], lows.get(name, 0)) for name in names))
+        return replace(unit, low=max(unit.low, LEAST_OUTPUT))
 
     @property
     def full_load_price(self) -> float:
@@ -53,3 +59,8 @@ class Grid(NamedTuple):
     grid_limit: float
     export_share: float
     penalty: float
+
+    @property
+    def merit_order(self) -> list[int]:
+        """The generators' places, the cheapest at full load first."""
+        return sorted(range(len(self.generators)), key=lambda index: self.generators[index].full_load_price)

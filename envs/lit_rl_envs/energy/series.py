@@ -1,7 +1,7 @@
 """CSV time series of load, PV and prices, as whole days of readings."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +10,36 @@ import numpy as np
 import pandas as pd
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.energy import cells, columns, tables, units
+from lit_rl_envs.energy import cells, clocks, columns, tables, units
 from lit_rl_envs.energy.csv_format import Format
-from lit_rl_envs.energy.grid import HOURS
 from lit_rl_envs.reading import Floats, located, opened
 
-type Days = dict[np.datetime64, Floats]
-"""Each date's kW or prices: 24 of them, or a multiple where the file is finer than hourly."""
+type Days = dict[np.datetime64, Readings]
+"""By the minute at which each begins."""
 type Sources = Sequence[tuple[Path, str | None]]
 """Files, each of which may be known to hold just one series."""
 
 STANDBY = 0.05
 """The kW that an inverter may draw on a day without sun."""
-_MINUTES = 60 * HOURS
+LONGEST_SHIFTED = 14
+"""The most days that can run from another hour than midnight."""
+
+
+class Readings(NamedTuple):
+    """One day of one series."""
+
+    values: Floats
+    """In kW or for a kWh."""
+    face: clocks.Minutes
+    """When each begins."""
+
+    @property
+    def per_hour(self) -> int:
+        return 60 // int(np.diff(np.unique(self.face)).min())
+
+    @property
+    def hours(self) -> int:
+        return len(self.values) // self.per_hour
 
 
 class Column(NamedTuple):
@@ -47,65 +64,103 @@ def references(given: Sequence[Column], form: Format, trained: Mapping[str, str]
 def read(given: Sequence[Column], form: Format, trained: Mapping[str, str] | None) -> dict[str, Days]:
     """The whole days of each series, with a warning about the others. `trained` has a loaded policy's `references`."""
     found: dict[str, Days] = {}
-    wanted = references(given, form, trained or {})
+    wanted, first_minute = references(given, form, trained or {}), _first_minute(given)
     for column in given:
         name, header = column.name, column.header
         with located(column.path):
             if trained is not None:
                 units.check_solvable(name, header, trained, form)
             factor = 0.0 if form.scales[name] == 0 else units.factor(name, header, wanted[name], form)
-            days = _days(column, factor, units.is_energy(name, header, wanted, form), form)
-            _check_sign(column, np.concatenate([*days.values()]))
+            days = _days(column, factor, units.is_energy(name, header, wanted, form), first_minute, form)
+            _check_sign(column, np.concatenate([day.values for day in days.values()]))
             if twice := days.keys() & found.setdefault(name, {}).keys():
-                raise InputError(f"an earlier file also has the {name} of {min(twice)}.")
+                raise InputError(f"an earlier file also has the {name} of {date_of(min(twice))}.")
             found[name] |= days
     return found
 
 
 def columns_in(sources: Sources, form: Format) -> list[Column]:
     found = []
-    clocks: dict[Path, set[Any] | None] = {}
+    offsets: dict[Path, set[Any] | None] = {}
     for path, only in sources:
         with opened(path) as text:
             texts, separator, title = tables.parse(text)
-            times, clocks[path] = tables.take_times(texts, form)
+            times, offsets[path] = tables.take_times(texts, form)
             headers = columns.assign(texts, only, form)
+            if "price" in headers:
+                texts[headers["price"]] = units.without_currency(texts[headers["price"]], headers["price"])
             decimal = form.decimal or cells.decimal_mark(pd.concat([texts[h] for h in headers.values()]), separator)
             for name, header in headers.items():
                 units.check_title(title, name, header, form)
                 found.append(Column(path, name, header, times.assign(value=cells.numbers(texts[header], decimal))))
-    for first, second in pairwise(clocks):
-        if not form.timezone and clocks[first] != clocks[second]:
+    for first, second in pairwise(offsets):
+        if not form.timezone and offsets[first] != offsets[second]:
             raise InputError(f"{first} and {second} have different UTC offsets. Set `timezone` to that of your site.")
     return found
 
 
 def common_dates(series: Mapping[str, Days]) -> list[np.datetime64]:
-    """The dates that every series has."""
-    dates = sorted(set.intersection(*map(set, series.values())))
+    """The days that every series has, with as many hours in each."""
+    shared = sorted(set.intersection(*map(set, series.values())))
+    dates = [date for date in shared if len({days[date].hours for days in series.values()}) == 1]
     if not dates:
-        spans = ", ".join(f"{name} from {min(days)} to {max(days)}" for name, days in series.items())
+        spans = ", ".join(f"{name} from {date_of(min(days))} to {date_of(max(days))}" for name, days in series.items())
         raise InputError(f"The series have no whole day in common: {spans}.")
     if partial := sorted(set.union(*map(set, series.values())).difference(dates)):
-        _left_out("Not every series has", [str(date) for date in partial])
+        _left_out("Not every series has all hours of", [*map(date_of, partial)])
     return dates
 
 
-def _days(column: Column, factor: float, is_energy: bool, form: Format) -> Days:
+def date_of(start: np.datetime64) -> str:
+    return str(start.astype("datetime64[D]"))
+
+
+def _first_minute(given: Sequence[Column]) -> int:
+    """When days begin. That is midnight, unless the series share whole days from another hour, such as noon."""
+    spans: dict[str, list[Any]] = {}
+    for column in given:
+        if len(minutes := np.unique(_minutes(column.rows.dropna(subset="value")))) > 1:
+            step = np.diff(minutes).min()
+            spans.setdefault(column.name, []).extend([minutes[0] // step * step, minutes[-1] // step * step + step])
+    first, last = max(map(min, spans.values()), default=0), min(map(max, spans.values()), default=0)
+    # A long export that merely begins at some hour, or that is in UTC, still has its days from midnight.
+    is_whole = 0 < last - first <= LONGEST_SHIFTED * clocks.MINUTES and (last - first) % clocks.MINUTES == 0
+    return int(first % clocks.MINUTES) if is_whole and first % 60 == 0 else 0
+
+
+def _minutes(rows: pd.DataFrame) -> clocks.Minutes:
+    return rows["when"].to_numpy("datetime64[m]").astype(np.int64)
+
+
+def _days(column: Column, factor: float, is_energy: bool, first_minute: int, form: Format) -> Days:
     path, name, header, rows = column
     floor = form.price_floor if name == "price" and form.price_floor is not None else -np.inf
-    rows, days, faults = rows.dropna(subset="value"), {}, []
-    for date, minutes, readings in _by_date(rows):
-        if fault := _fault(minutes):
-            faults.append(f"{date} ({fault})")
+    rows, days, faults = _in_order(rows.dropna(subset="value")), {}, []
+    numbers, minutes = np.divmod(_minutes(rows) - first_minute, clocks.MINUTES)
+    values, is_new = rows["value"].to_numpy(), ~rows.duplicated().to_numpy()
+    for number, own in rows.groupby(numbers).indices.items():
+        start = np.datetime64(int(str(number)) * clocks.MINUTES + first_minute, "m")
+        # A row that only repeats another is dropped, unless the clocks repeat its hour.
+        for kept in (own, own[is_new[own]]):
+            if found := clocks.arrange(start, minutes[kept], form.timezone):
+                day = Readings(values[kept[found[0]]] * factor, found[1])
+                days[start] = day._replace(values=(day.values * (day.per_hour if is_energy else 1)).clip(floor))
+                break
         else:
-            days[date] = (readings * factor * (len(readings) // HOURS if is_energy else 1)).clip(floor)
+            faults.append(f"{date_of(start)} ({clocks.fault(minutes[kept], first_minute)})")
     if not days:
         raise InputError(f"{header!r} has no whole day of hourly or finer readings: {', '.join(faults[:3])}.")
-    absent = np.setdiff1d(np.arange(min(days), max(days)), rows["when"].to_numpy("datetime64[D]"))
+    absent = np.setdiff1d(np.arange(numbers.min(), numbers.max()), numbers).astype("datetime64[D]")
     if faults := faults + [f"{date} (absent)" for date in absent if not str(date).endswith("02-29")]:
-        _left_out(f"{path}: {header!r} has gaps, repeated hours or clock changes on", faults)
+        _left_out(f"{path}: {header!r} has gaps or repeated hours on", faults)
     return days
+
+
+def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """Earlier readings first, which tells the two of a repeated hour apart. Without offsets, the file's order does."""
+    if rows["offset"].notna().any():
+        return rows.iloc[(rows["when"] - rows["offset"]).argsort(kind="stable")]
+    return rows[::-1] if np.sign(np.diff(_minutes(rows))).sum() < 0 else rows
 
 
 def _check_sign(column: Column, values: Floats) -> None:
@@ -116,26 +171,6 @@ def _check_sign(column: Column, values: Floats) -> None:
             f"{column.header!r} goes down to {values.min():g} kW, but the {column.name} must be positive. "
             f"If the file counts it as negative, change the sign of `{column.name}_scale` (1 by default)."
         )
-
-
-def _by_date(rows: pd.DataFrame) -> Iterator[tuple[np.datetime64, Any, Floats]]:
-    """Each date's minutes and readings in order. A row that only repeats another is dropped."""
-    rows = rows.drop_duplicates().sort_values("when")
-    minutes = rows["when"].to_numpy("datetime64[m]")
-    dates, starts = np.unique(minutes.astype("datetime64[D]"), return_index=True)
-    parts = np.split(minutes.astype(np.int64) % _MINUTES, starts[1:]), np.split(rows["value"].to_numpy(), starts[1:])
-    return zip(dates, *parts, strict=False)
-
-
-def _fault(minutes: Any) -> str | None:
-    """Why a day's readings do not fill its hours evenly."""
-    steps = np.diff(minutes)
-    if (steps == 0).any():
-        return "{:02}:{:02} comes twice".format(*divmod(int(minutes[steps.argmin()]), 60))
-    counts = np.bincount(minutes // 60, minlength=HOURS)
-    if counts.min() < counts.max():
-        return f"readings are missing in hour {counts.argmin()}"
-    return None if (steps == _MINUTES / len(minutes)).all() else "readings are unevenly spaced"
 
 
 def _left_out(cause: str, days: Sequence[str]) -> None:

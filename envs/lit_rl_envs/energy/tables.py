@@ -1,7 +1,5 @@
 """A CSV file as a table of texts, and the times of its rows."""
 
-import csv
-import io
 import re
 from itertools import zip_longest
 from typing import Any
@@ -9,12 +7,14 @@ from typing import Any
 import pandas as pd
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.energy import cells
+from lit_rl_envs import sheets
+from lit_rl_envs.energy import cells, clocks
 from lit_rl_envs.energy.csv_format import Format
 from lit_rl_envs.reading import refuse_repeats
 
 _DATE_AND_VALUE = rf"(?:{cells.DATE}).*[;,\t|]\W*\d|\d\W*[;,\t|]\W*(?:{cells.DATE})"
 _UNIT = r"(?i)\W*(|[kmg]?wh?|\w*\W? ?/ ?[kmg]?wh|w/m[2²]|°c|units?)\W*"
+_HOUR = r"(?i)(delivery |trading )?(hours?|hr|he|stunde|hora|heure)([ _]?(ending|beginning|of day))?"
 _TOTAL = r"(?i)(totals?|sum|average|mean)\b"
 
 
@@ -29,11 +29,7 @@ def parse(text: str) -> tuple[pd.DataFrame, str, str]:
         raise InputError("no row has a date and then a value, separated by a comma, semicolon, tab or bar.")
     unquoted = re.sub('"[^"]*"', "", head[start])
     separator = next((mark for mark in "\t;|" if mark in unquoted), ",")
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        rows = {reader.line_num: [*map(str.strip, row)] for row in reader if "".join(row).strip()}  # noqa: B035
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: {error}.") from None
+    rows = sheets.rows_in(text, separator)
     dated = (line for line, row in rows.items() if any(re.match(cells.DATE, cell) for cell in row) and any(row[1:]))
     first = next(dated, start + 1)
     before: list[list[str]] = [[], [], *(row for line, row in rows.items() if line < first and any(row[1:]))]
@@ -62,18 +58,48 @@ def take_times(table: pd.DataFrame, form: Format) -> tuple[pd.DataFrame, set[Any
         raise InputError(f"line {table.index[0]} has no column that starts with a date.")
     whole = [column for column in dated if table[column].str.contains(":").any()]
     column = _time_column([*map(str, whole or timed or dated)], form)
-    texts = table[dated[0]] + " " + table[column] if column in timed else table[column]
+    starts = cells.interval_starts(table[column])
+    texts, are_ends = table[column] if starts is None else starts, form.stamps == "end" and starts is None
+    texts = table[dated[0]] + " " + texts if column in timed else texts
     for other in dated + timed:
         del table[other]
     when, offsets = cells.times(texts, form.day_first)
+    counted = next((str(each) for each in table if re.fullmatch(_HOUR, str(each))), None)
+    if counted and (when == when.dt.normalize()).all():
+        when, are_ends = _with_hours(when, table, counted, form), False
     if offsets is None and re.search(r"(?i)(utc|gmt)(?! ?[+-])", column):
         offsets = when - when
-    if form.stamps != "end" and (late := texts.str.contains(r"[ T]24:00")).any():
+    if not are_ends and (late := texts.str.contains(r"[ T]24:00")).any():
         raise InputError(f"line {late.idxmax()} has 24:00, so times mark the readings' ends. Set `stamps` to 'end'.")
     if offsets is not None and form.timezone:
         when = (when - offsets).dt.tz_localize("UTC").dt.tz_convert(form.timezone).dt.tz_localize(None)
-    when = when.dt.round("min") - pd.Timedelta(minutes=int(form.stamps == "end"))
+    when = when.dt.round("min") - pd.Timedelta(minutes=int(are_ends))
     return pd.DataFrame({"when": when, "offset": offsets}), None if offsets is None else set(offsets)
+
+
+def _with_hours(dates: pd.Series[pd.Timestamp], table: pd.DataFrame, column: str, form: Format) -> Any:
+    """When readings begin whose hours have a column, which counts from 0 or from 1. Minutes may have another."""
+    hours = _counts(table.pop(column).str.replace(r"(?i)^he? ?|h$", "", regex=True), 25)
+    minute = next((each for each in table if re.fullmatch(r"(?i)min(ute)?s?", str(each))), None)
+    minutes = 60 * hours + (0 if minute is None else _counts(table.pop(minute), 59))
+    if hours.min() > 0 and (hours.max() >= 24 or form.stamps == "end" or (hours.groupby(dates).min() == 1).all()):
+        minutes -= 60
+    # Markets also count a day's hours through to 23 or 25, whatever the clock shows.
+    for date, own in minutes.groupby(dates):
+        for face in clocks.faces(pd.Timestamp(str(date)).to_datetime64().astype("datetime64[m]"), 60, form.timezone)[
+            1:
+        ]:
+            if sorted(own) == [*range(0, 60 * len(face), 60)]:
+                minutes[own.index] = face[own.to_numpy() // 60]
+                break
+    return dates + pd.to_timedelta(minutes, "min")
+
+
+def _counts(texts: cells.Texts, most: int) -> pd.Series[int]:
+    values = pd.to_numeric(texts.str.replace(",", "."), errors="coerce")
+    if (odd := ~values.isin(range(most + 1))).any():
+        raise InputError(f"line {odd.idxmax()}: {texts[odd].iloc[0][:60]!r} is no whole number from 0 to {most}.")
+    return values.astype(int)
 
 
 def _time_column(names: list[str], form: Format) -> str:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import pandas as pd
+
 from lit_rl_datamodules import InputError
 from lit_rl_envs.energy.csv_format import Format
 
@@ -21,6 +23,7 @@ FOREIGN = (
 """Units that no fixed factor turns into kW, or that are too rare to convert."""
 
 _SYMBOLS = {"€": "eur", "£": "gbp", "$": "usd", "¥": "jpy"}
+_DOLLARS = {"usd", "aud", "cad", "nzd"}
 _CENTS = r"¢|pence|(?<!per)(?<!re)cents?(?:per|[^a-z])|(?<![a-z])(?:cts?|c|p|rp|[oøö]re)(?=[ _]?(?:/|per|kwh))"
 _BARE_CENTS = r"¢|(?<![a-z])(?:cents?|cts?|pence)(?![a-z])"
 _PREFIXES = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
@@ -122,6 +125,17 @@ def check_solvable(name: str, header: str, trained: Mapping[str, str], form: For
         )
     if name != "price" and scale is not None and scale in _PREFIXES.values() and scale not in (1, unit.size):
         raise _unknown_reference(name, header, scale)
+
+
+def without_currency(texts: pd.Series[str], header: str) -> pd.Series[str]:
+    """Prices without the sign or code of their currency, which must be the same throughout."""
+    money = re.compile(rf"[€$£¥]|(?<![a-z])(?:{_CODES})(?![a-z])", re.IGNORECASE)
+    found = {_SYMBOLS.get(each, each.lower()) for each in money.findall(" ".join(texts))}
+    named = {_SYMBOLS.get(each, each) for each in re.findall(MONEY, header.lower())}
+    # Several countries write their own dollars as $.
+    if len(found) > 1 or (found and named and found != named and not (found == {"usd"} and named <= _DOLLARS)):
+        raise InputError(f"{header!r} has prices in several currencies: {', '.join(sorted(found | named)).upper()}.")
+    return texts.str.replace(money, "", regex=True).str.strip()
 
 
 def check_title(title: str, name: str, header: str, form: Format) -> None:

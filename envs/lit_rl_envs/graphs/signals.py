@@ -1,5 +1,7 @@
 """A signal on a graph, from a file or made up."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl_datamodules import InputError
-from lit_rl_envs.reading import fields, listed, need, number, opened, records, refuse_repeats, whole
+from lit_rl_envs import matrices, sheets
+from lit_rl_envs.reading import Floats, fields, listed, need, number, opened, records, refuse_repeats, whole
 
 
 class Signal(NamedTuple):
@@ -15,6 +18,18 @@ class Signal(NamedTuple):
     """[2, E] From source to target."""
     values: NDArray[np.float64]
     """[T, N]"""
+    weights: NDArray[np.float64] | None = None
+    """[E] By default all are 1."""
+    names: Sequence[str] = ()
+
+
+def of(data: str | Path | None, adjacency: str | Path | None) -> Signal:
+    """From a JSON file or a pair of CSV files, or else made up."""
+    if (data is not None and Path(data).suffix.lower() in (".csv", ".tsv")) if adjacency is None else data is None:
+        raise InputError("A CSV file of values, as `data`, and one of edges, as `adjacency`, go together. Give both.")
+    if data is None:
+        return generate(0)
+    return read(Path(data)) if adjacency is None else read_pair(Path(data), Path(adjacency))
 
 
 def generate(seed: int, nodes: int = 20, steps: int = 500) -> Signal:
@@ -47,7 +62,63 @@ def read(path: Path) -> Signal:
         if ends - names.keys() and any(str(names[end]) != end for end in ends & names.keys() if end.isdecimal()):
             raise InputError(f"`node_ids` are numbers, so edges must use them, but {min(ends - names.keys())} is none.")
         edges = [[_column(end, names, count) for end in pair] for pair in pairs]
-    return Signal(np.array(edges, np.int64).reshape(-1, 2).T, np.array(values))
+    by_column = {column: name for name, column in names.items()}
+    return Signal(
+        np.array(edges, np.int64).reshape(-1, 2).T,
+        np.array(values),
+        None,
+        [by_column.get(at, str(at)) for at in range(count)],
+    )
+
+
+def read_pair(series: Path, adjacency: Path) -> Signal:
+    """CSV files: a row of values for each time, and a row of weights for the edges from each node, 0 for none."""
+    with opened(adjacency) as text:
+        labels, matrix = matrices.square(sheets.parse(text), None)
+        if not (matrix := np.nan_to_num(matrix)).min() >= 0:
+            raise InputError("the weights of edges cannot be negative.")
+    with opened(series) as text:
+        names, values = _table(sheets.parse(text), len(matrix))
+        if labels and names and not all(map(sheets.is_number, labels)):
+            place = {label.lower(): at for at, label in enumerate(labels)}
+            if strays := [name for name in names if name.lower() not in place]:
+                raise InputError(f"the node {strays[0][:60]!r} is not in {adjacency}.")
+            matrix = matrix[np.ix_(*[[place[name.lower()] for name in names]] * 2)]
+    edges = np.stack(matrix.nonzero())
+    return Signal(edges, values, matrix[*edges], names or labels)
+
+
+def _table(sheet: sheets.Sheet, count: int) -> tuple[list[str], Floats]:
+    """The names and the [T, count] values. A further first column has the times."""
+    if (width := len(next(iter(sheet.rows.values())))) not in (count, count + 1):
+        raise InputError(f"the table has {width} columns, but the adjacency matrix has {count} nodes.")
+    rows = {line: row[-count:] for line, row in sheet.rows.items()}
+    first, has_header = rows[min(rows)], not all(map(sheets.is_number, rows[min(rows)]))
+    body = dict([*rows.items()][1:]) if has_header else rows
+    values = np.array(sheets.numbers(body, sheet.separator, None))
+    if not has_header and _are_ids(first, values[1:]):
+        has_header, values, body = True, values[1:], dict([*rows.items()][1:])
+    if np.isnan(values).any():
+        raise InputError(f"line {[*body][np.isnan(values).any(1).argmax()]} lacks a value.")
+    if width > count:
+        values = values[_time_order([sheet.rows[line][0] for line in body])]
+    return first if has_header else [], values
+
+
+def _are_ids(cells: list[str], others: Floats) -> bool:
+    """Whether a first row of numbers counts the nodes, or has sensors' ids, which are far from all values."""
+    if not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
+        return False
+    ids = [*map(int, cells)]
+    return ids in ([*range(len(ids))], [*range(1, len(ids) + 1)]) or bool(np.median(ids) > 10 * np.abs(others).max())
+
+
+def _time_order(times: list[str]) -> Any:
+    """Numbers and ISO dates show the order of the rows. With other times, the file's holds."""
+    if all(map(str.isdecimal, times)):
+        return np.argsort([*map(int, times)], kind="stable")
+    is_iso = all(re.fullmatch(r"\d{4}-\d\d(-\d\d)?([ T]\d\d:[\d:.]+)?", time) for time in times)
+    return np.argsort(times, kind="stable") if is_iso else slice(None)
 
 
 def _named_columns(given: Any, count: int) -> dict[str, int]:

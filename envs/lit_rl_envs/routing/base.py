@@ -1,15 +1,18 @@
 """What the routing problems share."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 
-from lit_rl_datamodules import InputError, Problem, TensorTask
+from lit_rl_datamodules import InputError, Problem, TensorTask, checks
 from lit_rl_datamodules.tasks.base import Batch, Figure
 from lit_rl_envs.plane import features, symmetries
-from lit_rl_envs.routing.maps import degrees
+from lit_rl_envs.reading import MAX_NUMBER
+from lit_rl_envs.routing import plans, stops
 
 
 class Routing(TensorTask):
@@ -37,20 +40,31 @@ class Routing(TensorTask):
     def augment(self, instance: Batch) -> Sequence[Batch]:
         return symmetries(instance, "points")
 
+    @abstractmethod
+    def cycles(self, problem: Problem, solution: Any) -> list[list[int]]:
+        """Each vehicle's nodes, beginning with the depot."""
+
+    def read(self, path: Path) -> Sequence[Problem]:
+        return self.read_all([path])
+
+    def details(self, problem: Problem, solution: Any) -> dict[str, Any]:
+        names = problem.source.names
+        return {"names": [[names[node] for node in cycle] for cycle in self.cycles(problem, solution)]} if names else {}
+
+    def table(self, problem: Problem, solution: Any) -> list[dict[str, Any]]:
+        return plans.rows(problem.source, self.cycles(problem, solution))
+
     def plot(self, problem: Problem, solution: Any, figure: Figure) -> None:
-        """Draw a tour, or routes from the depot in a colour each."""
-        source, axes, on_globe = problem.source, figure.subplots(), problem.source.metric == "GEO"
-        points = degrees(source.points)[:, ::-1] if on_globe else source.points
-        size = 4 if len(points) <= 200 else 1.5
-        for index, cycle in enumerate([[source.depot, *route] for route in solution] if source.demand else [solution]):
-            axes.plot(*points[[*cycle, cycle[0]]].T, "o-", markersize=size, linewidth=1.2, color=f"C{index}")
-        if source.demand:
-            axes.plot(*points[source.depot], "ks", markersize=9, label="depot")
-            axes.legend()
-        for node, place in enumerate(points if len(points) <= 60 else ()):
-            axes.annotate(str(node), place, xytext=(3, 3), textcoords="offset points", fontsize=7)
-        axes.set(xlabel="longitude" if on_globe else "x", ylabel="latitude" if on_globe else "y")
-        axes.set_aspect("equal", adjustable="datalim")
+        plans.draw(problem.source, self.cycles(problem, solution), figure)
+
+
+def sheet_format(
+    ignore_columns: str | Sequence[str], decimal: str | None, capacity: float | None = None
+) -> stops.Format:
+    """The checked keywords that tell how to read a sheet."""
+    ignored = [*map(str, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)]
+    capacity = None if capacity is None else checks.number("vehicle_capacity", capacity, 1e-6, MAX_NUMBER)
+    return stops.Format(ignored, checks.choice("decimal", decimal, None, ".", ","), capacity)
 
 
 def check_visits(visits: Iterable[int], nodes: Iterable[int]) -> None:

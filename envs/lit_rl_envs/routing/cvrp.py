@@ -1,20 +1,23 @@
 """The capacitated vehicle routing problem."""
 
 import math
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from random import Random
+from types import MappingProxyType
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl_datamodules import InputError, Problem, checks
+from lit_rl_datamodules import Effort, InputError, Problem, checks
 from lit_rl_datamodules.tasks.base import Batch, Rule, columns
 from lit_rl_envs.plane import MAX_NODES, distance, into_square, marks, pick
-from lit_rl_envs.reading import MAX_NUMBER
-from lit_rl_envs.routing import baselines, instances
-from lit_rl_envs.routing.base import Routing, check_visits
+from lit_rl_envs.reading import MAX_NUMBER, Floats
+from lit_rl_envs.routing import baselines, instances, layouts, plans, route_search
+from lit_rl_envs.routing.base import Routing, check_visits, sheet_format
 from lit_rl_envs.routing.maps import Map
 
 
@@ -24,25 +27,48 @@ class CVRP(Routing):
     An action is the next node, and a reward minus the way there. Loads are whole numbers, so none rounds over.
 
     Args:
-        customers: Uniform points in the unit square, as the depot is.
-        capacity: What a vehicle carries.
-        max_demand: Demands are uniform from 1 to this.
+        customers: Points in the unit square, as the depot is.
+        capacity: What a vehicle carries. By default 30.
+        max_demand: Demands are uniform from 1 to this. By default 9.
+        mixed: In place of uniform points and these two, draw each instance's layout, kind of demands and capacity.
+        vehicle_capacity: What a vehicle carries, for a sheet of stops that has no column `capacity`.
+        ignore_columns: Headers of a sheet's columns to go without. Any other unknown column is refused.
+        decimal: A sheet's decimal mark. Needed only where the file does not show it.
     """
 
-    generator_keywords = ("customers", "capacity", "max_demand")
+    generator_keywords = ("customers", "capacity", "max_demand", "mixed")
+    formats = MappingProxyType({".sol": plans.solution_file})
 
-    def __init__(self, customers: checks.Count = 20, capacity: checks.Count = 30, max_demand: checks.Count = 9) -> None:
+    def __init__(
+        self,
+        customers: checks.Count = 20,
+        capacity: checks.Count | None = None,
+        max_demand: checks.Count | None = None,
+        mixed: bool = False,
+        *,
+        vehicle_capacity: float | None = None,
+        ignore_columns: str | Sequence[str] = (),
+        decimal: Literal[".", ","] | None = None,
+    ) -> None:
         self.customers = checks.count("customers", customers, 1, MAX_NODES - 1)
-        self.capacity = checks.count("capacity", capacity, high=MAX_NUMBER)
-        self.max_demand = checks.count("max_demand", max_demand, high=self.capacity)
+        self.capacity = checks.optional_count("capacity", capacity, high=MAX_NUMBER) or 30
+        self.max_demand = checks.count("max_demand", 9 if max_demand is None else max_demand, high=self.capacity)
+        self.mixed = checks.flag("mixed", mixed)
+        if mixed and (capacity or max_demand):
+            raise InputError("`mixed` draws capacities and demands. Leave `capacity` and `max_demand` out.")
+        self.form = sheet_format(ignore_columns, decimal, vehicle_capacity)
         super().__init__(self.customers + 1, nodes=7, focus=1, node_state=4, context=4)
 
     def generate(self, count: int, rng: np.random.Generator) -> Batch:
-        points = rng.random((count, self.customers + 1, 2))
-        demand = rng.integers(1, self.max_demand + 1, points.shape[:2])
-        demand[:, 0] = 0
-        capacity = torch.full((count,), self.capacity)
-        return {"points": torch.from_numpy(points), "demand": torch.from_numpy(demand), "capacity": capacity}
+        if self.mixed:
+            points = layouts.with_depots(layouts.points(count, self.customers + 1, rng), rng)
+            demand, capacity = layouts.loads(count, self.customers, rng)
+        else:
+            points = rng.random((count, self.customers + 1, 2))
+            demand, capacity = rng.integers(1, self.max_demand + 1, points.shape[:2]), np.full(count, self.capacity)
+            demand[:, 0] = 0
+        arrays = {"points": points, "demand": demand, "capacity": capacity}
+        return {key: torch.as_tensor(array) for key, array in arrays.items()}
 
     def reset(self, instance: Batch) -> Batch:
         points, depot = instance["points"], torch.zeros_like(instance["capacity"])
@@ -81,16 +107,27 @@ class CVRP(Routing):
         }
 
     def baseline(self, instance: Batch) -> Rule:
-        walks = baselines.savings(instance["points"], instance["demand"], instance["capacity"])
+        walks = baselines.savings_walks(instance["points"], instance["demand"], instance["capacity"])
         return lambda step, state: walks[:, step]
 
-    def read(self, path: Path) -> list[Problem]:
-        return [Problem(each.name, _scaled(each), each) for each in instances.read(path, "CVRP")]
+    def read_all(self, paths: Sequence[Path]) -> list[Problem]:
+        return [Problem(each.name, _scaled(each), each) for each in instances.read(paths, "CVRP", self.form)]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[list[int]]:
         """The routes, without the depot."""
-        order = _depot_first(problem.source)
-        return [[order[node] for node in route] for away, route in groupby(actions.tolist(), bool) if away]
+        return _in_file(problem.source, [[*route] for away, route in groupby(actions.tolist(), bool) if away])
+
+    def cycles(self, problem: Problem, solution: Any) -> list[list[int]]:
+        return [[problem.source.depot, *route] for route in solution]
+
+    def baselines(self, problem: Problem) -> dict[str, Any]:
+        ways, demand = _in_task(source := problem.source)
+        return {"savings": _in_file(source, baselines.savings(ways + ways.T, demand, source.capacity))}
+
+    def improve(self, problem: Problem, solution: Any, effort: Effort, rng: Random) -> list[list[int]]:
+        place = np.argsort(_depot_first(source := problem.source))
+        routes = [place[route].tolist() for route in solution]
+        return _in_file(source, route_search.improve(*_in_task(source), source.capacity, routes, effort, rng))
 
     def check(self, problem: Problem, solution: Any) -> float:
         source: Map = problem.source
@@ -110,4 +147,16 @@ def _scaled(source: Map) -> Batch:
 
 def _depot_first(source: Map) -> list[int]:
     """For each of the task's nodes, the file's."""
-    return sorted(range(len(source.points)), key=lambda node: node != source.depot)
+    return sorted(range(len(source)), key=lambda node: node != source.depot)
+
+
+def _in_task(source: Map) -> tuple[Floats, list[int]]:
+    """The distances and the demands, with the depot as node 0."""
+    order = _depot_first(source)
+    return source.distances()[np.ix_(order, order)], [source.demand[node] for node in order]
+
+
+def _in_file(source: Map, routes: list[list[int]]) -> list[list[int]]:
+    """Routes in the file's numbering, each in its shorter direction."""
+    order = _depot_first(source)
+    return [source.directed([order[node] for node in (0, *route)])[1:] for route in routes]

@@ -11,11 +11,14 @@ from lit_rl_envs.reading import Floats
 NO_EDGE = -1.0
 
 
-def generate(count: int, tasks: int, speeds: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+def generate(
+    count: int, tasks: int, speeds: Floats, rng: np.random.Generator, recorded: bool = False
+) -> tuple[Floats, Floats]:
     """Layered graphs for machines of [B, M] speeds, in which parents come before their children.
 
     Each graph draws its own shape, spread of sizes, unlikeness of machines and ratio of transfer to run times, much
-    as in Topcuoglu et al. 2002, section 5.2.
+    as in Topcuoglu et al. 2002, section 5.2. `recorded` graphs are like those of real runs: stages of very uneven
+    widths, run times that follow the speeds, and mostly little data.
     """
 
     def each(low: float, high: float) -> Floats:
@@ -23,6 +26,10 @@ def generate(count: int, tasks: int, speeds: Floats, rng: np.random.Generator) -
 
     depth = np.maximum(2, np.sqrt(tasks) * each(0.5, 2))[:, 0]
     level = np.sort((rng.random((count, tasks)) * depth).astype(int), 1)
+    if recorded:
+        widths = rng.gamma(0.4, size=(count, 1, tasks)) * (np.arange(tasks) < depth[..., None]) + 1e-12
+        level = np.sort((rng.random((count, tasks, 1)) * widths.sum(2, keepdims=True) > widths.cumsum(2)).sum(2), 1)
+        level = np.sort(np.where(np.arange(tasks) < depth // 1, np.arange(tasks), rng.permuted(level, axis=1)), 1)
     level = np.cumsum(np.diff(level, axis=1, prepend=level[:, :1]) > 0, 1)
     apart = level[:, None] - level[:, :, None]
     closeness = np.where(apart == 1, 1.0, np.where(apart > 1, 0.1 / np.maximum(apart, 1), 0.0))
@@ -34,10 +41,10 @@ def generate(count: int, tasks: int, speeds: Floats, rng: np.random.Generator) -
     # Tasks of one level are often runs of one program, and then are alike.
     by_level = np.take_along_axis(rng.standard_normal((count, tasks)), level, 1)[..., None]
     size = np.exp(each(0.1, 1.5) * by_level + each(0.1, 1) * rng.standard_normal(by_level.shape))
-    unlike = rng.random((count, 1, 1)) * (rng.random((count, 1, 1)) < 2 / 3)
+    unlike = rng.random((count, 1, 1)) * (rng.random((count, 1, 1)) < 2 / 3) * (not recorded)
     run = size / speeds[:, None] * (1 + unlike * rng.uniform(-0.5, 0.5, (count, tasks, speeds.shape[1])))
     run /= run.mean((1, 2), keepdims=True)
-    ratio = np.where(rng.random((count, 1, 1)) < 0.2, each(1e-3, 0.1), each(0.1, 10))
+    ratio = np.where(rng.random((count, 1, 1)) < (0.7 if recorded else 0.2), each(1e-3, 0.1), each(0.1, 10))
     return run, np.where(edges, ratio * rng.uniform(0, 2, edges.shape), NO_EDGE)
 
 

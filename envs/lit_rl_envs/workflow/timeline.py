@@ -1,6 +1,6 @@
 """Placing tasks on machines, in the earliest gap that is long enough.
 
-The state of `N` tasks, `M` machines and `K` candidates:
+Here each core counts as a machine. The state of `N` tasks, `M` machines and `K` candidates:
 
     machine, start, end   [B, N] The machine is -1 until the task is placed.
     gap                   [B, N] When the idle time before a task begins.
@@ -16,12 +16,18 @@ import math
 import torch
 from torch import Tensor
 
-from lit_rl_datamodules.tasks.base import Batch
+from lit_rl_datamodules.tasks.base import Batch, choose
 
 
 def rows(values: Tensor, index: Tensor) -> Tensor:
     """From [B, N, ...] values, the [B, K, ...] at [B, K] indices."""
     return values[torch.arange(len(index), device=index.device).unsqueeze(1), index]
+
+
+def hosts(instance: Batch) -> Tensor:
+    """[B, M] Equal for the cores of one machine, between which data takes no time."""
+    price = instance["price"]
+    return instance.get("host", torch.arange(price.shape[1], device=price.device).expand_as(price))
 
 
 def begin(instance: Batch, candidates: int) -> Batch:
@@ -41,8 +47,8 @@ def place(instance: Batch, state: Batch, slot: Tensor, machine: Tensor) -> Batch
     inserted, free, old_gap = inserted > 0, state["free"].gather(1, machine), state["gap"].gather(1, follower)
     gap = state["gap"].scatter(1, follower, torch.where(inserted, end, old_gap))
     edge = rows(instance["transfer"], task).mT  # [B, N, 1]
-    elsewhere = torch.arange(state["free"].shape[1], device=task.device) != machine
-    delivered = torch.where(edge >= 0, end.unsqueeze(2) + edge * elsewhere.unsqueeze(1), 0.0)
+    host = hosts(instance)
+    delivered = torch.where(edge >= 0, end.unsqueeze(2) + edge * (host != host.gather(1, machine)).unsqueeze(1), 0.0)
     placed = {
         "machine": state["machine"].scatter(1, task, machine),
         "start": state["start"].scatter(1, task, start),
@@ -71,10 +77,20 @@ def _offer(instance: Batch, state: Batch, candidates: int) -> Batch:
     return state | {"candidate": candidate, "offered": offered, "earliest": earliest}
 
 
-def earliest_finish(instance: Batch, state: Batch) -> Tensor:
-    """HEFT's [B, 2] actions (Topcuoglu et al. 2002): the task of the highest rank, where it ends soonest."""
-    machine = (state["earliest"][:, 0] + rows(instance["run"], state["candidate"][:, :1])[:, 0]).argmin(1)
+def earliest_finish(instance: Batch, state: Batch, thrift: float = 0.0) -> Tensor:
+    """HEFT's [B, 2] actions (Topcuoglu et al. 2002): the task of the highest rank, where it ends soonest.
+
+    With `thrift`, so many times its weighted rent counts as a later end.
+    """
+    run = rows(instance["run"], state["candidate"][:, :1])[:, 0]
+    machine = (state["earliest"][:, 0] + run * (1 + thrift * instance["price"])).argmin(1)
     return torch.stack([torch.zeros_like(machine), machine], 1)
+
+
+def as_heft(instance: Batch, state: Batch) -> Tensor:
+    """The [B, 2] actions of the schedule that `with_heft` chose."""
+    machine = instance["heft_machine"].gather(1, state["candidate"][:, :1])
+    return torch.cat([torch.zeros_like(machine), machine], 1)
 
 
 def cost(instance: Batch, state: Batch) -> Tensor:
@@ -84,8 +100,20 @@ def cost(instance: Batch, state: Batch) -> Tensor:
 
 
 def with_heft(instance: Batch) -> Batch:
-    """The instance with HEFT's schedule, against which rewards and observations are measured."""
+    """The instance with the best of some HEFT schedules, against which rewards and observations are measured.
+
+    Where all machines work side by side, one task's later end delays the whole by only its share. So the rent may
+    need to count as many times as there are machines.
+    """
+    best, machines = _heft(instance, 0.0), instance["price"].shape[1]
+    for thrift in sorted({1.0, machines**0.5, float(machines)}) if instance["price"].any() else ():
+        other = _heft(instance, thrift)
+        best = choose(other["heft_cost"] < best["heft_cost"], other, best)
+    return instance | best
+
+
+def _heft(instance: Batch, thrift: float) -> Batch:
     state = begin(instance, 1)
     for _ in range(instance["rank"].shape[1]):
-        state = place(instance, state, *earliest_finish(instance, state).split(1, 1))
-    return instance | {"heft_machine": state["machine"], "heft_end": state["end"], "heft_cost": cost(instance, state)}
+        state = place(instance, state, *earliest_finish(instance, state, thrift).split(1, 1))
+    return {"heft_machine": state["machine"], "heft_end": state["end"], "heft_cost": cost(instance, state)}

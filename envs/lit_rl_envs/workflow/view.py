@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_rl_datamodules.tasks.base import Batch
-from lit_rl_envs.workflow.timeline import cost, rows
+from lit_rl_envs.workflow.timeline import cost, hosts, rows
 
 PAIR_FEATURES, CONTEXT_FEATURES = 22, 8
 
@@ -20,7 +20,7 @@ def observe(instance: Batch, state: Batch) -> Batch:
     own = mean_run + 1e-4 * horizon
     shared = own.mean(1, keepdim=True)
     machines = torch.arange(run.shape[2], device=run.device)
-    outlook = _outlook(instance, state, end, machines)
+    outlook = _outlook(instance, state, end)
 
     left = (state["machine"] < 0).to(run.dtype)
     fastest = instance["run"].sum(1, keepdim=True)
@@ -79,14 +79,15 @@ def observe(instance: Batch, state: Batch) -> Batch:
     }
 
 
-def _outlook(instance: Batch, state: Batch, end: Tensor, machines: Tensor) -> Tensor:
+def _outlook(instance: Batch, state: Batch, end: Tensor) -> Tensor:
     """[B, K, M] The soonest that all could end by way of a candidate's `heir`, given what is placed already."""
     task = state["candidate"]
     heir = instance["heir"].gather(1, task)
     edge = instance["transfer"][torch.arange(len(task), device=task.device).unsqueeze(1), task, heir, None, None]
     ready = torch.maximum(rows(state["arrival"], heir), state["free"].unsqueeze(1)).unsqueeze(2)
     rest = (rows(instance["run"], heir) + rows(instance["ahead"], heir)).unsqueeze(2)
-    by_heir = (torch.maximum(ready, end.unsqueeze(3) + edge * (machines.unsqueeze(1) != machines)) + rest).amin(3)
+    apart = (host := hosts(instance))[:, None, :, None] != host[:, None, None]
+    by_heir = (torch.maximum(ready, end.unsqueeze(3) + edge * apart) + rest).amin(3)
     return torch.maximum(end + rows(instance["ahead"], task), by_heir * (edge[..., 0] >= 0))
 
 

@@ -16,7 +16,7 @@ MAX_TASKS = 5000
 
 
 class Graph(NamedTuple):
-    """`N` tasks on `M` machines, in seconds. Parents come before their children."""
+    """`N` tasks on `M` cores, in seconds. Parents come before their children."""
 
     name: str
     ids: list[str]
@@ -25,6 +25,8 @@ class Graph(NamedTuple):
     transfer: Floats
     """[N, N] Negative where there is no edge."""
     cluster: Cluster
+    weight: float = 0.0
+    """How much the rent counts."""
 
 
 def read(path: Path, machines: Cluster) -> list[Graph]:

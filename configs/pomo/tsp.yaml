@@ -1,0 +1,18 @@
+# The weights of `--pretrained tsp`. It goes on from those of tsp20.yaml, with larger and less even instances.
+init_from: configs/pretrained/tsp20.ckpt
+model:
+  class_path: POMO
+  init_args:
+    total_instances: 20_000
+    batch_size: 8
+    group_size: 12
+    learning_rate: {kind: linear, start: 5e-4, warmup: 0.02}
+    ent_coef: 0
+    variants: [{cities: 50}, {cities: 120}]
+    compile: true
+    num_threads: 1
+data:
+  env: lit_rl/TSP-v0
+  env_kwargs: {cities: 120, mixed: true}
+  eval_episodes: 64
+  eval_every: 4000
