@@ -1,40 +1,43 @@
-"""Train each energy config on real PV and prices, and score its final weights on every evaluation day."""
+"""Score checkpoints of the energy task, and its baselines, on real PV and prices that they never saw."""
 
 import argparse
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
+import lit_rl
 from lit_rl import Solver
-from lit_rl_envs.energy.days import LAST_TRAINING_DAY
+from lit_rl.solving.decoding import Decoder
+from lit_rl_envs.energy import schedules
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+SCALES = {"pv_scale": 200, "price_scale": 0.1, "price_floor": 0.5, "fill_in": True}
+"""As in Hou et al. 2022. The load is generated."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with the public `energy/` files")
-    parser.add_argument("--algorithms", nargs="+", default=["ppo", "ddpg", "td3", "sac"])
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where runs are kept, and continue")
+    parser.add_argument("checkpoints", nargs="*", type=Path, help="of the energy configs, beside the pretrained one")
+    parser.add_argument("--every", type=int, default=5, help="takes one day in so many")
     args = parser.parse_args()
-    pv, price = (str(args.data.resolve() / "energy" / name) for name in ("PV.csv", "Prices.csv"))
-    series = {"pv": pv, "price": price, "pv_scale": 200, "price_scale": 0.1, "price_floor": 0.5, "fill_in": True}
-    print("| Config | Minutes | Over the optimum | Merit order's | Days ahead of it | Load unbalanced |")
-    print("|---|---|---|---|---|---|")
-    for name in args.algorithms:
-        flags = [f"--config={CONFIGS / name / 'energy.yaml'}", f"--run_dir={(folder := args.runs / f'energy-{name}')}"]
-        flags += [f"--data.env_kwargs.{key}={value}" for key, value in series.items()]
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "lit_rl", "fit", *flags], check=True, stdout=sys.stderr)
-        minutes, solver = (time.perf_counter() - started) / 60, Solver.load(folder / "checkpoints" / "last.ckpt")
-        days = [day for day in solver.read(pv, price) if int(day.name[-2:]) > LAST_TRAINING_DAY]
-        rows = [(r.cost, r.baseline_cost, *r.details.values()) for r in map(solver.solve, days)]
-        cost, rule, optimum, unbalanced = np.array(rows).T
-        print(
-            f"| `{name}/energy.yaml` | {minutes:.0f} | {cost.sum() / optimum.sum() - 1:.2%} "
-            f"| {rule.sum() / optimum.sum() - 1:.2%} | {(cost < rule).sum()} of {len(days)} "
-            f"| {unbalanced.sum() / sum(day.source.load.sum() for day in days):.3%} |",
-            flush=True,
-        )
+    torch.set_num_threads(1)
+    solvers = {
+        str(path): Solver.load(path, env_kwargs=SCALES) for path in (lit_rl.pretrained("energy"), *args.checkpoints)
+    }
+    task = (first := next(iter(solvers.values()))).task
+    days = first.read(*(args.data / "energy" / name for name in ("PV.csv", "Prices.csv")))[:: args.every]
+    rows, optimum = {}, sum(task.check(day, task.optimum(day)) for day in days)
+    for day in days:
+        episodes = {
+            name: Decoder(task, each.policy).finalists(day.instance, 0, "greedy", 0) for name, each in solvers.items()
+        }
+        plans = task.baselines(day) | {name: task.solution(day, found[0]) for name, found in episodes.items()}
+        for name, plan in plans.items():
+            rows.setdefault(name, []).append(
+                (task.check(day, plan), schedules.unbalanced_kwh(task.grid, day.source, plan))
+            )
+    print(f"| Plan | Over the optimum | Days of {len(days)} ahead of merit order | kWh unbalanced |\n|---|---|---|---|")
+    for name, own in rows.items():
+        costs, unbalanced = np.transpose(own)
+        ahead = (costs < np.transpose(rows["merit_order"])[0]).sum()
+        print(f"| {name} | {costs.sum() / optimum - 1:.2%} | {ahead} | {unbalanced.sum():.0f} |")

@@ -1,107 +1,131 @@
-"""Score checkpoints of the bundled problems on instances that they never saw, and time `solve`."""
+"""Score the pretrained weights, the baselines and the searches on instances that they never saw, beside other solvers."""
 
 import argparse
 import json
-import statistics
+import resource
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import solvers
 import torch
 
-from lit_rl import Solver
-from lit_rl_datamodules.collection.playing import Grouping, TaskPlayer
-from lit_rl_datamodules.datamodule import TEST_SEED_OFFSET
-from lit_rl_datamodules.tasks.base import follow, moved, seeded
+import lit_rl
+from lit_rl import Problem, Solver
+from lit_rl_envs.coalition.task import Coalition
+from lit_rl_envs.routing.tsp import TSP
 from lit_rl_envs.workflow import graphs
-from lit_rl_envs.workflow.clusters import DEFAULT_CLUSTER
-from lit_rl_envs.workflow.task import Workflow
 from lit_rl_envs.workflow.workflows import Graph
 
-PRETRAINED = Path(__file__).resolve().parents[1] / "configs" / "pretrained"
-DECODINGS = ("greedy", "starts", "augmented")
+OPTIMA = {
+    **{"burma14": 3323, "gr17": 2085, "eil51": 426, "berlin52": 7542, "kroA100": 21282, "pr107": 44303},
+    **{"pcb442": 50778, "att532": 27686, "gr666": 294358, "pr1002": 259045},
+    **{"P-n16-k8": 450, "A-n32-k5": 784, "X-n101-k25": 27591, "X-n303-k21": 21736},
+}
+"""The best known costs of TSPLIB's and CVRPLIB's instances."""
+SEED = 2**40
+"""Of the generated instances. No training run has it."""
 
 
-def tsp20(solver: Solver, args: argparse.Namespace) -> None:
-    path = args.data / "routing" / "tsp20_optimal.json"
-    optima, problems = np.array([case["optimum"] for case in json.loads(path.read_text())]), solver.read(path)
-    for decoding in DECODINGS:
-        results = [solver.solve(problem, decoding=decoding) for problem in problems]
-        print(f"  {decoding}: gap {np.mean([result.cost for result in results] / optima - 1):.3%}")
-    print(f"  baseline: gap {np.mean([result.baseline_cost for result in results] / optima - 1):.3%}")
-    routing(solver, sorted(path.parent.glob("[be]*.tsp")), demands=False)
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-@torch.inference_mode()
-def cvrp20(solver: Solver, args: argparse.Namespace) -> None:
-    """The 10,000 instances of `lit-rl test`, a hundred at a time."""
-    task, player, costs = solver.task, TaskPlayer(solver.task, solver.policy), []
-    starts = Grouping(20, torch.Generator(), distinct=True, greedy=True)
-    for seed in range(TEST_SEED_OFFSET, TEST_SEED_OFFSET + 10_000, 100):
-        batch = moved(seeded(task, range(seed, seed + 100)), torch.device("cpu"), torch.float32)
-        plays = [player.play(version, starts) for version in task.augment(batch)]
-        found = -torch.stack([sum(turn.reward for turn in turns).view(100, 20).amax(1) for turns in plays])
-        greedy = -sum(turn.reward for turn in player.play(batch, Grouping(1, starts.generator, greedy=True)))
-        baseline = follow(task, batch, task.baseline(batch)).info["cost"]
-        costs.append(torch.stack([greedy, found[0], found.amin(0), baseline]))
-    for name, mean in zip((*DECODINGS, "baseline"), torch.cat(costs, 1).mean(1), strict=True):
-        print(f"  {name}: {mean:.4f}")
-    routing(solver, sorted(args.data.glob("routing/*.vrp")), demands=True)
-
-
-def routing(solver: Solver, paths: list[Path], demands: bool) -> None:
-    """Public files, and uniform instances of growing size."""
-    rng = np.random.default_rng(0)
+def generated(solver: Solver, records: list[dict[str, object]]) -> list[Problem]:
     with tempfile.TemporaryDirectory() as folder:
-        for size in (100, 500):
-            record = {"coords": rng.random((size, 2)).tolist()}
-            record |= {"demand": [0, *rng.integers(1, 10, size - 1).tolist()], "capacity": 50} if demands else {}
-            paths.append(Path(folder) / f"uniform{size}.json")
-            paths[-1].write_text(json.dumps(record))
-        for result in map(solver.solve, solver.read(*paths)):
-            print(f"  {result.name}: {result.cost:.5g}, baseline {result.baseline_cost:.5g}, {result.seconds:.2f} s")
+        (path := Path(folder) / "generated.json").write_text(json.dumps(records))
+        return solver.read(path)
+
+
+def routing(solver: Solver, args: argparse.Namespace) -> None:
+    """Percent over the best known cost. For a generated instance, that is the best of a longer search and of the rest."""
+    is_tour, records = isinstance(solver.task, TSP), []
+    for size in (1000,) if is_tour else (100, 100, 300, 500, 1000):
+        drawn = type(solver.task)(size, mixed=True).generate(1, np.random.default_rng([SEED, len(records)]))
+        record = {key.replace("points", "coords"): part[0].tolist() for key, part in drawn.items()}
+        records.append(record | {"name": f"generated, {size}", "coords": (10_000 * drawn["points"][0]).tolist()})
+    paths = [
+        path for folder in args.data for path in folder.rglob("*.tsp" if is_tour else "*.vrp") if path.stem in OPTIMA
+    ]
+    public = {path.stem: solver.read(path)[0]._replace(name=path.stem) for path in paths}
+    row(
+        "Instance", "Policy", "Baseline", "Default", "With --seconds", "PyVRP alone", "The default's seconds", "Peak MB"
+    )
+    for problem in [*sorted(public.values(), key=lambda each: len(each.source)), *generated(solver, records)]:
+        quick, peak = solver.solve(problem), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        costs = [quick.policy_cost, quick.baseline_cost, quick.cost]
+        longer = solver.solve(problem, seconds=args.seconds or 10)
+        costs += [longer.cost, solvers.routes(problem.source, args.seconds or 10)]
+        best = OPTIMA.get(problem.name) or min(
+            *costs, solvers.search_on(solver, problem, longer, args.reference_seconds)
+        )
+        row(problem.name, *(f"{100 * (cost / best - 1):.1f}" for cost in costs), f"{quick.seconds:.1f}", peak)
+
+
+def teams(solver: Solver, tasks: int, agents: int, count: int) -> list[Problem]:
+    drawn, records = Coalition(tasks, 5, agents // 5).generate(count, np.random.default_rng([SEED, tasks, agents])), []
+    for index in range(count):
+        own = {key: part[index].tolist() for key, part in drawn.items()}
+        team = [{"depot": depot, "skills": skills} for depot, skills in zip(own["depots"], own["skills"], strict=True)]
+        parts = zip(own["points"], own["requires"], own["duration"], strict=True)
+        work = [{"position": at, "requires": needs, "duration": way / own["speed"]} for at, needs, way in parts]
+        records.append({"agents": team, "tasks": work})
+    return generated(solver, records)
 
 
 def coalition(solver: Solver, args: argparse.Namespace) -> None:
-    problems = solver.read(args.data / "coalition" / "ral_even.json")
-    for decoding, samples in (("greedy", 0), ("augmented", 0), ("augmented", args.samples)):
-        results = [solver.solve(problem, samples, decoding) for problem in problems]
-        mean, longest = statistics.mean(result.cost for result in results), max(result.seconds for result in results)
-        print(f"  {decoding}, {samples} samples: {mean:.2f}, at most {longest:.2f} s")
-    print(f"  baseline: {statistics.mean(result.baseline_cost for result in results):.2f}")
+    """Mean makespans."""
+    row("Instances", "Baseline", "Policy", "Less", "With the search")
+    sets = {"public": (solver.read(args.data[0] / "coalition" / "ral_even.json"), args.seconds or 5)}
+    for agents, tasks, count in ((10, 20, 16), (50, 20, 16), (25, 60, 6), (10, 200, 3), (50, 200, 3)):
+        sets[f"{count} of {agents} agents and {tasks} tasks"] = teams(solver, tasks, agents, count), None
+    for name, (problems, seconds) in sets.items():
+        results = [solver.solve(problem, seconds=seconds) for problem in problems]
+        rule, policy, best = np.mean([(each.baseline_cost, each.policy_cost, each.cost) for each in results], 0)
+        row(name, f"{rule:.2f}", f"{policy:.2f}", f"{1 - policy / rule:.1%}", f"{best:.2f}")
 
 
-@torch.inference_mode()
+def workflows(solver: Solver, args: argparse.Namespace) -> Iterator[Problem]:
+    paths = sorted(path for path in args.data[0].glob("workflows/*.json") if "schema" not in path.name)
+    yield from solver.read(*paths)
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = [{"name": f"speed {speed}", "speed": speed, "count": 4} for speed in (1, 1.5, 2, 3)]
+        (machines := Path(folder) / "machines.json").write_text(json.dumps({"machines": kinds}))
+        for problem in solver.read(*(path for path in paths if "montage" in path.name), machines):
+            yield problem._replace(name=f"{problem.name}, on 16 machines")
+
+
 def workflow(solver: Solver, args: argparse.Namespace) -> None:
-    """Graphs of `lit-rl test`'s seeds, the public files, and one large graph."""
-    for tasks, count in ((30, 1000), (100, 200)):
-        task, ratios = Workflow(tasks), []
-        for seed in range(TEST_SEED_OFFSET, TEST_SEED_OFFSET + count, 20):
-            batch = moved(seeded(task, range(seed, seed + 20)), torch.device("cpu"), torch.float32)
-            groups = Grouping(1, torch.Generator(), greedy=True), Grouping(64, torch.Generator().manual_seed(seed))
-            plays = [TaskPlayer(task, solver.policy).play(batch, grouping) for grouping in groups]
-            ratios.append(torch.stack([1 - sum(turn.reward for turn in turns).view(20, -1).amax(1) for turns in plays]))
-        print("  {} tasks, of HEFT's: greedy {:.3f}, best of 64 {:.3f}".format(tasks, *torch.cat(ratios, 1).mean(1)))
-    for problem in solver.read(*sorted(args.data.glob("workflows/*.json"))):
-        greedy, sampled = (solver.solve(problem, samples) for samples in (0, 64))
-        print(f"  {problem.name}: {greedy.cost / greedy.baseline_cost:.4f}, {sampled.cost / greedy.baseline_cost:.4f}")
-    run, transfer = graphs.generate(1, 1000, DEFAULT_CLUSTER.speeds[None], np.random.default_rng(0))
-    started = time.perf_counter()
-    large = solver.solve(solver.task.problem(Graph("", [*map(str, range(1000))], run[0], transfer[0], DEFAULT_CLUSTER)))
-    print(f"  1,000 tasks: {large.cost / large.baseline_cost:.4f}, {time.perf_counter() - started:.1f} s with HEFT")
+    """Costs over the baseline's."""
+    row("Graph", "Policy", "With --seconds", "CP-SAT")
+    for problem in workflows(solver, args):
+        result, peer = solver.solve(problem, seconds=args.seconds or 5), solvers.schedule(problem.source, 60)
+        row(problem.name, *(f"{cost / result.baseline_cost:.3f}" for cost in (result.policy_cost, result.cost, peer)))
+    cluster = solver.task.cluster._replace(prices=solver.task.cluster.speeds**2)
+    run, transfer = graphs.generate(20, 60, np.tile(cluster.speeds, (20, 1)), np.random.default_rng(SEED))
+    for solver.task.weight in (0.0, 0.1):
+        drawn = (Graph("", [*map(str, range(60))], *pair, cluster) for pair in zip(run, transfer, strict=True))
+        results = [solver.solve(solver.task.problem(graph)) for graph in drawn]
+        ratios = np.mean([np.array([each.policy_cost, each.cost]) / each.baseline_cost for each in results], 0)
+        row(f"20 generated, of 60 tasks, weight {solver.task.weight}, default search", *ratios.round(3), "")
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (tsp20, cvrp20, coalition, workflow)}
+    tables = {"tsp": routing, "cvrp": routing, "coalition": coalition, "workflow": workflow}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "data", type=Path, help="a folder with the public `routing/`, `coalition/` and `workflows/` files"
+        "data", nargs="+", type=Path, help="folders of public files: first `coalition/` and `workflows/`"
     )
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
+    parser.add_argument("--tasks", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--ckpt_path", help="in place of the pretrained weights")
-    parser.add_argument("--samples", type=int, default=3072, help="for coalitions")
+    parser.add_argument("--seconds", type=float, help="by default 10 for routing, and 5 for the rest")
+    parser.add_argument(
+        "--reference_seconds", type=float, default=30, help="for a generated instance's best known cost"
+    )
     options = parser.parse_args()
+    torch.set_num_threads(1)
     for chosen in options.tasks:
-        print(chosen)
-        tasks[chosen](Solver.load(options.ckpt_path or PRETRAINED / f"{chosen}.ckpt"), options)
+        loaded = Solver.load(options.ckpt_path or lit_rl.pretrained(chosen))
+        print(chosen, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "MB after loading")
+        tables[chosen](loaded, options)

@@ -1,57 +1,74 @@
-"""Search the graph objective with PPO, at random and with Optuna's TPE, and print the losses at equal budgets."""
+"""The median regret of each method of `tune` on standard test functions."""
 
 import argparse
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import optuna
-import torch
+from numpy.typing import NDArray
 
 import lit_rl
-from lit_rl.tuning.space import SearchSpace
-from lit_rl_envs.graphs.forecast import GraphForecast
+from lit_rl.tuning.search import METHODS
 
-Trials = list[tuple[float, dict[str, Any]]]
-
-
-def ppo(objective: GraphForecast, budget: int, seed: int) -> Trials:
-    return [(trial.loss or np.inf, trial.settings) for trial in lit_rl.tune(objective, trials=budget, seed=seed).trials]
+type Point = NDArray[np.float64]
 
 
-def random(objective: GraphForecast, budget: int, seed: int) -> Trials:
-    actions = np.random.default_rng(seed).uniform(-1, 1, (budget, len(objective.space)))
-    return [(objective(settings), settings) for settings in map(SearchSpace(objective.space).settings, actions)]
+class Function(NamedTuple):
+    loss: Callable[[Point], float]
+    bounds: list[tuple[float, float]]
+    least: float
 
 
-def tpe(objective: GraphForecast, budget: int, seed: int) -> Trials:
-    def suggest(
-        trial: optuna.Trial, name: str, low: float, high: float, log: bool = False, integer: bool = False
-    ) -> Any:
-        return (trial.suggest_int if integer else trial.suggest_float)(name, low, high, log=log)
+def branin(x: Point) -> float:
+    bowl = (x[1] - 5.1 / (4 * np.pi**2) * x[0] ** 2 + 5 / np.pi * x[0] - 6) ** 2
+    return bowl + 10 * (1 - 1 / (8 * np.pi)) * np.cos(x[0]) + 10
 
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    study.optimize(lambda t: objective({name: suggest(t, name, **r) for name, r in objective.space.items()}), budget)
-    return [(trial.value, trial.params) for trial in study.trials]
+
+def hartmann(x: Point) -> float:
+    widths = [[3, 10, 30], [0.1, 10, 35], [3, 10, 30], [0.1, 10, 35]]
+    centres = 1e-4 * np.array([[3689, 1170, 2673], [4699, 4387, 7470], [1091, 8732, 5547], [381, 5743, 8828]])
+    return -np.dot([1, 1.2, 3, 3.2], np.exp(-(widths * (x - centres) ** 2).sum(1)))
+
+
+def rosenbrock(x: Point) -> float:
+    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def ackley(x: Point) -> float:
+    return 20 + np.e - 20 * np.exp(-0.2 * np.sqrt(np.mean(x**2))) - np.exp(np.mean(np.cos(2 * np.pi * x)))
+
+
+FUNCTIONS = {
+    "Branin, 2": Function(branin, [(-5, 10), (0, 15)], 0.397887357),
+    "Hartmann, 3": Function(hartmann, [(0, 1)] * 3, -3.862779788),
+    "Rosenbrock, 4": Function(rosenbrock, [(-2.048, 2.048)] * 4, 0),
+    "Ackley, 6": Function(ackley, [(-15, 30)] * 6, 0),  # off the middle, where an untrained agent begins
+}
+
+
+def regrets(function: Function, method: str, budgets: list[int], seed: int) -> list[float]:
+    space = {f"x{axis}": {"low": low, "high": high} for axis, (low, high) in enumerate(function.bounds)}
+    search = lit_rl.tune(
+        lambda at: function.loss(np.array([*at.values()])), space, max(budgets), method=method, seed=seed
+    )
+    return [min(trial.loss or np.inf for trial in search.trials[:budget]) - function.least for budget in budgets]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a graph and its series; by default generated")
-    parser.add_argument("--seeds", type=int, default=10, help="each seeds the search and the objective's training")
-    args, budgets = parser.parse_args(), (25, 50, 200)
-    torch.set_num_threads(1)
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    results = {}
-    for method in (random, ppo, tpe):
-        rows = []
-        for seed in range(args.seeds):
-            trials = method(graph := GraphForecast(args.data, seed=seed), budgets[-1], seed)
-            winners = [min(trials[:budget], key=lambda trial: trial[0]) for budget in budgets]
-            rows.append([*(loss for loss, _ in winners), graph.test(winners[-1][1])])
-        results[method.__name__] = np.array(rows)
-    print("| Search | Best of 25 | Of 50 | Of 200 | Less random's | Seeds ahead of random | The winner's test loss |")
-    print("|---|---|---|---|---|---|---|")
-    for name, table in results.items():
-        lead, means = table[:, 2] - results["random"][:, 2], [f"{mean:.4f}" for mean in table.mean(0)]
-        difference = f"{lead.mean():.4f} ± {lead.std(ddof=1) / len(lead) ** 0.5:.4f}"
-        print("|", " | ".join([name, *means[:3], difference, str((lead < 0).sum()), means[3]]), "|")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--budgets", nargs="+", type=int, default=[25, 50, 200])
+    args = parser.parse_args()
+    for name, chosen in FUNCTIONS.items():
+        for each in args.methods:
+            started = time.process_time()
+            medians = np.median([regrets(chosen, each, args.budgets, number) for number in range(args.seeds)], 0)
+            seconds = (time.process_time() - started) / args.seeds
+            print(
+                f"| {name} | {each} |",
+                " | ".join(f"{median:.2g}" for median in medians),
+                f"| {seconds:.0f} |",
+                flush=True,
+            )

@@ -147,6 +147,6 @@ def shortened(words):
     if words[1] == "fit":
         sizes = _SMALL.get(_algorithm(words), "")
         more = f"--trainer.max_steps=3 --model.compile=false --data.num_envs=2 {sizes} {episodes}"
-    elif "--samples" in words:
-        more = "--samples=4"
+    elif words[1] == "solve":
+        more = "--iterations=2"
     return words[1:] + more.split()

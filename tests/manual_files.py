@@ -65,6 +65,9 @@ FILES = {
     "site.csv": partial(series, days=2),
     "next_week.csv": partial(series, days=1),
     "my_graph.json": graph,
+    "speeds.csv": lambda path: np.savetxt(path, np.random.default_rng(0).random((40, 2)), delimiter=","),
+    "adjacency.csv": text("1,1\n0,1\n"),
+    "stops.csv": shown_in("routing.md", "csv"),
 }
 MODULES = {
     "envs.warehouse": text(WAREHOUSE),

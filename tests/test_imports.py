@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 FOLDERS = {Path(path).name: ROOT / path for path in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
 MAY_IMPORT = {"lit_rl": {"lit_rl_datamodules"}, "lit_rl_datamodules": set(), "lit_rl_envs": {"lit_rl_datamodules"}}
-PEERS = {"stable_baselines3", "sb3_contrib", "sbx", "rl4co", "optuna", "jax", "torchrl", "tensordict"}
+PEERS = {"stable_baselines3", "sb3_contrib", "sbx", "rl4co", "ortools", "jax", "torchrl", "tensordict"}
 IMPORTED_AS = {"pyyaml": "yaml", "opencv_python_headless": "cv2"}
 COME_WITH_OTHERS = {"PIL", "pygame"}
 """Matplotlib and Gymnasium's classic control require these."""

@@ -1,11 +1,11 @@
 model:
   class_path: TD3
   init_args:
-    total_timesteps: 4_000_000
+    total_timesteps: 400_000
     learning_rate: {kind: linear, start: 1e-3}
     critic_learning_rate: {kind: linear, start: 2e-3}
-    action_noise: {kind: normal, sigma: {kind: linear, start: 0.2, end: 0.015, end_fraction: 0.85}}
-    gamma: 0.87
+    action_noise: {kind: normal, sigma: {kind: linear, start: 0.3, end: 0.05, end_fraction: 0.85}}
+    gamma: 0.9
     tau: 0.02
     buffer_size: 100_000
     learning_starts: 4000

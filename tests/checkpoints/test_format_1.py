@@ -64,6 +64,6 @@ def test_every_algorithm_and_bundled_task_has_a_checkpoint():
 def test_a_trial_log_opens_and_goes_on():
     log = shutil.copy(FIXTURES / "trials.jsonl", "trials.jsonl")
     logged = [json.loads(line) for line in Path(log).read_text().splitlines()[1:]]
-    search = lit_rl.tune(bowl, SEARCH_SPACE, trials=24, log=log, resume=True)
+    search = lit_rl.tune(bowl, SEARCH_SPACE, trials=22, log=log, resume=True)
     assert [trial._asdict() for trial in search.trials[:20]] == logged
-    assert len(search.trials) == 24
+    assert len(search.trials) == 22

@@ -205,6 +205,7 @@ def test_shipped_configs_run(run, config):
     short += {"discrete": " --data.env CartPole-v1", "continuous": " --data.env Pendulum-v1"}.get(config.stem, "")
     if config.parent.name == "pomo":
         short = "--model.total_instances 1 --model.batch_size 2 --model.compile auto"
+    Path("configs").symlink_to(config.parents[1])  # some go on from the weights there
     assert "val/return" in run(f"fit --config {config} {short}", "--data.eval_episodes=1")
 
 

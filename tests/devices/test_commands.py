@@ -187,9 +187,9 @@ def test_export(cls, device):
 def test_solve(checkpoint, instances, device, capsys):
     supply(words := ["lit-rl", "solve", "--ckpt_path", str(ROOT / checkpoint), "--instances", instances])
     for place in (device.name, "cpu"):
-        main([*words[1:], "--samples=2", f"--device={place}"])
+        main([*words[1:], f"--samples={2 * ('energy' not in checkpoint)}", "--iterations=0", f"--device={place}"])
     there, *_, here = map(json.loads, capsys.readouterr().out.splitlines())
-    assert there["cost"] == pytest.approx(here["cost"], rel=0.02)
+    assert there["policy_cost"] == pytest.approx(here["policy_cost"], rel=0.02)
 
 
 def test_the_command_line(device):

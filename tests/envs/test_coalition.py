@@ -2,13 +2,17 @@
 
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 
 from helpers import DATA, needs_data
-from lit_rl import InputError
+from lit_rl import Effort, InputError
 from lit_rl_datamodules.tasks.base import follow, seeded
+from lit_rl_envs.coalition.crews import Planner
+from lit_rl_envs.coalition.scenarios import Scenario
+from lit_rl_envs.coalition.schedules import replay
 from lit_rl_envs.coalition.task import Coalition
 from lit_rl_envs.coalition.view import legal
 
@@ -32,10 +36,10 @@ def test_a_task_starts_when_its_last_member_arrives(routes, makespan):
     assert Coalition().check(read(PAIR), routes) == pytest.approx(makespan)
 
 
-def test_the_baseline_takes_the_nearest_useful_task_and_the_simulator_keeps_the_files_units():
+def test_the_baseline_takes_the_task_that_can_start_soonest_and_the_simulator_keeps_the_files_units():
     task, problem = Coalition(), read(PAIR)
     followed = follow(task, problem.instance, task.baseline(problem.instance))
-    assert task.solution(problem, followed.action[:, 0]) == [[0, 1], [0]]
+    assert task.solution(problem, followed.action[:, 0]) == [[1, 0], [0]]
     assert followed.info["cost"].item() == pytest.approx(17)
 
 
@@ -78,12 +82,39 @@ def test_no_legal_choices_lead_to_a_deadlock(task):
         ({"agents": [AGENTS[0], {"skills": [0, 1]}]}, "agent 1: `depot` is missing"),
         ({"tasks": TASKS * 251}, "502 tasks"),
         ({"speed": 0}, "`speed`"),
-        ({"agents": [AGENTS[0] | {"skills": [1] * 6}], "tasks": [TASKS[0] | {"requires": [1] * 6}]}, "knows only 5"),
+        ({"agents": [AGENTS[0] | {"skills": ["weld"]}]}, "must name its skills"),
     ],
 )
 def test_a_bad_instance_is_refused_with_the_cause(change, message):
     with pytest.raises(InputError, match=message):
         read(PAIR | change)
+
+
+def test_skills_may_have_names_and_a_table_has_each_visits_times():
+    agents = [{"name": "Ann", "depot": [0, 0], "skills": "weld"}, {"depot": [0, 80], "skills": {"Lift": 2}}]
+    problem = read(PAIR | {"agents": agents, "tasks": [TASKS[0] | {"id": "roof", "requires": ["lift", "Weld"]}]})
+    first, home, *_ = Coalition().table(problem, [[0], [0]])
+    assert first == {"agent": "Ann", "task": "roof", "arrival": 3, "start": 5, "end": 7}
+    assert home == {"agent": "Ann", "task": "", "arrival": 10}
+
+
+@pytest.mark.parametrize("task", [Coalition(9), Coalition(9, 4, 3, skills=7, extra_skills=0.4, max_requirement=3)])
+def test_the_rule_and_the_search_cost_what_the_simulator_and_the_checker_say(task):
+    instance = seeded(task, range(10))
+    played, gains = follow(task, instance, task.baseline(instance)).info["cost"] * instance["speed"], []
+    for row in range(10):
+        planner = Planner(source := Scenario.of(instance, row))
+        plans = planner.greedy(), planner.search(range(9), Effort(iterations=10), Random(0))
+        assert [max(replay(source, plan.routes())[1]) for plan in plans] == pytest.approx([plan.cost for plan in plans])
+        assert played[row].item() == pytest.approx(plans[0].cost)
+        gains.append(plans[1].cost / plans[0].cost)
+    assert sum(gains) / 10 < 0.95
+
+
+@needs_data
+def test_the_rule_is_strong_on_the_public_set():
+    problems = Coalition().read(DATA / "coalition" / "ral_even.json")
+    assert sum(Planner(problem.source).greedy().cost for problem in problems) / 25 <= 25.25
 
 
 @needs_data

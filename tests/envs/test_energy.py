@@ -1,5 +1,6 @@
 """The microgrid: its simulator, baselines and CSV files."""
 
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -11,10 +12,10 @@ import torch
 
 import lit_rl
 from helpers import DATA, fit, needs_data, saved, small, task
-from lit_rl import DDPG, PPO, SAC, TD3, InputError
+from lit_rl import PPO, SAC, InputError
 from lit_rl.cli import main
 from lit_rl_datamodules.tasks.base import follow, seeded
-from lit_rl_envs.energy import baselines, schedules
+from lit_rl_envs.energy import baselines, dispatch, schedules
 from lit_rl_envs.energy.task import EnergyDispatch
 
 TIMES = pd.date_range("2024-03-13", periods=48, freq="h")
@@ -49,35 +50,73 @@ def first_step(action, load=300, **kwargs):
 
 
 def test_an_hours_cost_by_hand():
-    state, reward = first_step([0.5, 1, 0.1, 0])
-    assert (state["outputs"], state["imbalance"]) == ([100, 50, 0], 100)
+    state, reward = first_step([0.5, 1, 0.1, 0], load=180)
+    assert (state["outputs"], state["imbalance"]) == ([100, 50, 0], 0)
     assert state["charge"] == pytest.approx(0.5 + 45 / 500)
-    assert -1000 * reward == pytest.approx((34 + 300 + 30) + (2.5 + 500 + 40) + 100 * 2 + 100 * 50)
+    assert -1000 * reward == pytest.approx((34 + 300 + 30) + (2.5 + 500 + 40) + 80 * 2 - 45 * 2)
 
 
-def test_exports_earn_half_and_a_surplus_is_penalised():
-    state, reward = first_step([-1.0, 1, -1, -1], load=60)
+def test_exports_earn_half_and_what_the_battery_loses_counts():
+    state, reward = first_step([-1.0, -1, -1, -1], load=60, charge_value=9)
     assert state["charge"] == pytest.approx(0.5 - 100 / 0.9 / 500)
-    assert -1000 * reward == pytest.approx(364 - 100 * 1 + 40 * 50)
+    assert -1000 * reward == pytest.approx(-40 * 1 + 9 * 100 / 0.9)
+
+
+@pytest.mark.parametrize(
+    ("action", "load", "outputs", "battery", "imbalance"),
+    [
+        ([0, 0.5, -1, -1], 180, [80, 0, 0], 0, 0),
+        ([0, 0.5, -1, -1], 250, [100, 0, 0], -50, 0),
+        ([1, -1, -1, -1], 420, [100, 100, 100], -20, 0),
+        ([0, 1, 1, 1], 30, [10, 50, 100], 30, 0),
+        ([0, 0, 0, 0], 700, [100, 100, 200], -100, 100),
+    ],
+)
+def test_an_action_is_corrected_where_the_grid_cannot_take_the_rest(action, load, outputs, battery, imbalance):
+    state, _ = first_step([*map(float, action)], load)
+    assert state["imbalance"] == pytest.approx(imbalance)
+    if action[0] != 1:
+        assert (state["outputs"], state["battery"]) == (pytest.approx(outputs), pytest.approx(battery))
+
+
+@pytest.mark.parametrize("hours", [1, 0.25])
+def test_no_action_leaves_an_imbalance_that_some_choice_of_generators_avoids(hours):
+    grid, rows = EnergyDispatch().grid, 5000
+    low, high = dispatch.table(grid, draws := torch.rand(rows, 12, dtype=torch.float64))[3:5]
+    outputs, steps = (low + draws[:, :3] ** 3 * (high - low)) * (draws[:, 3:6] < 0.6), torch.full((rows,), hours)
+    can, net = (
+        dispatch.ranges(grid, outputs, 0.2 + 0.6 * draws[:, 6].round(decimals=1), steps),
+        900 * draws[:, 7:8] - 200,
+    )
+    battery, outputs = dispatch.balanced(
+        grid, can, net, *dispatch.decided(grid, can, outputs, steps, 2 * draws[:, 8:] - 1)
+    )
+    is_possible = torch.zeros(rows, dtype=torch.bool)
+    for on in map(torch.tensor, itertools.product([False, True], repeat=3)):
+        least, most = (can.least * on).sum(1) - can.battery[1] - 100, (can.most * on).sum(1) - can.battery[0] + 100
+        is_possible |= (on | can.may_stop).all(1) & (least <= net[:, 0]) & (net[:, 0] <= most)
+    assert torch.equal((net[:, 0] + battery - outputs.sum(1)).abs() <= 100.001, is_possible)
 
 
 @pytest.mark.parametrize(("charge", "action", "power"), [(0.21, -1.0, -4.5), (0.782, 1.0, 10), (0.2, -1.0, 0)])
 def test_the_battery_stops_at_its_limits(charge, action, power):
-    assert first_step([action, 0, 0, 0], initial_charge=charge)[0]["battery"] == pytest.approx(power)
+    assert first_step([action, 0, 0, 0], 50, initial_charge=charge)[0]["battery"] == pytest.approx(power)
 
 
 def test_random_actions_create_no_energy_and_the_checker_agrees():
     grid = EnergyDispatch()
-    for problem in read(text()) * 10:
+    for problem in [*read(text()), *read(text(finer(**COLUMNS | {"load": COLUMNS["load"] / 4})))]:
         played = follow(grid, problem.instance, lambda *_: torch.rand(1, 4, dtype=torch.float64) * 3 - 1.5)
         schedule = grid.solution(problem, played.action[:, 0])
         assert grid.check(problem, schedule) == pytest.approx(played.info["cost"].item())
-        assert (np.cumsum(schedule["battery"]) >= 500 * (np.array(schedule["charge"]) - 0.5) - 1e-3).all()
+        assert (
+            np.cumsum(schedule["battery"]) * problem.source.hours >= 500 * (np.array(schedule["charge"]) - 0.5) - 1e-3
+        ).all()
 
 
 @pytest.mark.parametrize(
     ("battery", "output", "message"),
-    [(101, 0, "battery's power"), (-10, 0, "energy is out of range in hour 13"), (0, 5, "output"), (0, 120, "ramp")],
+    [(101, 0, "battery's power"), (-10, 0, "energy is out of range in step 13"), (0, 5, "output"), (0, 120, "ramp")],
 )
 def test_the_checker_refuses_what_the_equipment_cannot_do(battery, output, message):
     grid, problem = flat_day(300)
@@ -101,8 +140,8 @@ SLOW = {"generators": [{"a": 0.01, "b": 2, "c": 9, "low": 80, "high": 300, "ramp
 @pytest.mark.parametrize(("settings", "factor"), [({}, 1), ({}, -3), ({"penalty": 5}, 3), (SLOW, 1)])
 def test_the_optimum_replays_at_its_cost_and_beats_the_rule(settings, factor):
     grid = EnergyDispatch(**settings)
-    values = grid.calendar.values(np.array(["2021-06-01"], "datetime64[D]"), np.random.default_rng(0))
-    day = {name: part[0] for name, part in values.items()}
+    values, _ = grid.calendar.values(np.array(["2021-06-01"], "datetime64[D]"), np.random.default_rng(0))
+    day = {name: part[0, :, 0] for name, part in values.items()}
     (problem,) = read(text(table(TIMES[:24], **day | {"price": factor * day["price"]})), **settings)
     cost, bound = grid.check(problem, grid.optimum(problem)), baselines.optimum(grid.grid, problem.source)[2]
     assert cost == pytest.approx(bound, 1e-3)
@@ -110,12 +149,45 @@ def test_the_optimum_replays_at_its_cost_and_beats_the_rule(settings, factor):
 
 
 def test_the_optimum_by_hand():
-    """Power from the grid at 2 is cheapest, and the battery's 135 kWh replace some of it."""
+    """Power from the grid at 2 is cheapest, and the battery's 135 kWh replace some of it if they have no value."""
     grid, problem = flat_day(90)
+    assert grid.check(problem, grid.optimum(problem)) == pytest.approx(2 * 24 * 90)
+    grid, problem = flat_day(90, charge_value=0)
     assert schedules.cost(grid.grid, problem.source, grid.optimum(problem)) == pytest.approx(2 * (24 * 90 - 135))
 
 
+def test_a_rolling_horizon_buys_ahead_of_a_dear_evening_and_knows_nothing_beyond_its_forecasts():
+    def plans(late_price):
+        prices = np.select([TIMES.hour[:24] < 18, TIMES.hour[:24] < 20], [1, 5], late_price)
+        grid, problem = flat_day(50, prices, generators=[], horizon=3, initial_charge=0.2)
+        return grid, problem, grid.baselines(problem)
+
+    (grid, problem, found), (*_, other) = plans(1), plans(9)
+    assert grid.check(problem, found["rolling_horizon"]) < grid.check(problem, found["merit_order"]) - 300
+    assert found["rolling_horizon"]["battery"][:17] == other["rolling_horizon"]["battery"][:17]
+
+
 # Days
+
+
+def test_the_charge_and_the_generators_carry_over_to_the_next_day():
+    idle = {"a": 0, "b": 1, "c": 0, "low": 0, "high": 2000, "ramp": 100}
+    (first, second), grid = read(text(), generators=[idle]), EnergyDispatch(generators=[idle])
+    plan = grid.solution_by(first, grid.baseline(first.instance))
+    second = grid.carry_over(second, first, plan)
+    assert (second.source.charge, second.instance["charge"].item()) == (plan["charge"][-1],) * 2 != (0.5, 0.5)
+    following = grid.solution_by(second, grid.baseline(second.instance))
+    assert (plan["generators"][0][0], any(plan["imbalance"]), any(following["imbalance"])) == (100, True, False)
+    assert grid.check(second, following) < grid.check(first, plan)
+
+
+def test_a_day_may_run_from_noon_to_noon():
+    (problem,) = read(text(table()[12:36]))
+    assert (problem.source.times[::24], problem.instance["first_hour"].item()) == (
+        ["2024-03-13 12:00", "2024-03-14 12:00"],
+        12,
+    )
+    assert problem.source.load.tolist() == COLUMNS["load"][12:36].tolist()
 
 
 def test_evaluation_keeps_to_the_days_that_training_never_sees():
@@ -176,6 +248,11 @@ def finer(**columns):
         ([text(table()[:24]), text(finer(**COLUMNS)[96:])], {}),
         ([text(finer(**COLUMNS | {"load": COLUMNS["load"] / 4})).replace("load", "Consumption (kWh)")], {}),
         ([text(table(**COLUMNS | {"pv": COLUMNS["pv"] / 1000})).replace("pv", "Solar [MW]")], {"pv_scale": 1000}),
+        ([text(table([f"{t:%d.%m.%Y %H:%M} - {t + pd.Timedelta(hours=1):%d.%m.%Y %H:%M} (CET)" for t in TIMES]))], {}),
+        ([text(table(TIMES.date).assign(period=[f"{t.hour}:00-{t.hour + 1}:00" for t in TIMES]))], {}),
+        ([text(table(TIMES.date).assign(Hour=TIMES.hour))], {}),
+        ([text(table(TIMES.date).assign(Hour=TIMES.hour + 1))], {}),
+        ([text(table(**COLUMNS | {"price": [f"€ {price}" for price in COLUMNS["price"]]}))], {}),
         ([text().replace("load", "Verbrauch")], {"columns": {"load": "verbrauch"}}),
     ],
 )
@@ -184,7 +261,8 @@ def test_a_file_as_people_save_it_reads_the_same(texts, settings):
         problems = read(*texts, **settings)
     assert [problem.name for problem in problems] == ["2024-03-13", "2024-03-14"]
     for name, values in COLUMNS.items():
-        assert np.concatenate([getattr(problem.source, name) for problem in problems]) == pytest.approx(values)
+        hourly = [getattr(problem.source, name).reshape(24, -1).mean(1) for problem in problems]
+        assert np.concatenate(hourly) == pytest.approx(values)
 
 
 @pytest.mark.parametrize(
@@ -204,6 +282,7 @@ def test_a_file_as_people_save_it_reads_the_same(texts, settings):
         ([text(table(load=1, pv=1), date_format="%Y-%m-%d %H:%MZ"), text(table(price=1))], "`timezone`"),
         ([text(table(load=1, pv=1)), text(table(TIMES + pd.Timedelta(days=9), price=1))], "no whole day in common"),
         ([text(table()[::2])], "no whole day"),
+        ([text(table(load=1, pv=0, price=["$2", "€2"] * 24))], "several currencies"),
         (["time,load"], "no row has a date"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -213,20 +292,20 @@ def test_a_bad_or_ambiguous_file_is_refused_with_the_cause(texts, message):
         read(*texts)
 
 
-@pytest.mark.parametrize("zoned", [False, True])
-@pytest.mark.parametrize(
-    ("day", "fault"), [("03-31", "readings are missing in hour 2"), ("10-27", "02:00 comes twice")]
-)
-def test_a_clock_change_is_named_and_shifts_nothing(zoned, day, fault):
-    midnight = pd.Timestamp(f"2024-{day}")
+@pytest.mark.parametrize("form", ["zoned", "plain", "reversed", "counted"])
+@pytest.mark.parametrize(("day", "hours"), [("03-31", 23), ("10-27", 25)])
+def test_a_day_on_which_the_clocks_change_has_all_its_hours(form, day, hours):
     times = pd.date_range(
-        midnight - pd.Timedelta(days=1), midnight + pd.Timedelta(hours=47), freq="h", tz="Europe/Berlin"
+        pd.Timestamp(f"2024-{day}") - pd.Timedelta(days=1), periods=48 + hours, freq="h", tz="Europe/Berlin"
     )
-    frame = table(times if zoned else times.tz_localize(None), load=times.hour, pv=0, price=np.arange(len(times)))
-    with warnings.catch_warnings(record=True, action="always") as notes:
-        problems = read(text(frame))
-    assert f"2024-{day} ({fault})" in " ".join(str(note.message) for note in notes)
-    assert [problem.source.load.tolist() for problem in problems] == [[*range(24)]] * 2
+    frame = table(times if form == "zoned" else times.tz_localize(None), load=np.arange(len(times)), pv=0, price=2)
+    if form == "counted":
+        frame = frame.assign(time=times.date, hour=frame.groupby(times.date).cumcount() + 1)
+    with warnings.catch_warnings(action="error"):
+        days = [problem.source for problem in read(text(frame[::-1] if form == "reversed" else frame))]
+    assert [len(each.load) for each in days] == [24, hours, 24]
+    assert np.concatenate([each.load for each in days]).tolist() == [*range(len(times))]
+    assert [time for each in days for time in each.times[:-1]] == [*times.strftime("%Y-%m-%d %H:%M")]
 
 
 def test_one_column_shows_the_decimal_mark_for_all():
@@ -259,25 +338,29 @@ def test_the_public_year_reads_whole():
 # Training and solving
 
 
-@pytest.mark.parametrize("cls", [PPO, DDPG, TD3, SAC])
-def test_each_algorithm_solves_days_beside_the_optimum(cls, capsys):
+@pytest.mark.parametrize("cls", [PPO, SAC])
+def test_each_family_of_algorithms_solves_days_beside_the_optimum(cls, capsys):
     Path("train.csv").write_text(text())
     _, path = saved(
         small(cls), task("lit_rl/EnergyDispatch-v0", env_kwargs={"series": Path("train.csv"), "horizon": 2})
     )
     Path("train.csv").unlink()
     Path("day.csv").write_text(text(table(TIMES[:25], load=0.4, pv=0, price=2)))
-    flags = ["--data.env_kwargs.load_scale=1000", *(["--plot=day.png"] if cls is PPO else ["--samples=3"])]
+    flags = ["--data.env_kwargs.load_scale=1000", *["--plot=day.png", "--output=plan.csv"] * (cls is PPO)]
     main(["solve", f"--ckpt_path={path}", "--instances=day.csv", *flags])
     output = capsys.readouterr()
     line = json.loads(output.out)
-    assert line["optimum_cost"] < line["baseline_cost"] < line["cost"]
+    assert line["optimum_cost"] <= line["cost"] == line["rolling_horizon_cost"] < line["policy_cost"]
+    with pytest.raises(SystemExit, match="`samples` would use the future"):
+        main(["solve", f"--ckpt_path={path}", "--instances=day.csv", "--samples=2"])
+    if cls is PPO:
+        assert pd.read_csv("plan.csv")[["battery", "optimum_battery"]].shape == (24, 2)
     assert ("2024-03-14" in output.err, Path("day.png").exists()) == (True, cls is PPO)
 
 
-def test_ppo_learns_to_balance_the_load():
-    model = lit_rl.PPO(total_timesteps=100_000, n_steps=24, n_epochs=4, learning_rate=3e-3, gamma=0.8, log_std_init=-1)
+def test_ppo_learns_to_dispatch():
+    model = lit_rl.PPO(total_timesteps=50_000, n_steps=24, n_epochs=4, learning_rate=3e-3, gamma=0.8, log_std_init=-1)
     metrics = fit(
         model, task("lit_rl/EnergyDispatch-v0", num_envs=64, eval_episodes=50, eval_every=1e9)
     ).trainer.callback_metrics
-    assert (metrics["val/cost_ratio"] < 1.2, metrics["val/unbalanced"] < 0.02) == (True, True)
+    assert (metrics["val/cost_ratio"] < 1.05, metrics["val/unbalanced"] < 0.002) == (True, True)

@@ -128,28 +128,28 @@ def test_an_inverters_draw_at_night_passes():
 def test_a_repeated_hour_with_equal_values_is_not_dropped():
     times = pd.date_range("2024-10-27", periods=49, freq="h", tz="Europe/Berlin")
     pd.DataFrame({"time": times, **PLAIN}).to_csv("change.csv", index=False)
-    with pytest.warns(UserWarning, match="2024-10-27"):
-        assert [problem.name for problem in EnergyDispatch().read(Path("change.csv"))] == ["2024-10-28"]
+    assert [len(problem.source.load) for problem in EnergyDispatch().read(Path("change.csv"))] == [25, 24]
 
 
 def test_quarter_hours_train_compiled(traced):
-    settings = {"series": day({"load": [400, 0, 0, 0]}, minutes=15), "days": "all"}
+    settings = {"series": day({"load": [2000, 0, 0, 0]}, minutes=15), "days": "all"}
     model = fit(small(compile=True), task("lit_rl/EnergyDispatch-v0", env_kwargs=settings, eval_episodes=2))
     assert model.trainer.callback_metrics["val/unbalanced"] > 0.1
 
 
-def test_imbalance_and_prices_count_at_the_files_resolution():
-    path = day({"load": [114, 86, 100, 100], "pv": 0, "price": [1, 2, 3, 4]}, minutes=15)
-    grid = EnergyDispatch(path, initial_charge=0.2)
+@pytest.mark.parametrize(("minutes", "steps"), [(15, 96), (5, 96), (30, 48)])
+def test_imbalance_and_prices_count_at_the_files_resolution(minutes, steps):
+    path = day({"load": [114, 86, 100, 100], "pv": 0, "price": [1, 2, 3, 4]}, minutes=minutes)
+    grid = EnergyDispatch(path, generators=[], battery_power=0)
     (problem,) = grid.read(path)
-    idle, cost = torch.zeros(1, 4), 24 * ((100 + 172 + 300 + 400) / 4 + 50 * 14 / 4)
+    idle, cost = torch.zeros(1, 1), 24 * ((100 + 172 + 300 + 400) / 4 + 50 * 14 / 4)
     for instance in (problem.instance, seeded(grid, [0])):
-        info = follow(grid, instance, lambda *_: idle).info
-        assert (info["cost"].item(), info["unbalanced"].item()) == pytest.approx((cost, 0.035))
-    schedule = grid.solution(problem, idle.expand(24, 4))
-    details = grid.details(problem, schedule)
-    assert (grid.check(problem, schedule), details["unbalanced_kwh"]) == (pytest.approx(cost), 84)
-    assert cost > details["optimum_cost"] == pytest.approx(baselines.optimum(grid.grid, problem.source)[2], 1e-3)
+        played = follow(grid, instance, lambda *_: idle)
+        assert (played.info["cost"].item(), played.info["unbalanced"].item()) == pytest.approx((cost, 0.035))
+    schedule = grid.solution(problem, idle.expand(steps, 1))
+    assert (grid.check(problem, schedule), played.length.item()) == (pytest.approx(cost), steps)
+    assert grid.details(problem, schedule)["unbalanced_kwh"] == 84
+    assert baselines.optimum(grid.grid, problem.source)[2] == pytest.approx(cost)
 
 
 PER_MWH, PER_KWH = {"price (EUR/MWh)": 100}, {"price (EUR/kWh)": 0.1}

@@ -60,7 +60,7 @@ def test_at_every_level_a_comment_passes_and_an_unknown_or_repeated_key_is_named
     ("name", "change", "message"),
     [
         ("cvrp", {"num_vehicles": 1}, "`num_vehicles`"),
-        ("tsp", {"distance_matrix": [[0]]}, "`distance_matrix`"),
+        ("tsp", {"distance_matrix": [[0]]}, "`distance_matrix` must be a list of 3"),
         ("tsp", {"capacity": 5}, "CVRP instance"),
         ("tsp", {"depot": 3}, "depot"),
         ("cvrp", {"capacity": True}, "`capacity` must be a number"),
@@ -69,7 +69,7 @@ def test_at_every_level_a_comment_passes_and_an_unknown_or_repeated_key_is_named
         ("graph", {"node_ids": ["a", "a"]}, "name `a` comes twice"),
         ("graph", {"node_ids": {"a": 0, "b": 0}}, "column `0` comes twice"),
         ("graph", {"node_ids": ["date", "a", "b"]}, "names 3 columns"),
-        ("machines", {"machines": [{"speed": 1, "count": 4}]}, "`count`"),
+        ("machines", {"machines": [{"speed": 1, "memory": 4}]}, "`memory`"),
     ],
 )
 def test_a_constraint_that_would_be_lost_is_named(name, change, message):
@@ -107,9 +107,9 @@ def test_machines_may_share_an_anchor_but_not_repeat_a_key():
         (CROSS + "DISTANCE = 50", "DISTANCE"),
         (CROSS + "6 1 1", "neither a keyword nor in a section"),
         (CROSS.replace("EOF", "TIME_WINDOW_SECTION\n1 0 9"), "TIME_WINDOW_SECTION"),
-        (CROSS.replace("EOF", "EDGE_WEIGHT_SECTION\n1 2 3"), "matrix"),
+        (CROSS.replace("EOF", "EDGE_WEIGHT_SECTION\n1 2 3"), "go together"),
         (CROSS.replace("NODE_C", "capacity: 20\nNODE_C"), "CAPACITY comes twice"),
-        (CROSS.replace("NODE_C", "EDGE_WEIGHT_FORMAT : FULL_MATRIX\nNODE_C"), "must be FUNCTION"),
+        (CROSS.replace("NODE_C", "EDGE_WEIGHT_FORMAT : FULL_MATRIX\nNODE_C"), "go together"),
         (CROSS.replace("3\n-1", "1st\n-1"), "a depot must be a number"),
         (CROSS.replace("5 6", "5 6:30"), "line 17"),
         (SQUARE.replace("EOF", "FIXED_EDGES_SECTION\n1 2\n-1"), "FIXED_EDGES_SECTION"),

@@ -11,7 +11,6 @@ import torch
 from helpers import DATA, needs_data
 from lit_rl import InputError
 from lit_rl_datamodules.tasks.base import follow, seeded
-from lit_rl_envs.routing import instances
 from lit_rl_envs.routing.cvrp import CVRP
 from lit_rl_envs.routing.maps import METRICS
 from lit_rl_envs.routing.tsp import TSP
@@ -100,7 +99,7 @@ def test_a_file_as_people_type_it_reads_the_same(change):
         (SQUARE.replace("4 0 100", "4 0 1,000"), "line 9.*1,000"),
         (SQUARE.replace("4 0 100", "4 0"), "line 9 must hold"),
         (SQUARE.replace("EUC_2D", "EUC_3D"), "EDGE_WEIGHT_TYPE must be"),
-        (SQUARE.replace("TYPE : TSP", "TYPE : ATSP"), "ATSP instance"),
+        (SQUARE.replace("TYPE : TSP", "TYPE : SOP"), "SOP instance"),
         (SQUARE + SQUARE, "comes twice"),
         ("", "is empty"),
         ("NAME : x", "no NODE_COORD_SECTION"),
@@ -164,5 +163,5 @@ def test_published_routes_have_their_published_cost(name, optimum):
 def test_distances_on_the_globe_and_a_file_without_coordinates():
     (problem,) = TSP().read(DATA / "routing" / "burma14.tsp")
     assert TSP().check(problem, [0, 1, 13, 2, 3, 4, 5, 11, 6, 12, 7, 10, 8, 9]) == 3323
-    with pytest.raises(InputError, match="gives distances as a matrix"):
-        instances.read(DATA / "routing" / "gr17.tsp", "TSP")
+    (problem,) = TSP().read(DATA / "routing" / "gr17.tsp")
+    assert TSP().check(problem, [0, 3, 12, 6, 7, 5, 16, 13, 14, 2, 10, 9, 1, 4, 8, 11, 15]) == 2085

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ from lightning import seed_everything
 
 import lit_rl
 from helpers import DATA, ROOT, fit, needs_data, same, saved, small, task
-from lit_rl import POMO, PPO, InputError, Solver
+from lit_rl import POMO, PPO, Effort, InputError, Solver
 from lit_rl.cli import main
 from lit_rl.networks.sets.pairs import PairHead
 from lit_rl_datamodules.tasks.base import follow
-from lit_rl_envs.workflow import clusters, graphs, workflows
+from lit_rl_envs.workflow import clusters, graphs, schedules, workflows
+from lit_rl_envs.workflow.search import Search
 from lit_rl_envs.workflow.task import Workflow
 
 PRETRAINED = ROOT / "configs" / "pretrained" / "workflow.ckpt"
@@ -153,7 +155,8 @@ def test_files_give_times_by_speed_and_bandwidth_and_rent_by_price():
         ("b", "$fast$", 2, 8),
         ("c", "slow", 3, 7),
     ]
-    assert Workflow(weight=0.5).check(problem, schedule) == 8 + 0.5 * (8 * 5 + 4)
+    priced = Workflow(weight=0.5)
+    assert priced.check(priced.problem(problem.source), schedule) == 8 + 0.5 * (8 * 5 + 4)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,50 @@ def test_the_public_workflows_read_in_both_versions_and_are_scheduled():
     results = {problem.name: solver.solve(problem) for problem in solver.read(*(DATA / "workflows").glob("*.json"))}
     assert sorted(len(result.solution) for result in results.values()) == [10, 11, 22, 22, 58]
     assert results["srasearch-schema-1.4"].baseline_cost == results["srasearch-chameleon-10a-001"].baseline_cost
-    assert all(0.8 < result.cost / result.baseline_cost < 1.1 for result in results.values())
+    assert all(0.8 < result.cost / result.baseline_cost <= 1 for result in results.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "m.yaml",
+            "machines:\n- {type: big, count: 2, cores: 2, speed: 2, price: 0.5}\n- {name: none, count: 0, speed: 1}",
+        ),
+        ("m.csv", "Our cluster\nType;Count;Cores;Speed;Price\nbig;2;2;2;0,5\n"),
+    ],
+)
+def test_cores_of_one_machine_share_its_price_and_its_data(name, text):
+    read()
+    Path(name).write_text(text)
+    (problem,) = Workflow().read_all([Path("fork.json"), Path(name)])
+    assert problem.source.cluster.names == ["big-1", "big-1", "big-2", "big-2"]
+    schedule = heft(problem)
+    assert [[*entry.values()][1:] for entry in schedule] == [["big-1", 0, 0, 2], ["big-1", 0, 2, 8], ["big-1", 1, 2, 4]]
+    assert Workflow().details(problem, schedule)["rent"] == 10 * 0.25
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_search_keeps_schedules_valid_and_costs_them_as_the_checker_does(seed):
+    machines = {"machines": [{"speed": 1, "price": 1, "cores": 2}, {"speed": 2, "price": 3}]}
+    workflow, rng = Workflow(machines=machines, weight=seed % 2 / 4), np.random.default_rng(seed)
+    run, transfer = (np.round(part[0] * 2) for part in graphs.generate(1, 14, np.ones((1, 3)), rng, seed > 2))
+    problem = workflow.problem(workflows.Graph("", [*map(str, range(14))], run, transfer, workflow.cluster))
+    start = heft(problem)
+    arrays = (part.tolist() for part in schedules.arrays(problem.source, start))
+    plan = Search(problem.source, Random(0)).improve(*arrays, Effort(iterations=20))
+    cost = workflow.check(problem, schedules.entries(problem.source, plan.core, plan.start, plan.end))
+    assert plan.cost == pytest.approx(cost)
+    assert cost <= workflow.check(problem, start)
+
+
+def test_weight_trades_time_for_rent_and_the_command_draws_the_front(capsys):
+    read()
+    main(["solve", "--pretrained=workflow", "--instances", "fork.json", "machines.yaml", "--front=front.png"])
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    ends = [(line["makespan"], line["rent"]) for line in (lines[0], lines[-1])]
+    assert (ends, Path("front.png").exists()) == ([(8, 44), (20, 20)], True)
+    assert lines[-1]["policy_cost"] == lines[-1]["priced_heft_cost"] < lines[-1]["heft_cost"]
 
 
 # The policy
@@ -240,7 +286,7 @@ def test_it_learns_to_match_heft_and_serves_other_machines(cls):
     assert 1 - metrics["val/return"].item() == pytest.approx(metrics["val/cost_ratio"].item(), 1e-4)
     assert metrics["val/cost_ratio"] < 1.01
     read()
-    assert lit_rl.solve(path, ["fork.json", "machines.yaml"], samples=8)[0].cost == 8
+    assert lit_rl.solve(path, ["fork.json", "machines.yaml"], samples=8)[0].policy_cost == 8
 
 
 @pytest.mark.slow

@@ -1,22 +1,27 @@
 """From files to solutions, with the pretrained weights."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
 
 import matplotlib.image
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+import vrplib
 
 import lit_rl
 from helpers import DATA, ROOT, fit, needs_data, saved, small, task
-from lit_rl import DQN, POMO, PPO, InputError, Solver
+from lit_rl import DQN, POMO, PPO, Effort, InputError, Solver
 from lit_rl.cli import main
-from lit_rl.solving import solver as solving
+from lit_rl.solving import decoding as solving
 from lit_rl_datamodules.collection.playing import TaskPlayer
+from lit_rl_datamodules.tasks import effort
 from lit_rl_envs.routing.base import Routing
 from lit_rl_envs.routing.tsp import TSP
+from manual_files import supply
 from test_coalition import PAIR
 from test_routing import CROSS, SQUARE
 
@@ -48,8 +53,9 @@ def cities(count):
 def test_the_command_prints_a_checked_solution_and_draws_it(run, name):
     text, optimum = FILES[name]
     (line,) = run(name, "--instances", written(text), "--plot", "out/plan.png", "--samples", "1e1")
-    assert list(line) == ["name", "cost", "baseline_cost", "seconds", "solution"]
-    assert line["cost"] == line["baseline_cost"] == pytest.approx(optimum)
+    assert list(line) == ["name", "cost", "found_by", "policy_cost", "baseline_cost", "seconds", "solution"]
+    assert [line[key] for key in ("cost", "policy_cost", "baseline_cost")] == pytest.approx([optimum] * 3)
+    assert line["found_by"] == "policy"
     solver = Solver.load(PRETRAINED / f"{name}.ckpt")
     assert solver.task.check(solver.read("instance")[0], line["solution"]) == line["cost"]
     assert matplotlib.image.imread("out/plan.png").std() > 0.01
@@ -71,6 +77,10 @@ def test_several_instances_get_a_line_and_a_plot_each_and_names_stay_text(run):
         (["cross"], "CVRP instance, but the checkpoint solves TSP"),
         (["--plot=instance"], "--plot must end in"),
         (["--samples=-1"], "samples"),
+        (["--seconds=-1"], "seconds"),
+        (["--output=plan.sol"], "--output must end in .tour or .csv or .json"),
+        (["--front=front.png"], "TSP has no `trade_offs`"),
+        (["--pretrained=tsp"], "either --pretrained"),
         (["--device=gpu"], "device"),
         (["--data.env_kwargs.cities=3"], "`cities`.*the files decide"),
         (["--model=PPO"], "POMO"),
@@ -95,10 +105,72 @@ def test_arguments_that_solving_cannot_use_are_refused(monkeypatch):
 def test_each_wider_search_is_no_worse_and_repeats():
     solver = Solver(fit(small(POMO, total_timesteps=1), task(TSP(5))), TSP())
     (problem,) = solver.read(cities(12))
-    costs = [solver.solve(problem, decoding=decoding).cost for decoding in ("greedy", "starts", "augmented")]
-    assert costs[0] > costs[1] >= costs[2] >= solver.solve(problem, 500).cost
+    costs = [solver.solve(problem, decoding=decoding).policy_cost for decoding in ("greedy", "starts", "augmented")]
+    assert costs[0] > costs[1] >= costs[2] >= solver.solve(problem, 500).policy_cost
     assert solver.solve(problem, 500, "greedy").solution == solver.solve(problem, 500, "greedy").solution
-    assert costs[0] > solver.solve(problem, 500, "greedy").cost
+    assert costs[0] > solver.solve(problem, 500, "greedy").policy_cost
+
+
+def test_the_best_plan_wins_and_says_who_found_it():
+    solver = Solver(fit(small(POMO, total_timesteps=1), task(TSP(5))), TSP())
+    (problem,) = solver.read(cities(60))
+    plain, searched, again = (solver.solve(problem, decoding="greedy", iterations=count) for count in (0, 20, 20))
+    assert (plain.found_by, plain.cost) == ("baseline", plain.baseline_cost)
+    assert plain.policy_cost > plain.cost > searched.cost == solver.task.check(problem, searched.solution)
+    assert (searched.found_by, searched.solution) == ("search", again.solution)
+    assert solver.solve(problem, decoding="greedy", seconds=0).solution == plain.solution
+
+
+def test_seconds_bound_a_search_that_has_no_other_limit(monkeypatch):
+    monkeypatch.setattr(effort.time, "perf_counter", itertools.count().__next__)
+    assert [*Effort(seconds=4)] == [0.25, 0.5, 0.75]
+    assert [*Effort(iterations=4)] == [0, 0.25, 0.5, 0.75]
+    assert len([*Effort(100, 10).share(0.5)]) == len([*Effort(100, 10).at_most(5)]) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("tsp", "a.tsp"),
+        ("cvrp", "a.vrp"),
+        ("coalition", "team.json"),
+        ("workflow", "montage.json"),
+        ("energy", "next_week.csv"),
+    ],
+)
+def test_each_pretrained_policy_solves_a_file_and_writes_a_sheet(name, file, capsys):
+    supply([file])
+    main(["solve", "--pretrained", name.upper(), "--instances", file, "--output", "plan.csv"])
+    line, rows = json.loads(capsys.readouterr().out), pd.read_csv("plan.csv")
+    assert line["cost"] <= min(line["policy_cost"], line["baseline_cost"])
+    assert set(rows["instance"]) == {line["name"]}
+    assert "distance" in rows or {"start", "end"} < set(rows)
+    assert lit_rl.pretrained(name).stat().st_size < 1e6
+
+
+def test_outputs_have_the_fields_formats_and_overwrite_no_instance(run):
+    run("tsp20", "--instances", written(SQUARE), "--output=out/a.tour")
+    assert Path("out/a.tour").read_text().split()[-7:] in (
+        [*f"TOUR_SECTION 1 {way} -1 EOF".split()] for way in ("3 2 4", "4 2 3")
+    )
+    (line,) = run("cvrp20", "--instances", written(CROSS), "--output=a.sol")
+    assert vrplib.read_solution("a.sol") == {"routes": line["solution"], "cost": 80}
+    assert run("cvrp20", "--instances=instance", "--output=a.json") == json.loads(Path("a.json").read_text())
+    stops = written("name,x,y\n=1+1,0,0\nb,3,-4\n", "stops.csv")
+    with pytest.raises(SystemExit, match="overwrite"):
+        run("tsp20", "--instances", stops, "--output=./stops.csv")
+    assert run("tsp20", "--instances", stops, "--output=plan.csv")[0]["names"] == [["=1+1", "b"]]
+    assert Path("plan.csv").read_text().splitlines()[1:3] == [
+        "stops,1,0,'=1+1,0.0,0.0,0.0,0.0",
+        "stops,1,1,b,3.0,-4.0,5.0,5.0",
+    ]
+
+
+def test_more_skills_than_the_policy_knows_are_left_to_the_baseline_and_the_search():
+    wide = {"agents": [{"depot": [0, 0], "skills": [1] * 7}], "tasks": [PAIR["tasks"][0] | {"requires": [1] * 7}]}
+    with pytest.warns(UserWarning, match="classical methods alone"):
+        (result,) = lit_rl.solve(PRETRAINED / "coalition.ckpt", written(json.dumps(PAIR | wide)))
+    assert (result.cost, result.policy_cost, result.found_by) == (8, None, "baseline")
 
 
 def test_exactly_the_samples_asked_for_are_played_in_bounded_chunks(monkeypatch):
@@ -154,4 +226,5 @@ def test_solving_leaves_the_global_generator_alone():
 )
 def test_public_instances_are_solved_near_their_optima(name, file, optimum):
     (result,) = lit_rl.solve(PRETRAINED / f"{name}.ckpt", DATA / "routing" / file)
-    assert optimum <= result.cost <= 1.1 * optimum
+    assert optimum <= result.cost <= 1.02 * optimum
+    assert result.policy_cost <= 1.1 * optimum

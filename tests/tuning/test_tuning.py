@@ -9,16 +9,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 
+import lit_rl
 from helpers import DATA, needs_data
 from lit_rl import DDPG, DQN, PPO, SAC, TD3, InputError, SearchEnv, tune
 from lit_rl.cli import main
 from lit_rl.tuning.space import SearchSpace
 from lit_rl_envs.graphs import signals
 from lit_rl_envs.graphs.forecast import DEFAULTS, GraphForecast
+from lit_rl_envs.graphs.network import Forecaster
 
 SPACE = {
     "kind": {"choices": ["a", (1, 2), None]},
@@ -96,19 +99,48 @@ def test_the_budget_is_spent_exactly_and_the_best_ever_wins(algorithm, budget):
     assert search.best.loss == min(trial.loss for trial in search.trials)
 
 
-def test_it_beats_random_search_whatever_the_losses_scale_and_sign():
-    found = [tune(Bowl(), SPACE, 100, seed=seed) for seed in range(3)]
+def test_ppo_beats_random_search_whatever_the_losses_scale_and_sign():
+    found = [tune(Bowl(), SPACE, 100, method="ppo", seed=seed) for seed in range(3)]
     space, rng = SearchSpace(SPACE), np.random.default_rng(0)
     chance = [min(Bowl()(space.settings(rng.uniform(-1, 1, 4))) for _ in range(100)) for _ in range(20)]
     assert np.mean([search.best.loss for search in found]) < np.mean(chance) / 2
-    assert [t.settings for t in tune(Bowl(1e6, -1e9), SPACE, 100).trials] == [t.settings for t in found[0].trials]
+    assert [t.settings for t in tune(Bowl(1e6, -1e9), SPACE, 100, method="ppo").trials] == [
+        t.settings for t in found[0].trials
+    ]
 
 
-def test_failures_count_as_bad_and_the_search_moves_away_from_them():
+def test_the_default_method_needs_few_trials_and_goes_on_as_if_it_never_stopped():
+    space = {"x": {"low": -5, "high": 9}, "kind": SPACE["kind"]}
+
+    def loss(settings):
+        return (settings["x"] - 2) ** 2 + (settings["kind"] != (1, 2))
+
+    tune(loss, space, 15, log="log")
+    search = tune(loss, space, 17, log="log", resume=True)
+    assert search.best.loss < 0.01
+    assert history(search) == history(tune(loss, space, 17))
+
+
+def test_any_of_optunas_samplers_can_be_given():
+    space = {"width": SPACE["width"]}
+    search = tune(
+        lambda settings: settings["width"], space, 3, method=optuna.samplers.QMCSampler(), initial={"width": 35}
+    )
+    assert [trial.settings["width"] for trial in search.trials] == [35, 32, 34]
+
+
+@pytest.mark.parametrize("method", ["gp", "ppo"])
+def test_a_search_whose_first_trials_all_raise_ends_with_the_error(method):
+    with pytest.raises(InputError, match=r"All 5 trials failed.*KeyError: 'typo'"):
+        tune(lambda settings: settings["typo"], SPACE, 100, method=method)
+
+
+@pytest.mark.parametrize("method", ["tpe", "ppo"])
+def test_failures_count_as_bad_and_the_search_moves_away_from_them(method):
     def brittle(settings):
         return 1 / 0 if settings["share"] > 3 else -math.inf if settings["share"] > 2 else Bowl()(settings)
 
-    search = tune(brittle, SPACE, 80)
+    search = tune(brittle, SPACE, 80, method=method)
     errors = [trial.error for trial in search.trials]
     assert {error[:17] for error in errors if error} == {"ZeroDivisionError", "The loss is -inf."}
     assert sum(map(bool, errors[40:])) < sum(map(bool, errors[:40]))
@@ -116,8 +148,10 @@ def test_failures_count_as_bad_and_the_search_moves_away_from_them():
         tune(lambda settings: settings["typo"], SPACE, 3)
 
 
-def test_a_stopped_search_goes_on_as_if_it_never_stopped():
-    with pytest.raises(SystemExit):
+@pytest.mark.parametrize("method", ["tpe", "ppo"])
+def test_a_stopped_search_goes_on_as_if_it_never_stopped(method):
+    tune = partial(lit_rl.tune, method=method)
+    with pytest.raises((SystemExit, KeyboardInterrupt)):
         tune(Bowl(stop_at=14), SPACE, 30, log="log", initial=START)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     with Path("log").open("a") as file:
@@ -182,7 +216,7 @@ def run(capsys, monkeypatch):
 def test_the_command_searches_a_users_function(run):
     Path("my_loss.py").write_text("def loss(settings):\n    return abs(settings['rate'] - 0.01)\n")
     Path("search.yaml").write_text("objective: my_loss:loss\nspace:\n  rate: {low: 1e-4, high: 1, log: true}\n")
-    first = run("--config=search.yaml", "--trials=2e1")
+    first = run("--config=search.yaml", "--trials=2e1", "--method=TPE")
     assert (first["trials"], first["loss"]) == (20, abs(first["settings"]["rate"] - 0.01))
     assert run("--config=search.yaml", "--trials=24", "--model=sac", "--resume")["loss"] <= first["loss"]
 
@@ -200,7 +234,12 @@ def test_an_earlier_search_is_continued_only_on_request():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"resume": True}, "needs the `log`"), ({"algorithm_kwargs": {"total_timesteps": 2}}, "give `trials`")],
+    [
+        ({"resume": True}, "needs the `log`"),
+        ({"algorithm_kwargs": {"total_timesteps": 2}}, "give `trials`"),
+        ({"method": "tpe", "reward": "rank"}, "`reward` is for the method 'ppo'"),
+        ({"output": "folder"}, "`report` method"),
+    ],
 )
 def test_an_argument_that_would_go_unused_is_refused(options, message):
     with pytest.raises(InputError, match=message):
@@ -234,11 +273,38 @@ def test_the_command_reports_the_winners_test_loss(run):
     assert found["loss"] != found["test_loss"]
 
 
-def test_the_network_learns_from_its_neighbours():
-    objective = GraphForecast()
-    loss = objective(good := DEFAULTS | {"learning_rate": 1e-2})
-    objective.edges = torch.arange(20).expand(2, -1)
-    assert loss < objective(good) < objective(DEFAULTS | {"learning_rate": 1e-5}) / 2
+def test_the_winner_beats_both_baselines_where_neighbours_matter_and_is_written(run):
+    found = run("--objective=graph_attention", "--objective_kwargs.steps=5", "--trials=2", "--output=winner")
+    linear, last = (found["baselines"][name]["test_loss"] for name in ("linear", "last_value"))
+    assert found["test_loss"] < 0.8 * linear < 0.8 * last
+    values, rows = signals.generate(0).values, np.loadtxt(found["forecast"], delimiter=",", skiprows=1)
+    assert rows[-1] == pytest.approx([500, *Forecaster.load(found["model"]).forecast(values)], abs=1e-5)
+    errors = (rows[:-1, 1:] - values[1 - len(rows) :]) / values[:351].std(0, ddof=1)
+    assert np.mean(errors**2) == pytest.approx(found["test_loss"], 1e-3)
+
+
+def test_attention_learns_what_the_linear_model_cannot():
+    objective = GraphForecast(steps=100, batch_size=32)
+    vars(objective)["_linear"].zero_()
+    assert objective(DEFAULTS | {"learning_rate": 1e-2}) < objective(DEFAULTS | {"learning_rate": 1e-5}) / 2
+
+
+@pytest.mark.parametrize(
+    ("series", "adjacency", "names"),
+    [
+        ("1,2.5\n3,4\n5,6\n", "1,0.5\n0,1\n", []),
+        ("773869,767541\n1,2.5\n3,4\n5,6\n", "1,0.5\n0,1\n", ["773869", "767541"]),
+        ("Speeds\ndate;u;v\n2024-01-03;5;6\n2024-01-01;1;2,5\n2024-01-02;3;4\n", ",v,u\nv,1,0\nu,0.5,1\n", ["u", "v"]),
+    ],
+)
+def test_a_pair_of_sheets(series, adjacency, names):
+    Path("series.csv").write_text(series)
+    Path("edges.csv").write_text(adjacency)
+    found = signals.of("series.csv", "edges.csv")
+    assert (found.values.tolist(), found.names) == ([[1, 2.5], [3, 4], [5, 6]], names)
+    assert (found.edges.tolist(), found.weights.tolist()) == ([[0, 0, 1], [0, 1, 1]], [1, 0.5, 1])
+    with pytest.raises(InputError, match="Give both"):
+        signals.of("series.csv", None)
 
 
 def written(**record):
@@ -261,7 +327,9 @@ def test_the_split_is_in_time_order_and_later_values_do_not_leak():
 def test_edges_may_name_nodes_and_faults_are_named():
     assert signals.read(written(edges=[[1, 2]], node_ids=[1, 2])).edges.tolist() == [[0], [1]]
     for names in (["u", "v"], {"v": 1, "u": 0}):
-        assert data_equivalence(signals.read(written(edges=[["u", "v"]], node_ids=names)), signals.read(written()))
+        assert data_equivalence(
+            signals.read(written(edges=[["u", "v"]], node_ids=names))[:2], signals.read(written())[:2]
+        )
     for record, message in (
         ({"edges": [[0, 2]]}, "names 2"),
         ({"FX": [[1, None]]}, "row 0"),

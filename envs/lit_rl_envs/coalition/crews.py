@@ -13,11 +13,11 @@ from lit_rl_datamodules import Effort
 from lit_rl_envs.annealing import anneal
 from lit_rl_envs.coalition.scenarios import Scenario
 
-BONUS = 0.4
+BONUS = 0.25
 """For each unit of skill that a task needs, the baseline counts its start as so many mean ways earlier."""
 LATEST_FREE, LATEST_THERE, NEAREST = PREFERENCES = range(3)
 """Which agents go, of those that can make a task's start."""
-HEATS = (0.012, 0.002)
+HEATS = (0.008, 0.002)
 MEAN_WEIGHT = 0.5
 """The search also counts when the agents are home on average, since most moves leave the last one's time alone."""
 REACH = 12

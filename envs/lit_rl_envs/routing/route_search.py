@@ -13,9 +13,10 @@ EDGE_UNITS = 10_000
 """PyVRP takes whole numbers, so distances are scaled until the first routes' mean edge is this long."""
 LOAD_UNITS = 1000
 """Likewise, loads are multiplied until the mean demand is at least this, since the penalty is for one unit."""
-PENALTY = 4.0
-"""The most mean edges that a mean demand over the capacity may cost. PyVRP begins with half of that."""
-HISTORY = 300
+PENALTY = 12.0
+"""The mean edges that a mean demand over the capacity costs at first. PyVRP's own start is too high for a short run."""
+HISTORY = 50
+"""How many iterations back PyVRP compares a solution. Its own 300 suit longer runs."""
 
 
 def improve(
@@ -40,10 +41,15 @@ def improve(
         [ways],
         [np.zeros_like(ways)],
     )
-    most = PENALTY * EDGE_UNITS / (factor * mean_demand)
+    penalty = PENALTY * EDGE_UNITS / (factor * mean_demand)
+
+    class Penalties(pyvrp.PenaltyParams):
+        def midpoint_penalties(self, data: pyvrp.ProblemData) -> tuple[list[float], float, float]:
+            return [penalty], penalty, penalty
+
     params = pyvrp.SolveParams(
         ils=pyvrp.IteratedLocalSearchParams(history_length=HISTORY),
-        penalty=pyvrp.PenaltyParams(min_penalty=most / 1000, max_penalty=most),
+        penalty=Penalties(min_penalty=penalty / 1000, max_penalty=penalty * 1000),
     )
     start = pyvrp.Solution(data, [[node - 1 for node in route] for route in routes])
     steps = iter(effort.at_most(10 * len(demand) ** 2))

@@ -12,7 +12,7 @@ from lit_rl_envs.reading import Floats
 
 NEAREST, BY_TREE = 5, 5
 """A city's neighbours are its nearest, and those that come closest to being joined to it in a minimum spanning tree."""
-KICK_WALK = 6
+KICK_WALK = 25
 """A kick cuts the tour at cities that are up to so many neighbours apart."""
 SLACK = 0.3
 """At first, a kick may be kept though it lengthens the tour by this share of a mean edge. That falls to 0."""

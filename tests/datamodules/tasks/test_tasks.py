@@ -9,7 +9,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from lightning import Callback
 
-from helpers import collector, fit, small, task
+from helpers import Batches, collector, fit, small, task
 from lit_rl import POMO, InputError, TaskEnv
 from lit_rl_datamodules.tasks.base import follow, seeded
 from lit_rl_envs.coalition.task import Coalition
@@ -97,6 +97,21 @@ def test_a_row_gets_a_new_instance_when_its_episode_ends():
     rollout = steps.collect(lambda: (steps.inputs[1].int().argmax(1),) * 2, 7)
     assert [episode.length for episode in rollout.episodes] == [3] * 4
     assert len(set(rollout.observation["positions"][:, :, 0, 0].flatten().tolist())) == 6
+
+
+def test_pomo_draws_each_batch_from_one_of_its_variants():
+    fit(
+        small(POMO, variants=[{"cities": 3}, {"cities": 6, "mixed": True}]),
+        task("lit_rl/TSP-v0"),
+        callbacks=[batches := Batches()],
+    )
+    assert {batch.constant["nodes"].shape[1] for batch in batches.seen} == {3, 6}
+    for variants, env, message in (
+        ([{"decimal": ","}], "lit_rl/TSP-v0", "`decimal`"),
+        ([{}], "CartPole-v1", "tensor task"),
+    ):
+        with pytest.raises(InputError, match=message):
+            fit(small(POMO, variants=variants, attention=None), task(env))
 
 
 def test_a_curriculum_changes_the_instances():
