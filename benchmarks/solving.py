@@ -1,4 +1,4 @@
-"""Score the pretrained weights, the baselines and the searches on instances that they never saw, beside other solvers."""
+"""Score the pretrained weights, the baselines and the searches on instances that they never saw, beside others."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ def generated(solver: Solver, records: list[dict[str, object]]) -> list[Problem]
 
 
 def routing(solver: Solver, args: argparse.Namespace) -> None:
-    """Percent over the best known cost. For a generated instance, that is the best of a longer search and of the rest."""
+    """Percent over the best known cost. For a generated instance, that is the least here or of a longer search."""
     is_tour, records = isinstance(solver.task, TSP), []
     for size in (1000,) if is_tour else (100, 100, 300, 500, 1000):
         drawn = type(solver.task)(size, mixed=True).generate(1, np.random.default_rng([SEED, len(records)]))

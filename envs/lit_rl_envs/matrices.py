@@ -38,4 +38,9 @@ def _has_both_names(rows: list[list[str]]) -> bool:
         return False
     counts = rows[0][1:] in ([*map(str, range(first, first + len(rows) - 1))] for first in (0, 1))
     has_text = not all(sheets.is_number(cell) or cell.lower() in sheets.MISSING for cell in rows[0][1:])
-    return rows[0][0] != rows[1][1] or counts or has_text
+    if rows[0][0] != rows[1][1] or counts or has_text:
+        return True
+    above = rows[0][1:]
+    if not rows[0][0] and above == [row[0] for row in rows[1:]] and len({*filter(str.isdecimal, above)}) == len(above):
+        raise InputError("the first row may have values or ids. Write 0 on the diagonal, or `id` in the corner.")
+    return False

@@ -11,7 +11,7 @@ from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import add_model_flags, given, load_model
 from lit_rl.runs.outputs import PICTURES, output_format
-from lit_rl.solving.loading import pretrained
+from lit_rl.solving.loading import pretrained, pretrained_files
 from lit_rl.solving.outputs import numbered, suffixes
 from lit_rl.solving.results import Result
 from lit_rl.solving.solver import Solver
@@ -67,7 +67,7 @@ def _check_outputs(solver: Solver, options: Namespace) -> None:
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lit-rl solve", description=COMMANDS["solve"].description)
     add = parser.add_argument
-    add("--pretrained", metavar="NAME", help="Weights that come with lit_rl: tsp, cvrp, coalition, workflow or energy.")
+    add("--pretrained", metavar="NAME", help=f"Installed weights: {', '.join(pretrained_files())}.")
     add_model_flags(parser, needs_path=False)
     add("--instances", required=True, nargs="+", metavar="FILE", help="Files in the task's format.")
     parser.add_method_arguments(Solver, "solve", skip={"problem", "seed"}, as_group=False)

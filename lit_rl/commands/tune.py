@@ -91,7 +91,7 @@ def _parser() -> ArgumentParser:
     add("--resume", action="store_true", help="Continue the search in --log, or in the latest default log.")
     add("--initial", **table, help="The first trial's settings.")
     add("--method", help=f"{', '.join(METHODS)}. By default gp, or ppo with any of the four flags for an agent.")
-    add("--output", metavar="FOLDER", help="Where the objective writes its winner, as graph_attention can.")
+    add("--output", metavar="FOLDER", help="Where the objective writes its winner, if it has a `report` method.")
     add("--model", help="The agent, in place of PPO: SAC, TD3, DDPG, or a subclass as module:Class.")
     add("--model_kwargs", **table, help="Its arguments.")
     add("--episode_length", type=Count, metavar="N", help="Trials in an agent's episode. By default 4.")

@@ -13,9 +13,13 @@ from lit_rl_datamodules.spaces.mixed import is_mixed
 
 def pretrained(name: str) -> Path:
     """The checkpoint that comes with lit_rl, or with a plugin, under this name."""
-    folders = [Path(str(files(entry.value))) for entry in entry_points(group="lit_rl.pretrained")]
-    found = {path.stem: path for folder in folders for path in sorted(folder.glob("*.ckpt"))}
+    found = pretrained_files()
     return found[checks.choice("pretrained", str(name).lower(), *found)]
+
+
+def pretrained_files() -> dict[str, Path]:
+    folders = [Path(str(files(entry.value))) for entry in entry_points(group="lit_rl.pretrained")]
+    return {path.stem.lower(): path for folder in folders for path in sorted(folder.glob("*.ckpt"))}
 
 
 def saved_task(checkpoint: Checkpoint, data: dict[str, Any]) -> TensorTask:

@@ -14,6 +14,7 @@ from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 
 from lit_rl.tuning.history import History
 from lit_rl.tuning.space import Range, SearchSpace
+from lit_rl_datamodules import InputError
 
 GP_TRIALS, GP_SETTINGS = 250, 50
 """Beyond either number TPE takes over from the Gaussian process, whose time grows with the cube of the trials."""
@@ -63,6 +64,8 @@ def quiet() -> Iterator[None]:
 def search(history: History, method: str | BaseSampler) -> None:
     """Spend the budget. A failure counts as the worst loss, so that the sampler keeps away from it."""
     space, known = history.space, distributions(history.space)
+    if isinstance(method, type | optuna.samplers.GridSampler | optuna.samplers.BruteForceSampler):
+        raise InputError(f"`method` must be a name, or a sampler that is made already and tries no grid, not {method}.")
     if history.initial and not history.trials:
         history.attempt(history.initial)
     with quiet():

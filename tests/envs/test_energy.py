@@ -181,6 +181,11 @@ def test_the_charge_and_the_generators_carry_over_to_the_next_day():
     assert grid.check(second, following) < grid.check(first, plan)
 
 
+def test_generators_may_be_running_when_the_first_day_begins():
+    grid, problem = flat_day(900, initial_outputs=[150, 375, 300])
+    assert not any(grid.solution_by(problem, grid.baseline(problem.instance))["imbalance"])
+
+
 def test_a_day_may_run_from_noon_to_noon():
     (problem,) = read(text(table()[12:36]))
     assert (problem.source.times[::24], problem.instance["first_hour"].item()) == (
@@ -251,6 +256,8 @@ def finer(**columns):
         ([text(table([f"{t:%d.%m.%Y %H:%M} - {t + pd.Timedelta(hours=1):%d.%m.%Y %H:%M} (CET)" for t in TIMES]))], {}),
         ([text(table(TIMES.date).assign(period=[f"{t.hour}:00-{t.hour + 1}:00" for t in TIMES]))], {}),
         ([text(table(TIMES.date).assign(Hour=TIMES.hour))], {}),
+        ([text(table([f"{t:%Y-%m-%d %H:%M}-{(t.hour + 1) % 24:02}:00" for t in TIMES]))], {}),
+        ([text(table(TIMES.date).assign(end=[f"{(t.hour + 1) % 24}:00" for t in TIMES]))], {"stamps": "end"}),
         ([text(table(TIMES.date).assign(Hour=TIMES.hour + 1))], {}),
         ([text(table(**COLUMNS | {"price": [f"€ {price}" for price in COLUMNS["price"]]}))], {}),
         ([text().replace("load", "Verbrauch")], {"columns": {"load": "verbrauch"}}),
@@ -292,7 +299,7 @@ def test_a_bad_or_ambiguous_file_is_refused_with_the_cause(texts, message):
         read(*texts)
 
 
-@pytest.mark.parametrize("form", ["zoned", "plain", "reversed", "counted"])
+@pytest.mark.parametrize("form", ["zoned", "plain", "reversed", "counted", "ends in UTC"])
 @pytest.mark.parametrize(("day", "hours"), [("03-31", 23), ("10-27", 25)])
 def test_a_day_on_which_the_clocks_change_has_all_its_hours(form, day, hours):
     times = pd.date_range(
@@ -301,8 +308,11 @@ def test_a_day_on_which_the_clocks_change_has_all_its_hours(form, day, hours):
     frame = table(times if form == "zoned" else times.tz_localize(None), load=np.arange(len(times)), pv=0, price=2)
     if form == "counted":
         frame = frame.assign(time=times.date, hour=frame.groupby(times.date).cumcount() + 1)
+    settings = {"stamps": "end", "timezone": "Europe/Berlin"} if form == "ends in UTC" else {}
+    if settings:
+        frame = frame.assign(time=times.tz_convert("UTC") + pd.Timedelta(hours=1))[::-1]
     with warnings.catch_warnings(action="error"):
-        days = [problem.source for problem in read(text(frame[::-1] if form == "reversed" else frame))]
+        days = [problem.source for problem in read(text(frame[::-1] if form == "reversed" else frame), **settings)]
     assert [len(each.load) for each in days] == [24, hours, 24]
     assert np.concatenate([each.load for each in days]).tolist() == [*range(len(times))]
     assert [time for each in days for time in each.times[:-1]] == [*times.strftime("%Y-%m-%d %H:%M")]

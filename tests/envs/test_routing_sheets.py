@@ -61,6 +61,7 @@ def test_fractional_loads_stay_exact_and_the_stop_without_one_is_the_depot():
         (",X,Y,Z\nX,0,1,20\nY,10,0,2\nZ,3,30,0\n", ONE_WAY),
         (",1,2,3\n1,,1,20\n2,10,,2\n3,3,30,\n", ONE_WAY),
         (",a,b,c\na,0\nb,1,0\nc,2,3,0\n", BOTH_WAYS),
+        (",Depot,b,c\nDepot,0,1,20\nb,10,0,2\nc,3,30,0\n", ONE_WAY),
         ("From,To,km\na,b,1\na,c,2\nc,b,3\n", BOTH_WAYS),
     ],
 )
@@ -105,6 +106,10 @@ def test_stops_take_their_distances_from_another_sheet_and_routes_keep_to_one_wa
         (["x;y\n1.234;5\n7;8\n"], TSP(), "`decimal`"),
         ([ROADS.replace("20", "-20")], TSP(), "from 'a' to 'c' must be from 0"),
         ([ROADS.replace("20", "").replace("c,3", "c,")], TSP(), "from 'a' to 'c' is missing"),
+        ([LOADS.replace("demand,capacity", "weight (t),capacity (kg)")], CVRP(), "different units"),
+        ([",,,\n5,,,\n7,3,,\n9,4,6,\n"], TSP(), "diagonal"),
+        ([",101,205\n101,,5\n205,5,\n"], TSP(), "values or ids"),
+        ([STOPS.replace("Lisbon", "M\ufffdnchen")], TSP(), "CSV UTF-8"),
         ([ROADS], CVRP(), "need demands"),
         ([STOPS, ROADS], TSP(), "other names"),
     ],
@@ -112,6 +117,11 @@ def test_stops_take_their_distances_from_another_sheet_and_routes_keep_to_one_wa
 def test_a_bad_sheet_is_refused_with_the_cause(texts, task, message):
     with pytest.raises(InputError, match=message):
         read(*texts, task=task)
+
+
+def test_stops_need_no_coordinates_and_any_of_their_names_finds_their_distances():
+    found = read("id,name,depot\nc,Mill,no\na,Yard,yes\n", ROADS)
+    assert (found.names, found.depot, found.distances().tolist()) == (["Mill", "Yard"], 1, [[0, 3], [20, 0]])
 
 
 def test_a_matrix_is_laid_out_as_the_points_that_it_came_from():

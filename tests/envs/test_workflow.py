@@ -256,7 +256,7 @@ def test_weight_trades_time_for_rent_and_the_command_draws_the_front(capsys):
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     ends = [(line["makespan"], line["rent"]) for line in (lines[0], lines[-1])]
     assert (ends, Path("front.png").exists()) == ([(8, 44), (20, 20)], True)
-    assert lines[-1]["policy_cost"] == lines[-1]["priced_heft_cost"] < lines[-1]["heft_cost"]
+    assert lines[-1]["cost"] <= lines[-1]["priced_heft_cost"] < lines[-1]["heft_cost"]
 
 
 # The policy

@@ -121,6 +121,7 @@ def test_the_default_method_needs_few_trials_and_goes_on_as_if_it_never_stopped(
     assert history(search) == history(tune(loss, space, 17))
 
 
+@pytest.mark.filterwarnings("ignore:QMCSampler")
 def test_any_of_optunas_samplers_can_be_given():
     space = {"width": SPACE["width"]}
     search = tune(
@@ -278,7 +279,7 @@ def test_the_winner_beats_both_baselines_where_neighbours_matter_and_is_written(
     linear, last = (found["baselines"][name]["test_loss"] for name in ("linear", "last_value"))
     assert found["test_loss"] < 0.8 * linear < 0.8 * last
     values, rows = signals.generate(0).values, np.loadtxt(found["forecast"], delimiter=",", skiprows=1)
-    assert rows[-1] == pytest.approx([500, *Forecaster.load(found["model"]).forecast(values)], abs=1e-5)
+    assert rows[-1] == pytest.approx([500, *Forecaster.load(found["model"]).forecast(values).tolist()], abs=1e-5)
     errors = (rows[:-1, 1:] - values[1 - len(rows) :]) / values[:351].std(0, ddof=1)
     assert np.mean(errors**2) == pytest.approx(found["test_loss"], 1e-3)
 
@@ -293,6 +294,7 @@ def test_attention_learns_what_the_linear_model_cannot():
     ("series", "adjacency", "names"),
     [
         ("1,2.5\n3,4\n5,6\n", "1,0.5\n0,1\n", []),
+        ("week,7,9\n52,1,2.5\n1,3,4\n2,5,6\n", "id,9,7\n9,1,0\n7,0.5,1\n", ["7", "9"]),
         ("773869,767541\n1,2.5\n3,4\n5,6\n", "1,0.5\n0,1\n", ["773869", "767541"]),
         ("Speeds\ndate;u;v\n2024-01-03;5;6\n2024-01-01;1;2,5\n2024-01-02;3;4\n", ",v,u\nv,1,0\nu,0.5,1\n", ["u", "v"]),
     ],

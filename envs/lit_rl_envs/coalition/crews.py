@@ -13,8 +13,8 @@ from lit_rl_datamodules import Effort
 from lit_rl_envs.annealing import anneal
 from lit_rl_envs.coalition.scenarios import Scenario
 
-BONUS = 0.25
-"""For each unit of skill that a task needs, the baseline counts its start as so many mean ways earlier."""
+SKILL_BONUS, DURATION_BONUS = 0.2, 0.2
+"""The baseline counts a start as earlier: by mean ways for each unit of skill, and by a share of the duration."""
 LATEST_FREE, LATEST_THERE, NEAREST = PREFERENCES = range(3)
 """Which agents go, of those that can make a task's start."""
 HEATS = (0.008, 0.002)
@@ -52,7 +52,8 @@ class Planner:
         places, count = np.concatenate([source.points, source.depots]), len(source.points)
         ways = np.linalg.norm(places[:, None] - places, axis=2) / source.speed
         self._way, self._duration = ways.tolist(), source.duration.tolist()
-        self._bonus = (BONUS * ways[:count, :count].mean() * source.requires.sum(1)).tolist()
+        for_skills = SKILL_BONUS * ways[:count, :count].mean() * source.requires.sum(1)
+        self._bonuses = [(for_skills + share * source.duration).tolist() for share in (DURATION_BONUS, 0)]
         holders = [{int(agent): int(each[agent]) for agent in np.flatnonzero(each)} for each in source.skills.T]
         self._needs = [[(int(row[k]), holders[k]) for k in np.flatnonzero(row)] for row in source.requires]
         """For each skill that a task needs: how much, and how much each agent has who has any."""
@@ -61,10 +62,14 @@ class Planner:
         self._start = Stage(-1, 0, [], [0.0] * len(source.depots), [*range(count, len(places))])
 
     def greedy(self) -> Plan:
-        """Take the task that can start soonest, favouring those that need more, and send the latest-free agents."""
+        """The better of the rule that favours large tasks, and the same rule favouring long ones too."""
+        return min(map(self._by_rule, self._bonuses), key=lambda plan: plan.cost)
+
+    def _by_rule(self, bonus: list[float]) -> Plan:
+        """Take the task that can start soonest, less its bonus, and send the latest-free agents that make it."""
         stages, left = [self._start], [*range(len(self._needs))]
         while left:
-            left.remove(task := min(left, key=lambda each: self._soonest(each, stages[-1]) - self._bonus[each]))
+            left.remove(task := min(left, key=lambda each: self._soonest(each, stages[-1]) - bonus[each]))
             stages.append(self._after(stages[-1], task, LATEST_FREE))
         return self._plan(stages)
 

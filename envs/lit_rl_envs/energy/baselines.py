@@ -14,12 +14,17 @@ from lit_rl_envs.reading import Floats
 
 EXACT_STEPS = 2
 """Of a rolling horizon, so many steps have each generator either on or off."""
+RESERVE = 1.5
+"""In deviations of the forecast."""
 
 
-def rolling_horizon(grid: Grid, day: Day, instance: Batch, horizon: int) -> Rule:
-    """At each step, plan for it and for the `horizon` hours that the policy sees, and take the first step of that."""
+def rolling_horizon(grid: Grid, day: Day, instance: Batch, horizon: int, error: float) -> Rule:
+    """At each step, plan for it and for the `horizon` hours that the policy sees, and take the first step of that.
+
+    It expects more load than a forecast of this `error` shows, since a shortfall costs far more than a reserve.
+    """
     forecast, prices = (instance[key][0].numpy() for key in ("forecast", "coming_price"))
-    per_hour = round(1 / day.hours)
+    per_hour, forecast = round(1 / day.hours), forecast + RESERVE * error * np.abs(forecast)
 
     def rule(step: int, state: Batch) -> Tensor:
         starts = np.arange(step + 1, len(day.load), per_hour)[:horizon]
@@ -50,7 +55,7 @@ def _marginal_prices(grid: Grid, net: Floats, price: Floats) -> list[float]:
     return found
 
 
-@lru_cache(maxsize=64)  # a day's report, its table and its plot all need it
+@lru_cache(maxsize=1024)  # a day's report, its table and its plot all need it
 def optimum(grid: Grid, day: Day) -> tuple[Floats, Floats, float]:
     """`programme.cheapest` for a day that is known in advance."""
     hours = np.full(len(day.load), day.hours)

@@ -20,10 +20,11 @@ _ZONE_NAME = r" ?\((?:CES?T|EES?T|WES?T|BST)\)"
 def interval_starts(texts: Texts) -> Texts | None:
     """If a column has intervals, such as "13.03.2026 00:00 - 13.03.2026 01:00" or "00:00-01:00", their starts."""
     until, clock = r"(?:-|\u2013|/|to)", r"\d\d?:\d\d(?::\d\d)?"
-    # Without spaces, a second time after a date and a time could be an offset from UTC.
+    # Without spaces, a second time after a date and a time could be an offset from UTC, of which a file has two.
+    space = " ?" if texts.str[-5:].nunique() > 2 and texts.str[-5:].str.fullmatch(clock).all() else " "
     forms = (
         rf"(.*{clock}\S*?) ?{until} ?(?:{DATE}).*{clock}.*",
-        rf"(.*{clock}) {until} {clock}",
+        rf"(.*{clock}){space}{until}{space}{clock}",
         rf"({clock}){until}{clock}",
     )
     plain = texts.str.replace(_ZONE_NAME, "", regex=True)

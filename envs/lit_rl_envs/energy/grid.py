@@ -60,6 +60,13 @@ class Grid(NamedTuple):
     export_share: float
     penalty: float
 
+    def checked_outputs(self, given: Sequence[float]) -> list[float]:
+        """The keyword `initial_outputs`."""
+        if not isinstance(given, list | tuple) or len(given) != len(self.generators):
+            raise InputError(f"`initial_outputs` must list the kW of {len(self.generators)} generators, not {given!r}.")
+        pairs = zip(given, self.generators, strict=True)
+        return [checks.number("initial_outputs", each, unit.low if each else 0, unit.high) for each, unit in pairs]
+
     @property
     def merit_order(self) -> list[int]:
         """The generators' places, the cheapest at full load first."""

@@ -53,7 +53,8 @@ def cheapest(grid: Grid, ahead: Outlook, exact_steps: int | None = None) -> tupl
     supply, outputs = [(charge, -1), (discharge, 1)], []
     for unit, start in zip(grid.generators, ahead.outputs, strict=True):
         output, on = model.add(unit.high, unit.b * hours), model.add(1, unit.c * hours, is_exact)
-        square, reach = model.add(np.inf, unit.a * hours), unit.ramp * hours
+        # A longer step of a rolling horizon must have its output from its start.
+        square, reach = model.add(np.inf, unit.a * hours), unit.ramp * np.append(hours[0], hours[:-1])
         model.limit([(output, 1), (on, -unit.low)], low=0)
         model.limit([(output, 1), (on, -unit.high)], high=0)
         jump = np.maximum(0.0, unit.low - reach)  # a start reaches `low` and a stop leaves it, whatever the ramp

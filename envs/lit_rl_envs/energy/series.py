@@ -125,7 +125,8 @@ def _first_minute(given: Sequence[Column]) -> int:
     first, last = max(map(min, spans.values()), default=0), min(map(max, spans.values()), default=0)
     # A long export that merely begins at some hour, or that is in UTC, still has its days from midnight.
     is_whole = 0 < last - first <= LONGEST_SHIFTED * clocks.MINUTES and (last - first) % clocks.MINUTES == 0
-    return int(first % clocks.MINUTES) if is_whole and first % 60 == 0 else 0
+    # Times from 01:00 more likely mark the ends of their readings.
+    return int(first % clocks.MINUTES) if is_whole and first % 60 == 0 and first % clocks.MINUTES != 60 else 0
 
 
 def _minutes(rows: pd.DataFrame) -> clocks.Minutes:

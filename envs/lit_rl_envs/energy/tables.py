@@ -71,9 +71,15 @@ def take_times(table: pd.DataFrame, form: Format) -> tuple[pd.DataFrame, set[Any
         offsets = when - when
     if not are_ends and (late := texts.str.contains(r"[ T]24:00")).any():
         raise InputError(f"line {late.idxmax()} has 24:00, so times mark the readings' ends. Set `stamps` to 'end'.")
-    if offsets is not None and form.timezone:
-        when = (when - offsets).dt.tz_localize("UTC").dt.tz_convert(form.timezone).dt.tz_localize(None)
+    if are_ends and column in timed:  # a day's last reading may end at 00:00 under its own date
+        when += pd.to_timedelta(
+            ((when.diff() < -pd.Timedelta(hours=22)) & (when == when.dt.normalize())).astype(int), "D"
+        )
     when = when.dt.round("min") - pd.Timedelta(minutes=int(are_ends))
+    if offsets is not None and form.timezone:
+        utc = when - offsets
+        when = utc.dt.tz_localize("UTC").dt.tz_convert(form.timezone).dt.tz_localize(None)
+        offsets = when - utc
     return pd.DataFrame({"when": when, "offset": offsets}), None if offsets is None else set(offsets)
 
 
@@ -82,7 +88,7 @@ def _with_hours(dates: pd.Series[pd.Timestamp], table: pd.DataFrame, column: str
     hours = _counts(table.pop(column).str.replace(r"(?i)^he? ?|h$", "", regex=True), 25)
     minute = next((each for each in table if re.fullmatch(r"(?i)min(ute)?s?", str(each))), None)
     minutes = 60 * hours + (0 if minute is None else _counts(table.pop(minute), 59))
-    if hours.min() > 0 and (hours.max() >= 24 or form.stamps == "end" or (hours.groupby(dates).min() == 1).all()):
+    if form.stamps == "end" or (hours.groupby(dates).min() == 1).all() or (hours.min() > 0 and hours.max() >= 24):
         minutes -= 60
     # Markets also count a day's hours through to 23 or 25, whatever the clock shows.
     for date, own in minutes.groupby(dates):

@@ -64,6 +64,7 @@ class EnergyDispatch(TensorTask):
         min_charge: The least share of its capacity that it holds.
         max_charge: The largest share of its capacity that it holds.
         initial_charge: The share when a day begins. By default random, and when solving midway for the first day.
+        initial_outputs: Each generator's kW when a day begins. By default random, and when solving 0 for the first day.
         charge_value: What a kWh in the battery is worth when a day ends. By default the day's mean price.
         efficiency: The share of the energy that is kept in charging, and again in discharging.
         grid_limit: The kW that can be bought or sold.
@@ -103,6 +104,7 @@ class EnergyDispatch(TensorTask):
         min_charge: float = 0.2,
         max_charge: float = 0.8,
         initial_charge: float | None = None,
+        initial_outputs: Sequence[float] | None = None,
         charge_value: float | None = None,
         efficiency: float = 0.9,
         grid_limit: float = 100.0,
@@ -150,6 +152,7 @@ class EnergyDispatch(TensorTask):
         if initial_charge is not None:
             checks.number("initial_charge", initial_charge, min_charge, max_charge)
         self.charges = (min_charge, max_charge) if initial_charge is None else (initial_charge, initial_charge)
+        self.initial_outputs = None if initial_outputs is None else self.grid.checked_outputs(initial_outputs)
         self.charge_value = None if charge_value is None else checks.number("charge_value", charge_value)
         self.action_space = spaces.Box(-1, 1, (1 + len(plants),), np.float32)
         self.observation_space = features(7 + 2 * len(plants) + 2 * self.horizon)
@@ -175,6 +178,8 @@ class EnergyDispatch(TensorTask):
         dates = rng.choice(self.calendar.dates("training" if self.days == "auto" else self.days), count)
         readings, hours = self.calendar.values(dates, rng)
         instance = self._instance(readings, hours, rng.uniform(*self.charges, count), rng)
+        if self.initial_outputs is not None:
+            return instance
         # Most days of a plan go on from the one before, with the generators about where the load needs them.
         need = (instance["net"][:, 0] - self.grid.grid_limit) * torch.from_numpy(rng.uniform(0.7, 1.3, count))
         need *= torch.from_numpy(rng.random(count) < WARM_STARTS)
@@ -185,7 +190,7 @@ class EnergyDispatch(TensorTask):
         return instance
 
     def _instance(self, readings: dict[str, Floats], hours: float, charge: Floats, rng: np.random.Generator) -> Batch:
-        """From [B, T, K] readings, in `T` steps of so many hours. The generators are off."""
+        """From [B, T, K] readings, in `T` steps of so many hours."""
         load, pv, price = (readings[name].mean(2) for name in NAMES)
         errors = 1 + self.forecast_error * rng.standard_normal((2, *load.shape))
         per_hour, ones = round(1 / hours), np.ones(len(load))
@@ -195,7 +200,10 @@ class EnergyDispatch(TensorTask):
         arrays = {key: np.pad(part, ((0, 0), (0, 1 + self.horizon * per_hour))) for key, part in ahead.items()}
         arrays |= {"net_readings": readings["load"] - readings["pv"], "price_readings": readings["price"]}
         arrays |= {"hours": hours * ones, "first_hour": 0 * ones, "demand": np.abs(load).sum(1) * hours}
-        arrays |= {"charge": charge, "outputs": np.zeros((len(load), len(self.grid.generators)))}
+        arrays |= {
+            "charge": charge,
+            "outputs": np.outer(ones, self.initial_outputs or [0.0] * len(self.grid.generators)),
+        }
         arrays["charge_value"] = price.mean(1).clip(0) if self.charge_value is None else self.charge_value * ones
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
@@ -295,7 +303,7 @@ class EnergyDispatch(TensorTask):
         """The battery keeps its charge even over days that are left out. The generators are off after those."""
         outputs = np.array([each[-1] for each in solution["generators"]], float)
         day = replace(problem.source, charge=solution["charge"][-1])
-        day = replace(day, outputs=outputs) if previous.source.times[-1] == day.times[0] else day
+        day = replace(day, outputs=outputs * (previous.source.times[-1] == day.times[0]))
         start = {"charge": torch.from_numpy(np.array([day.charge])), "outputs": torch.from_numpy(day.outputs[None])}
         return Problem(problem.name, problem.instance | start, day)
 
@@ -306,7 +314,9 @@ class EnergyDispatch(TensorTask):
         return schedules.settle(self.grid, problem.source, battery, outputs.T)
 
     def baselines(self, problem: Problem) -> dict[str, Any]:
-        rolling = baselines.rolling_horizon(self.grid, problem.source, problem.instance, self.horizon)
+        rolling = baselines.rolling_horizon(
+            self.grid, problem.source, problem.instance, self.horizon, self.forecast_error
+        )
         rules = {"merit_order": self.baseline(problem.instance), "rolling_horizon": rolling}
         return {name: self.solution_by(problem, rule) for name, rule in rules.items()}
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class GraphForecast:
         batch_size: How many times each optimiser step learns from.
         seed: Every trial starts from this, so that equal settings give equal losses.
         adjacency: With a CSV file, another that has the weight of the edge from each row's node to each column's.
+        decimal: The decimal mark of these two. Needed only where they do not show it.
     """
 
     space: ClassVar[dict[str, Any]] = {
@@ -51,10 +52,11 @@ class GraphForecast:
         batch_size: checks.Count = 16,
         seed: checks.Count = 0,
         adjacency: str | Path | None = None,
+        decimal: Literal[".", ","] | None = None,
     ) -> None:
         self.lags, self.steps = checks.count("lags", lags), checks.count("steps", steps)
         self.batch_size, self.seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0, 2**32)
-        self._signal = signal = signals.of(data, adjacency)
+        self._signal = signal = signals.of(data, adjacency, checks.choice("decimal", decimal, None, ".", ","))
         checksum = zlib.crc32(
             b"".join(part.tobytes() for part in (signal.edges, signal.values, signal.weights) if part is not None)
         )

@@ -12,6 +12,8 @@ from lit_rl_datamodules import InputError
 from lit_rl_envs import matrices, sheets
 from lit_rl_envs.reading import Floats, fields, listed, need, number, opened, records, refuse_repeats, whole
 
+_TIMES = "time|date|hour|day|week|month|year|step|period"
+
 
 class Signal(NamedTuple):
     edges: NDArray[np.int64]
@@ -23,13 +25,15 @@ class Signal(NamedTuple):
     names: Sequence[str] = ()
 
 
-def of(data: str | Path | None, adjacency: str | Path | None) -> Signal:
+def of(data: str | Path | None, adjacency: str | Path | None, decimal: str | None = None) -> Signal:
     """From a JSON file or a pair of CSV files, or else made up."""
     if (data is not None and Path(data).suffix.lower() in (".csv", ".tsv")) if adjacency is None else data is None:
         raise InputError("A CSV file of values, as `data`, and one of edges, as `adjacency`, go together. Give both.")
+    if decimal and adjacency is None:
+        raise InputError("`decimal` is for CSV files.")
     if data is None:
         return generate(0)
-    return read(Path(data)) if adjacency is None else read_pair(Path(data), Path(adjacency))
+    return read(Path(data)) if adjacency is None else read_pair(Path(data), Path(adjacency), decimal)
 
 
 def generate(seed: int, nodes: int = 20, steps: int = 500) -> Signal:
@@ -71,15 +75,15 @@ def read(path: Path) -> Signal:
     )
 
 
-def read_pair(series: Path, adjacency: Path) -> Signal:
+def read_pair(series: Path, adjacency: Path, decimal: str | None) -> Signal:
     """CSV files: a row of values for each time, and a row of weights for the edges from each node, 0 for none."""
     with opened(adjacency) as text:
-        labels, matrix = matrices.square(sheets.parse(text), None)
+        labels, matrix = matrices.square(sheets.parse(text), decimal)
         if not (matrix := np.nan_to_num(matrix)).min() >= 0:
             raise InputError("the weights of edges cannot be negative.")
     with opened(series) as text:
-        names, values = _table(sheets.parse(text), len(matrix))
-        if labels and names and not all(map(sheets.is_number, labels)):
+        names, values = _table(sheets.parse(text), len(matrix), decimal)
+        if labels and names and (set(labels) == set(names) or not all(map(sheets.is_number, labels))):
             place = {label.lower(): at for at, label in enumerate(labels)}
             if strays := [name for name in names if name.lower() not in place]:
                 raise InputError(f"the node {strays[0][:60]!r} is not in {adjacency}.")
@@ -88,20 +92,22 @@ def read_pair(series: Path, adjacency: Path) -> Signal:
     return Signal(edges, values, matrix[*edges], names or labels)
 
 
-def _table(sheet: sheets.Sheet, count: int) -> tuple[list[str], Floats]:
+def _table(sheet: sheets.Sheet, count: int, decimal: str | None) -> tuple[list[str], Floats]:
     """The names and the [T, count] values. A further first column has the times."""
     if (width := len(next(iter(sheet.rows.values())))) not in (count, count + 1):
         raise InputError(f"the table has {width} columns, but the adjacency matrix has {count} nodes.")
     rows = {line: row[-count:] for line, row in sheet.rows.items()}
-    first, has_header = rows[min(rows)], not all(map(sheets.is_number, rows[min(rows)]))
+    first, corner = rows[min(rows)], sheet.rows[min(rows)][0]
+    has_header = any(not sheets.is_number(cell) and cell.lower() not in sheets.MISSING for cell in first)
+    has_header |= width > count and not re.search(r"\d", corner)
     body = dict([*rows.items()][1:]) if has_header else rows
-    values = np.array(sheets.numbers(body, sheet.separator, None))
+    values = np.array(sheets.numbers(body, sheet.separator, decimal))
     if not has_header and _are_ids(first, values[1:]):
         has_header, values, body = True, values[1:], dict([*rows.items()][1:])
     if np.isnan(values).any():
         raise InputError(f"line {[*body][np.isnan(values).any(1).argmax()]} lacks a value.")
     if width > count:
-        values = values[_time_order([sheet.rows[line][0] for line in body])]
+        values = values[_time_order([sheet.rows[line][0] for line in body], corner)]
     return first if has_header else [], values
 
 
@@ -113,10 +119,13 @@ def _are_ids(cells: list[str], others: Floats) -> bool:
     return ids in ([*range(len(ids))], [*range(1, len(ids) + 1)]) or bool(np.median(ids) > 10 * np.abs(others).max())
 
 
-def _time_order(times: list[str]) -> Any:
-    """Numbers and ISO dates show the order of the rows. With other times, the file's holds."""
-    if all(map(str.isdecimal, times)):
-        return np.argsort([*map(int, times)], kind="stable")
+def _time_order(times: list[str], header: str) -> Any:
+    """ISO dates, and numbers that only fall, show the order of the rows. With other times, the file's holds."""
+    if all(map(sheets.is_number, times)):
+        signs = set(np.sign(np.diff([*map(int, times)]))) if all(map(str.isdecimal, times)) else set()
+        if signs not in ({1}, {-1}) and not re.search(_TIMES, header.lower()):
+            raise InputError("the table has a column more than the adjacency matrix has nodes, which is not of times.")
+        return slice(None, None, -1 if signs == {-1} else 1)
     is_iso = all(re.fullmatch(r"\d{4}-\d\d(-\d\d)?([ T]\d\d:[\d:.]+)?", time) for time in times)
     return np.argsort(times, kind="stable") if is_iso else slice(None)
 

@@ -1,11 +1,13 @@
 """A spreadsheet of distances: a square table, or a row for each pair of stops."""
 
+import math
+
 import numpy as np
 
 from lit_rl_datamodules import InputError
 from lit_rl_envs import matrices, sheets
 from lit_rl_envs.plane import MAX_NODES
-from lit_rl_envs.reading import Floats, refuse_repeats
+from lit_rl_envs.reading import Floats
 from lit_rl_envs.routing.maps import Map
 from lit_rl_envs.routing.stops import plain
 
@@ -20,6 +22,10 @@ def parse(sheet: sheets.Sheet, name: str, decimal: str | None) -> Map:
         names, matrix = (_from_pairs if is_list else matrices.square)(sheet, decimal)
     except matrices.NotSquare as error:
         raise InputError(f"{error} Stops need a header with lat and lon, or with x and y.") from None
+    sheets.check_names(names)
+    # Some write a huge number there. Different ones show that a row or a column is missing, or has something else.
+    if len(set(np.nan_to_num(matrix.diagonal()))) > 1 and not is_list:
+        raise InputError("the table's diagonal must be 0 or empty. Give it all its rows and columns, with names.")
     np.fill_diagonal(matrix, 0)
     # A triangle may also be filled up with zeros.
     for triangle in (np.tri(len(matrix), k=-1, dtype=bool), np.tri(len(matrix), k=-1, dtype=bool).T):
@@ -33,12 +39,14 @@ def parse(sheet: sheets.Sheet, name: str, decimal: str | None) -> Map:
 
 
 def _from_pairs(sheet: sheets.Sheet, decimal: str | None) -> tuple[list[str], Floats]:
-    rows = dict([*sheet.rows.items()][1:])
+    del (rows := sheet.rows)[min(rows)]
     names = [*dict.fromkeys(name for row in rows.values() for name in row[:2])]
     if len(names) > MAX_NODES:
         raise InputError(f"there are {len(names):,} nodes. From 2 to {MAX_NODES:,} can be solved.")
-    refuse_repeats((f"{row[0]} to {row[1]}" for row in rows.values()), "the way from")
+    mark = decimal or sheets.decimal_mark(((line, row[2]) for line, row in rows.items()), sheet.separator)
     place, matrix = {name: at for at, name in enumerate(names)}, np.full((len(names), len(names)), np.nan)
-    starts, ends = ([place[row[side]] for row in rows.values()] for side in (0, 1))
-    matrix[starts, ends] = np.ravel(sheets.numbers({n: row[2:] for n, row in rows.items()}, sheet.separator, decimal))
+    for line, (start, end, cell) in rows.items():
+        if not math.isnan(matrix[place[start], place[end]]):
+            raise InputError(f"line {line}: the way from {start[:60]!r} to {end[:60]!r} comes twice.")
+        matrix[place[start], place[end]] = sheets.number(line, cell, mark)
     return names, matrix

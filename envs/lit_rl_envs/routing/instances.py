@@ -1,6 +1,7 @@
 """Reads routing instances from TSPLIB, JSON or CSV files, and checks that they can be solved."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -54,21 +55,22 @@ def read(paths: Sequence[Path], kind: str, form: stops.Format) -> list[Map]:
     kept = [(path, each) for path, each in found if each not in used]
     for path, each in kept:
         with located(path if each.name == path.stem else f"{path}: {each.name}"):
-            if each in tables and listed_stops:
-                raise InputError("these distances are between other names than those of the stops that were given.")
+            if listed_stops and any(table not in used for table in tables):
+                known = {name.lower() for table in tables for name in table.names}
+                stray = next((name for own in listed_stops for name in own.names if name.lower() not in known), "")
+                raise InputError(f"the stops and their distances have other names, such as {stray[:60]!r}.")
             _check(each, kind, form)
     return [each for _, each in kept]
 
 
 def _take_distances(found: Map, tables: Sequence[Map]) -> Map | None:
     """Give listed stops their part of the table that has all their names, or that has no names and their number."""
-    names = [name.lower() for name in found.names]
-    for table in tables:
-        place = {name.lower(): at for at, name in enumerate(table.names)}
+    for table, given in product(tables, [found.names, *found.aliases]):
+        names, place = [name.lower() for name in given], {name.lower(): at for at, name in enumerate(table.names)}
         if names and place.keys() >= set(names):
             refuse_repeats(names, f"in {found.name}, the stop")
             order = [place[name] for name in names]
-        elif not place and len(table) == max(len(found), len(found.demand)):
+        elif not place and len(table) == max(len(found), len(found.demand), len(names)):
             order = [*range(len(table))]
         else:
             continue
@@ -100,7 +102,7 @@ def _from_json(name: str, given: Any, kind: str) -> Map:
 
 
 def _check(found: Map, kind: str, form: stops.Format) -> None:
-    if found.demand and not len(found):
+    if (found.demand or found.names) and not len(found):
         raise InputError("the stops have no coordinates. Add lat and lon, or give a sheet of their distances too.")
     if not 2 <= len(found) <= MAX_NODES:
         raise InputError(f"there are {len(found):,} nodes. From 2 to {MAX_NODES:,} can be solved.")

@@ -72,6 +72,8 @@ class Map:
     """What 1 of these stands for, where the file has fractions."""
     depot: int = 0
     names: list[str] = field(default_factory=list)
+    aliases: list[list[str]] = field(default_factory=list)
+    """A sheet's other columns of names, by which a sheet of distances may know the stops."""
     numbers: list[int] = field(default_factory=list)
     """Those that a TSPLIB file gives its nodes."""
 

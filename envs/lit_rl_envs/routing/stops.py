@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -44,23 +45,36 @@ def plain(header: str) -> str:
 
 def header_line(sheet: sheets.Sheet) -> int | None:
     """The line of the header, if the sheet lists stops."""
-    for line, row in [*sheet.rows.items()][:10]:
-        kinds = {_kind(header) for header in row}
-        if kinds & {"lat", "lon", "demand"} or (kinds >= {"x", "y"} and not _names_rows(sheet, line)):
+    for line, row in islice(sheet.rows.items(), 10):
+        # Below the first row, "Depot" is a stop's name.
+        kinds = {_kind(header) for header in row} - (set() if line == min(sheet.rows) else {"depot"})
+        if kinds & {"lat", "lon", "demand"} or (
+            (kinds >= {"x", "y"} or "depot" in kinds) and not _names_rows(sheet, line)
+        ):
             return line
     return None
 
 
 def _names_rows(sheet: sheets.Sheet, line: int) -> bool:
-    """Whether a header repeats the first column, as that of a matrix between the stops X, Y and Z does."""
-    return sheet.rows[line][1:] == [row[0] for number, row in sheet.rows.items() if number > line]
+    """Whether a header has the stops of a matrix, such as X, Y and Depot, and so only numbers below each."""
+    body = [row for number, row in sheet.rows.items() if number > line]
+    is_square = len(sheet.rows[line]) in (len(body), len(body) + 1) and len(body) > 2
+    cells = (cell for row in body[:5] for cell in row[-len(body) :])
+    is_numeric = all(sheets.is_number(cell) or cell.lower() in sheets.MISSING for cell in cells)
+    return (
+        is_square
+        and is_numeric
+        and all(row[at - len(body)] in ("0", "0.0", "0,0", "", "-") for at, row in enumerate(body))
+    )
 
 
 def parse(sheet: sheets.Sheet, line: int, name: str, kind: str, form: Format) -> Map:
     """The instance of `kind` under the header in `line`. It has no points if the sheet has no coordinates."""
     columns = _columns(sheet, line, form)
     check_kind("CVRP" if columns.keys() & {"demand", "capacity"} else "TSP", kind)
-    found = Map(name, names=[cell or f"line {at}" for at, cell in columns.get("name", {}).items()])
+    names = [[cell or f"line {at}" for at, cell in columns[key].items()] for key in NAMES if key in columns]
+    found = Map(name, names=names[0] if names else [], aliases=names[1:])
+    sheets.check_names(found.names)
     plain_numbers = [columns[key] for key in ("x", "y", "demand", "capacity") if key in columns]
     # Degrees cannot have thousands, so they show the mark even where they have three decimals.
     degrees = [(at, cell + "0") for key in ("lat", "lon") for at, cell in columns.get(key, {}).items()]
@@ -78,7 +92,7 @@ def parse(sheet: sheets.Sheet, line: int, name: str, kind: str, form: Format) ->
     found.depot = _depot(columns, found.names, [*demands.values()])
     if kind == "CVRP":
         capacities = {sheets.number(at, cell, decimal) for at, cell in columns.get("capacity", {}).items() if cell}
-        _set_loads(found, demands, capacities | ({form.vehicle_capacity} if form.vehicle_capacity else set()))
+        _set_loads(found, demands, capacities or ({form.vehicle_capacity} if form.vehicle_capacity else set()))
     return found
 
 
@@ -100,8 +114,10 @@ def _columns(sheet: sheets.Sheet, line: int, form: Format) -> dict[str, dict[int
                 f"the column {headers[at][:60]!r} is not known, and may be a constraint that routes would not keep. "
                 "Name it in `ignore_columns` to go without it."
             )
-    if named := [(NAMES.index(header), at) for at, header in others.items() if header in NAMES]:
-        kinds[min(named)[1]] = "name"
+    loads = [headers[at] for at, key in kinds.items() if key in ("demand", "capacity")]
+    if len({unit.strip().lower() for header in loads for unit in re.findall(r"[(\[](.*)[)\]]", header)}) > 1:
+        raise InputError(f"{loads[0]!r} and {loads[1]!r} have different units. Give both in one.")
+    kinds |= {at: header for at, header in sorted(others.items(), reverse=True) if header in NAMES}
     body = {number: row for number, row in sheet.rows.items() if number > line and row != sheet.rows[line]}
     return {key: {number: row[at] for number, row in body.items()} for at, key in kinds.items()}
 

@@ -65,7 +65,8 @@ def _from_sheet(text: str) -> dict[str, Any]:
     header, body = [key.lower() for key in rows[first]], {line: row for line, row in rows.items() if line > first}
     refuse_repeats(header, "the column")
     numeric = [place for place, key in enumerate(header) if key in KEYS[2:]]
-    mark = sheets.decimal_mark(((line, row[at]) for line, row in body.items() for at in numeric), separator)
+    cells = ((line, row[at]) for line, row in body.items() for at in numeric)
+    mark = sheets.decimal_mark(cells, separator, "Write it with two decimals or four, or without the mark")
     return {
         "machines": [
             {

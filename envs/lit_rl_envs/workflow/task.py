@@ -112,12 +112,10 @@ class Workflow(TensorTask):
 
     def trade_offs(self, problem: Problem) -> list[Problem]:
         graph: workflows.Graph = problem.source
-        fastest = _problem(graph._replace(weight=0.0))
-        makespan, rent = schedules.makespan_and_rent(graph, self._heft(fastest))
+        makespan, rent = schedules.makespan_and_rent(graph, self._heft(problem))
         if (spare := rent - (graph.run * graph.cluster.prices).min(1).sum()) <= 1e-9 * rent:
-            return [fastest]
-        weights = [0.0, *(float(f"{rate * makespan / spare:.3g}") for rate in EXCHANGE_RATES)]
-        return [_problem(graph._replace(name=f"{graph.name}, weight {each:g}", weight=each)) for each in weights]
+            return [_weighted(problem, 0.0)]
+        return [_weighted(problem, float(f"{rate * makespan / spare:.3g}")) for rate in (0, *EXCHANGE_RATES)]
 
     def solution(self, problem: Problem, actions: Tensor) -> list[dict[str, Any]]:
         """Each task's `id`, `machine`, `start` and `end`, with parents before their children."""
@@ -169,3 +167,10 @@ def _problem(graph: workflows.Graph) -> Problem:
     prices = graph.weight * graph.cluster.prices[None]
     instance, order = _instance(graph.run[None], graph.transfer[None], prices, graph.cluster)
     return Problem(graph.name, instance | {"place": torch.from_numpy(order.argsort(1))}, graph)
+
+
+def _weighted(problem: Problem, weight: float) -> Problem:
+    """It shares the graph's large arrays."""
+    graph = problem.source._replace(name=f"{problem.name}, weight {weight:g}", weight=weight)
+    prices = torch.from_numpy(weight * graph.cluster.prices[None])
+    return Problem(graph.name, timeline.with_heft(problem.instance | {"price": prices}), graph)
