@@ -4,6 +4,7 @@ import argparse
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,9 @@ import lit_rl
 from lit_rl.tuning.search import METHODS
 
 type Point = NDArray[np.float64]
+
+UNTRAINED = "untrained"
+"""The pretrained method with a random choice among its candidates, which shows what the policy adds."""
 
 
 class Function(NamedTuple):
@@ -49,6 +53,12 @@ FUNCTIONS = {
 
 def regrets(function: Function, method: str, budgets: list[int], seed: int) -> list[float]:
     space = {f"x{axis}": {"low": low, "high": high} for axis, (low, high) in enumerate(function.bounds)}
+    if method == UNTRAINED:
+        rng = np.random.default_rng(seed)
+        with mock.patch.object(
+            lit_rl.PPO, "predict", lambda _, seen: rng.integers(seen["pair_state"].shape[1], size=(1, 1))
+        ):
+            return regrets(function, "pretrained", budgets, seed)
     search = lit_rl.tune(
         lambda at: function.loss(np.array([*at.values()])), space, max(budgets), method=method, seed=seed
     )
@@ -58,7 +68,7 @@ def regrets(function: Function, method: str, budgets: list[int], seed: int) -> l
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, UNTRAINED], default=[*METHODS, UNTRAINED])
     parser.add_argument("--budgets", nargs="+", type=int, default=[25, 50, 200])
     args = parser.parse_args()
     for name, chosen in FUNCTIONS.items():

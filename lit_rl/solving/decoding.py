@@ -16,9 +16,6 @@ from lit_rl_datamodules.tasks.base import Batch, joined, moved
 
 Decoding = Literal["augmented", "starts", "greedy"]
 
-MIN_STARTS, MAX_STARTS = 8, 100
-START_OUTPUTS = 2**23
-"""Between those limits, the starts of one version compute about this many logits in all."""
 CHUNK_OUTPUTS = 2**17
 """The logits of one step of the episodes that are played at once."""
 ENCODED_PAIRS = 2**17
@@ -44,10 +41,11 @@ class Decoder:
         mask = self._first_mask(instance)
         versions = task.augment(instance) if decoding == "augmented" else [instance]
         width = max(1 if mask is None else mask.shape[1], sum(map(Tensor.numel, instance.values())) // INSTANCE_SHARE)
-        distinct, starts = task.distinct_starts and decoding != "greedy" and mask is not None, 1
-        if distinct and mask is not None:
-            starts = min(int(mask.sum()), MAX_STARTS, max(MIN_STARTS, START_OUTPUTS // width**2))
-        greedy = [(Grouping(starts, torch.Generator().manual_seed(seed), distinct, greedy=True), versions)]
+        starts = 1 if decoding == "greedy" or mask is None else min(int(mask.sum()), task.starts_to_try(instance))
+        forced = Grouping(starts, torch.Generator().manual_seed(seed), distinct=True, greedy=True)
+        greedy = [(forced, versions)] if starts > 1 else []
+        if not (greedy and task.distinct_starts):  # the policy's own first action may be the only good one
+            greedy.append((Grouping(1, forced.generator, greedy=True), versions))
         sampled = _sampled(versions, samples, width, torch.Generator().manual_seed(seed))
         return [*self._best_of(greedy, width), *self._best_of(sampled, width)]
 

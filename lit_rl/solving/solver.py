@@ -87,8 +87,8 @@ class Solver:
         Args:
             problem: One of those that `read` returns.
             samples: Sampled episodes to try as well.
-            decoding: "greedy" is one episode of the most likely actions. "starts" has one for each first action, up
-                to 100, if the task has `distinct_starts`. "augmented" does that in each symmetric version.
+            decoding: "greedy" is one episode of the most likely actions. "starts" has one for each first action, as
+                far as the task's `starts_to_try`. "augmented" does that in each symmetric version.
             seed: Decides the samples, the starts where not all are tried, and the search.
             seconds: The most time that the search may spend on improving the best solution.
             iterations: The most iterations of that search, which alone make it repeatable. Without either limit, 100.

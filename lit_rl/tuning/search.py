@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.runs.outputs import PathLike, check_writable
-from lit_rl.tuning import agents
+from lit_rl.tuning import agents, pretrained
 from lit_rl.tuning.env import SearchEnv
 from lit_rl.tuning.history import History
 from lit_rl.tuning.trials import Objective, Trial, name_of, run
 from lit_rl_datamodules import InputError, checks
 from lit_rl_datamodules.checks import Count
 
-METHODS = ("gp", "tpe", "random", "ppo")
+METHODS = ("gp", "tpe", "random", "pretrained", "ppo")
 """The first is the default."""
 _FOR_AGENTS = ("episode_length", "reward")
 
@@ -46,7 +46,7 @@ def tune(
         objective: From a dict of settings to the loss. A trial that raises or gives NaN counts as bad.
         space: For each setting, `{low, high, log, integer}` or `{choices}`. By default the objective's own `space`.
         trials: The budget, which includes those in the log.
-        method: "gp", "tpe", "random", "ppo", or any sampler of Optuna's. By default "gp", unless an argument that
+        method: One of `METHODS`, or a sampler of Optuna's. By default "gp", unless an argument that
             only an agent uses is given.
         output: A folder for the objective's `report` method to write to.
         algorithm: The agent, in place of PPO: SAC, TD3, DDPG or a subclass.
@@ -70,9 +70,13 @@ def tune(
             env := SearchEnv(objective, space, trials, **options), algorithm or PPO, arguments, not algorithm_kwargs
         )
         return _outcome(env.history, output)
-    from lit_rl.tuning import samplers  # Optuna is slow to import
+    history = History(objective, space, trials, **options)
+    if method == "pretrained":
+        pretrained.search(history)
+    else:
+        from lit_rl.tuning import samplers  # Optuna is slow to import
 
-    samplers.search(history := History(objective, space, trials, **options), method)
+        samplers.search(history, method)
     return _outcome(history, output)
 
 

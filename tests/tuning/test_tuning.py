@@ -18,6 +18,7 @@ import lit_rl
 from helpers import DATA, needs_data
 from lit_rl import DDPG, DQN, PPO, SAC, TD3, InputError, SearchEnv, tune
 from lit_rl.cli import main
+from lit_rl.tuning import probing
 from lit_rl.tuning.space import SearchSpace
 from lit_rl_envs.graphs import signals
 from lit_rl_envs.graphs.forecast import DEFAULTS, GraphForecast
@@ -121,6 +122,25 @@ def test_the_default_method_needs_few_trials_and_goes_on_as_if_it_never_stopped(
     assert history(search) == history(tune(loss, space, 17))
 
 
+def test_the_pretrained_method_closes_in_whatever_the_losses_scale_and_repeats_no_trial():
+    found = [tune(Bowl(*scale), SPACE, 50, method="pretrained") for scale in ((), (1e6, -1e9))]
+    assert found[0].best.loss < 0.02
+    assert [trial.settings for trial in found[0].trials] == [trial.settings for trial in found[1].trials]
+    few = tune(lambda settings: settings["width"], {"width": SPACE["width"]}, 4, method="pretrained")
+    assert sorted(trial.loss for trial in few.trials) == [32, 33, 34, 35]
+
+
+def test_the_tuners_task_rewards_the_fall_of_the_regret():
+    env, total, ended = lit_rl.TaskEnv(probing.Probing()), 0.0, False
+    env.reset(seed=0)
+    while not ended:
+        _, reward, ended, *_ = env.step(np.array([probing.ANYWHERE + 6, 0]))
+        total += reward
+    first, least = vars(env)["_state"]["losses"][0, 0].item(), vars(env)["_state"]["losses"].min().item()
+    assert total == pytest.approx(math.log((first + 1e-4) / (least + 1e-4)), 1e-4)
+    assert total > 1
+
+
 @pytest.mark.filterwarnings("ignore:QMCSampler")
 def test_any_of_optunas_samplers_can_be_given():
     space = {"width": SPACE["width"]}
@@ -149,7 +169,7 @@ def test_failures_count_as_bad_and_the_search_moves_away_from_them(method):
         tune(lambda settings: settings["typo"], SPACE, 3)
 
 
-@pytest.mark.parametrize("method", ["tpe", "ppo"])
+@pytest.mark.parametrize("method", ["tpe", "pretrained", "ppo"])
 def test_a_stopped_search_goes_on_as_if_it_never_stopped(method):
     tune = partial(lit_rl.tune, method=method)
     with pytest.raises((SystemExit, KeyboardInterrupt)):

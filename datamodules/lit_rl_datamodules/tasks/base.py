@@ -28,6 +28,8 @@ type Batch = dict[str, Tensor]
 type Rule = Callable[[int, Batch], Tensor]
 """From a step's number and the state to the actions to take."""
 
+MAX_STARTS = 100
+
 
 class Problem(NamedTuple):
     """One instance of a user's file."""
@@ -121,6 +123,10 @@ class TensorTask(ABC):
     def read_all(self, paths: Sequence[Path]) -> Sequence[Problem]:
         """The problems in several files. A task whose problems may span files overrides this."""
         return [problem for path in paths for problem in self.read(path)]
+
+    def starts_to_try(self, instance: Batch) -> int:
+        """From at most how many different first actions solving plays each version of a batch of one."""
+        return MAX_STARTS if self.distinct_starts else 1
 
     def solution(self, problem: Problem, actions: Tensor) -> Any:
         """What one episode's [T, ...] actions stand for, as JSON data."""

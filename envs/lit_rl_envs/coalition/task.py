@@ -20,6 +20,9 @@ from lit_rl_envs.coalition.view import FREE, HOME, legal
 from lit_rl_envs.plane import distance, features, marks, pick, states_along, symmetries
 from lit_rl_envs.reading import parse_records
 
+START_WORK = 2**20
+"""An episode's work grows with the agents and the square of the tasks. Solving does about this much in each version."""
+
 
 class Coalition(TensorTask):
     """Agents meet at tasks that need their summed skills. The cost is the time at which the last one is home.
@@ -153,6 +156,9 @@ class Coalition(TensorTask):
 
     def augment(self, instance: Batch) -> Sequence[Batch]:
         return symmetries(instance, "points", "depots")
+
+    def starts_to_try(self, instance: Batch) -> int:
+        return START_WORK // (instance["points"].shape[1] ** 2 * instance["depots"].shape[1])
 
     def read(self, path: Path) -> Sequence[Problem]:
         return [Problem(each.name, each.scaled(self.skills), each) for each in parse_records(path, scenarios.parse)]

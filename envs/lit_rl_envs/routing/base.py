@@ -9,10 +9,13 @@ from typing import Any
 from gymnasium import spaces
 
 from lit_rl_datamodules import InputError, Problem, TensorTask, checks
-from lit_rl_datamodules.tasks.base import Batch, Figure
+from lit_rl_datamodules.tasks.base import MAX_STARTS, Batch, Figure
 from lit_rl_envs.plane import features, symmetries
 from lit_rl_envs.reading import MAX_NUMBER
 from lit_rl_envs.routing import plans, stops
+
+MIN_STARTS, START_WORK = 8, 2**23
+"""The starts of a large instance are limited to about so many logits in all."""
 
 
 class Routing(TensorTask):
@@ -39,6 +42,9 @@ class Routing(TensorTask):
 
     def augment(self, instance: Batch) -> Sequence[Batch]:
         return symmetries(instance, "points")
+
+    def starts_to_try(self, instance: Batch) -> int:
+        return min(MAX_STARTS, max(MIN_STARTS, START_WORK // instance["points"].shape[1] ** 2))
 
     @abstractmethod
     def cycles(self, problem: Problem, solution: Any) -> list[list[int]]:
