@@ -9,13 +9,16 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 
-from lit_rl.commands import COMMANDS
+from lit_rl.commands import COMMANDS, FIT_HELP
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, or `args`, with the working folder importable."""
     given = sys.argv[1:] if args is None else list(args)
     command = COMMANDS[_parser().parse_args(given[:1]).command]
+    if given[0] == "fit" and {"-h", "--help"} & set(given):
+        print(FIT_HELP, end="")
+        sys.exit(0)
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     with _kept_for_good() if args is None else nullcontext():

@@ -1,8 +1,10 @@
 """The names that `lit_rl` offers. `as` tells type checkers that each is meant to be imported from here."""
 
 from lit_rl.algorithms import A2C as A2C
+from lit_rl.algorithms import BC as BC
 from lit_rl.algorithms import DDPG as DDPG
 from lit_rl.algorithms import DQN as DQN
+from lit_rl.algorithms import IQL as IQL
 from lit_rl.algorithms import POMO as POMO
 from lit_rl.algorithms import PPO as PPO
 from lit_rl.algorithms import QRDQN as QRDQN
@@ -16,7 +18,9 @@ from lit_rl.core.algorithm import Algorithm as Algorithm
 from lit_rl.curves.figure import plot_curves as plot_curves
 from lit_rl.curves.summary import learning_curves as learning_curves
 from lit_rl.exporting.writing import export as export
+from lit_rl.importing.agents import from_sb3 as from_sb3
 from lit_rl.playback.episodes import play as play
+from lit_rl.playback.recording import record as record
 from lit_rl.playback.video import ValidationVideo as ValidationVideo
 from lit_rl.runs.callbacks.episodes import SaveEpisodes as SaveEpisodes
 from lit_rl.runs.run_dir import RunDir as RunDir
@@ -31,6 +35,7 @@ from lit_rl_datamodules import EnvDataModule as EnvDataModule
 from lit_rl_datamodules import Episode as Episode
 from lit_rl_datamodules import Groups as Groups
 from lit_rl_datamodules import InputError as InputError
+from lit_rl_datamodules import OfflineDataModule as OfflineDataModule
 from lit_rl_datamodules import Problem as Problem
 from lit_rl_datamodules import Rollout as Rollout
 from lit_rl_datamodules import TaskEnv as TaskEnv

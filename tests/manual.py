@@ -143,10 +143,13 @@ def shortened(words):
     if any(word.endswith("help") for word in words):
         return words[1:]
     episodes = "--data.eval_episodes=2 --data.eval_max_steps=30 --trainer.accelerator=cpu"
-    more = {"validate": episodes, "test": episodes, "tune": "--trials=2"}.get(words[1], "")
+    more = {"validate": episodes, "test": episodes, "tune": "--trials=2", "record": "--episodes=1"}.get(words[1], "")
+    if words[1] == "sweep":
+        more = f"--trials=1 --seeds=1 --jobs=1 --model.total_timesteps=1 {_SMALL[PPO]} {episodes}"
     if words[1] == "fit":
         sizes = _SMALL.get(_algorithm(words), "")
-        more = f"--trainer.max_steps=3 --model.compile=false --data.num_envs=2 {sizes} {episodes}"
+        more = f"--trainer.max_steps=3 --model.compile=false {sizes} {episodes}"
+        more += " --data.num_envs=2" * ("BC" not in words)
     elif words[1] == "solve":
         more = "--iterations=2"
     return words[1:] + more.split()

@@ -57,6 +57,8 @@ FILES = {
     "last.ckpt": checkpoint,
     "best.ckpt": checkpoint,
     "mine.yaml": text("model: PPO\ndata: {env: CartPole-v1}\n"),
+    "space.yaml": shown_in("sweep.md", "yaml"),
+    "ppo.yml": text("Pendulum-v1: {n_timesteps: 1e5, policy: MlpPolicy, learning_rate: lin_1e-3}\n"),
     "*.tsp": text(TSP),
     "*.vrp": text(VRP),
     **dict.fromkeys(("team.json", "monday.json", "tuesday.json"), shown_in("coalition.md", "json")),

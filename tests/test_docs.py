@@ -29,8 +29,8 @@ NOT_RUN = {
 }
 """How the commands begin that cannot run here, and why. Any other must be `lit-rl`."""
 RUN_ELSEWHERE = {"docs/guides/plugin.md": "test_guides.py runs its commands once the plugin is installed"}
-NEEDS = {"onnxruntime": r"onnxruntime|\.onnx\b", "ale_py": r"ale_py|atari\.yaml"}
-"""The libraries that have no build for Python 3.15, and how to tell the examples that use them."""
+NEEDS = {"onnxruntime": r"onnxruntime|\.onnx\b", "ale_py": r"ale_py|atari\.yaml", "stable_baselines3": r"agent\.zip"}
+"""The libraries that may be absent, as the first two are on Python 3.15, and how to tell the examples that use them."""
 
 SHORT = {"total_timesteps": 1010, "total_instances": 64}
 """What a total of `100_000` becomes. It is just past the off-policy warm-up. Other totals run as written."""
@@ -100,7 +100,7 @@ def test_a_pages_code_and_commands_run(page, tmp_path, traced):
                 error.add_note(f"In the block at {name_of(page)}:{block.line}")
                 raise
     if missing := lacking("".join(block.text for block in blocks(page))):
-        pytest.skip(f"ran without the examples that need {' or '.join(sorted(missing))}, which needs Python 3.14")
+        pytest.skip(f"ran without the examples that need {' or '.join(sorted(missing))}")
 
 
 # Links

@@ -6,6 +6,7 @@ from lit_rl_datamodules.collection.datasets import EvaluationDataset, RolloutDat
 from lit_rl_datamodules.collection.groups import Decisions, GroupDataset, Groups
 from lit_rl_datamodules.collection.rollout import Cycle, Episode, Rollout
 from lit_rl_datamodules.datamodule import EnvDataModule
+from lit_rl_datamodules.offline_datamodule import OfflineDataModule
 from lit_rl_datamodules.replay.dataset import ReplayCycle, ReplayDataset
 from lit_rl_datamodules.replay.n_step import Transitions
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
@@ -28,6 +29,7 @@ __all__ = [
     "GroupDataset",
     "Groups",
     "InputError",
+    "OfflineDataModule",
     "PrioritizedSampler",
     "Problem",
     "Replay",

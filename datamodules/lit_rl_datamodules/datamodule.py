@@ -24,6 +24,7 @@ from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.collection.opponents import Players, SelfPlay
+from lit_rl_datamodules.offline.steps import Steps, demonstrate
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.cores import usable_cores
@@ -108,6 +109,8 @@ class EnvDataModule(AssignableDataModule):
         opponent_every: In a game of turns, the steps of a rank after which the policy joins the pool of its opponents.
         eval_opponent: The checkpoint that evaluation plays such a game against. By default, or with "random", a
             random player.
+        demonstrations: Recorded steps with which an off-policy algorithm's replay buffer begins: a `.npz` file, or
+            `minari:` and a dataset's id.
         task_changed: Let a checkpoint's run continue although `env`, `env_kwargs` or any wrappers differ from its own.
             Its replay, episodes and best score start anew. This is not saved.
     """
@@ -123,6 +126,7 @@ class EnvDataModule(AssignableDataModule):
     central_critic: bool
     opponent_every: int
     eval_opponent: str | Path | None
+    demonstrations: str | Path | None
     factory: EnvFactory
     eval_factory: EnvFactory
     fingerprints: dict[str, Any]
@@ -147,6 +151,7 @@ class EnvDataModule(AssignableDataModule):
         central_critic: bool = True,
         opponent_every: Count = OPPONENT_EVERY,
         eval_opponent: str | Path | None = None,
+        demonstrations: str | Path | None = None,
         task_changed: bool = False,
     ) -> None:
         super().__init__()
@@ -166,7 +171,7 @@ class EnvDataModule(AssignableDataModule):
             {"env": env, "num_envs": num_envs, "env_kwargs": env_kwargs, "wrappers": wrappers}
             | {"num_workers": num_workers, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
             | {"eval_num_envs": eval_num_envs, "eval_episodes": eval_episodes, "eval_every": eval_every}
-            | {"eval_max_steps": eval_max_steps, "eval_seed": eval_seed}
+            | {"eval_max_steps": eval_max_steps, "eval_seed": eval_seed, "demonstrations": demonstrations}
             | {"train_wrappers": train_wrappers, "eval_deterministic": eval_deterministic}
             | {"central_critic": central_critic, "opponent_every": opponent_every, "eval_opponent": eval_opponent}
         )
@@ -182,6 +187,8 @@ class EnvDataModule(AssignableDataModule):
         for name in ("env_kwargs", "eval_env_kwargs"):
             if not isinstance(given[name], Mapping | None):
                 raise InputError(f"`{name}` must be a dict, not {given[name]!r}.")
+        if given["env"] is None:
+            raise InputError("There is no environment to play in. Give one as `env` (--data.env).")
         env, wrappers, eval_kwargs = given["env"], given["wrappers"] or [], given["eval_env_kwargs"]
         made["eval_deterministic"] = checks.flag("eval_deterministic", given["eval_deterministic"])
         shaping = wrapper_pairs(given["train_wrappers"] or [], "train_wrappers")
@@ -317,7 +324,10 @@ class EnvDataModule(AssignableDataModule):
             envs.opponents = SelfPlay(envs, model.policy, self.opponent_every)
         self._collector.reset(self._seed)
         self._task_notes = envs.task.notes() if isinstance(envs, TensorEnvs) else self.factory.task_notes()
-        return model.collect_with(self._collector)
+        dataset = model.collect_with(self._collector)
+        if self.demonstrations:
+            demonstrate(Steps(self.demonstrations, self.spaces()[0][:2]), dataset, model.policy)
+        return dataset
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning keeps this under the class's name, also in a checkpoint of weights alone."""

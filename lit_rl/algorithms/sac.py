@@ -48,6 +48,8 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
     """Updates of the critics between moves of their targets."""
     log_std_init: float = argument(default=-3.0, check=checks.number, low=-20, high=2, kind=Kind.FIRST_WEIGHTS)
     """With `use_sde`, the first log-deviation of each feature's noise."""
+    clip_mean: float | None = argument(default=None, check=checks.limit, kind=Kind.WEIGHTS)
+    """With `use_sde`, a limit on the size of the means, before the tanh. Stable-Baselines3's is 2."""
 
     def use_arguments(self) -> None:
         super().use_arguments()
@@ -57,7 +59,7 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
             self.add_schedule("ent_coef", self.ent_coef)
             self.refuse_unused({"target_entropy": 'unless `ent_coef` is "auto"'})
         if not self.use_sde:
-            self.refuse_unused({"log_std_init": "without `use_sde`"})
+            self.refuse_unused(dict.fromkeys(("log_std_init", "clip_mean"), "without `use_sde`"))
 
     def update(self, batch: Transitions) -> Stats:
         """The inner loop of algorithm 1."""
@@ -129,7 +131,11 @@ class SAC(SdeArguments, Continuous[TanhGaussian | SoftChoice]):
 
     def box_head(self, space: Space) -> TanhGaussian:
         name = type(self).__name__
-        return SdeTanhGaussian(space, name, self.log_std_init) if self.use_sde else TanhGaussian(space, name)
+        return (
+            SdeTanhGaussian(space, name, self.log_std_init, self.clip_mean)
+            if self.use_sde
+            else TanhGaussian(space, name)
+        )
 
     @classmethod
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from lit_rl import algorithms
 from lit_rl.commands.configs import flag_values, load_config, peek_config
+from lit_rl.core.algorithm import Algorithm
+from lit_rl.core.loading import BUNDLED
+from lit_rl_datamodules import InputError
 
 _MODEL_FLAGS = ("--model", "--model.class_path")
+_OTHER_NAMES = {"recurrentppo": "PPO --model.recurrent lstm", "maskableppo": "PPO", "her": "SAC --model.hindsight true"}
 
 
 class ModelName:
@@ -19,6 +24,22 @@ class ModelName:
 
     def __init__(self, flags: Sequence[str]) -> None:
         self._names = [name for name in _classes_in(flags) if isinstance(name, str) and _is_name(name)]
+
+    @property
+    def bundled(self) -> Any:
+        """The algorithm, if it is one of ours. A bare name that is none of ours is refused."""
+        if not self._names or "." in (name := _exact(self._names[-1]).removeprefix("lit_rl.")):
+            return BUNDLED.get(self._names[-1].rpartition(".")[2]) if self._is_ours() else None
+        if name not in BUNDLED and not any(each.__name__ == name for each in _subclasses(Algorithm)):
+            close = _OTHER_NAMES.get(name.lower()) or "".join(get_close_matches(name.upper(), BUNDLED, 1))
+            advice = (
+                f"Write `--model {close}`" if close else f"Use one of {', '.join(BUNDLED)}, or your own as module:Class"
+            )
+            raise InputError(f"There is no algorithm {name}. {advice}.")
+        return BUNDLED.get(name)
+
+    def _is_ours(self) -> bool:
+        return bool(self._names) and self._names[-1].startswith("lit_rl.")
 
     def in_flags(self, flags: Sequence[str]) -> list[str]:
         spell: dict[str, Callable[[str], str]] = {**dict.fromkeys(_MODEL_FLAGS, self._final), "--model.help": _exact}
@@ -50,9 +71,15 @@ def _classes_in(flags: Sequence[str]) -> Iterator[Any]:
             yield model.get("class_path") if isinstance(model, dict) else model
 
 
+def _subclasses(cls: type) -> Iterator[type]:
+    """The parser also finds a class of the user's by its bare name, once that is imported."""
+    for each in cls.__subclasses__():
+        yield from (each, *_subclasses(each))
+
+
 def _is_name(text: str) -> bool:
     """Whether the value of `--model` names a class, as opposed to a file, or to YAML."""
-    return bool(re.fullmatch(r"[\w.]+(:[\w.]+)?", text)) and not text.endswith((".yaml", ".yml", ".json"))
+    return bool(re.fullmatch(r"[\w.-]+(:[\w.]+)?", text)) and not text.endswith((".yaml", ".yml", ".json"))
 
 
 def _exact(name: str) -> str:

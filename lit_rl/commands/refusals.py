@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from lit_rl.checkpoints.arguments import CODE, changed_arguments
+from lit_rl.commands.configs import flag_values, peek_config
+from lit_rl.core.advice import AS_FLAGS, instead_of
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.arguments import Kind
+from lit_rl.core.arguments import Kind, keywords
 from lit_rl.core.loading import BUNDLED, of_kind, training_only
 from lit_rl_datamodules import InputError, checks
 
@@ -34,6 +36,21 @@ def refuse_training_flags(command: str, flags: Sequence[str], arguments: Collect
         section, argument, *_ = f"{name}.".split(".")
         if _FOR_FIT.fullmatch(name) or (section == "model" and argument in arguments):
             raise InputError(f"--{name} is for `fit`, and would change nothing in `{command}`.")
+
+
+def refuse_unknown_arguments(cls: type[Algorithm], flags: Sequence[str]) -> None:
+    """Say in one line what to write for a flag or a config's key that a bundled algorithm lacks."""
+    given = []
+    for flag, value in flag_values(flags):
+        if flag.startswith("--model."):
+            given.append(re.split(r"[.+]", flag.removeprefix("--model.").removeprefix("init_args."))[0])
+        elif value and flag in ("--config", "-c") and isinstance(model := peek_config(value).get("model"), dict):
+            given += [*map(str, model["init_args"])] if isinstance(model.get("init_args"), dict) else []
+    known = keywords(cls)
+    for name in given:
+        if name not in (*known, "help", "class_path", "dict_kwargs", "init_args"):
+            advice = instead_of(name, known, AS_FLAGS) or f"`--model.help {cls.__name__}` lists those that it has."
+            raise InputError(f"{cls.__name__} has no argument `{name}`. {advice}")
 
 
 def changed_in_vain(model: Algorithm, saved: Mapping[str, Any]) -> set[str]:

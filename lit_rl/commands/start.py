@@ -4,7 +4,9 @@ This is found out before the real parser runs, because that needs the model's cl
 """
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,12 +16,13 @@ from lit_rl.checkpoints.format import Checkpoint, Header
 from lit_rl.commands.configs import flag_values, peek_config
 from lit_rl.commands.refusals import refuse_training_flags
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.loading import class_to_load
+from lit_rl.core.loading import BUNDLED, class_to_load
 from lit_rl.runs.callbacks.config import beginning_of
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.earlier import Earlier, same_file
 from lit_rl.runs.run_dir import RunDir
 from lit_rl_datamodules import InputError, checks
+from lit_rl_datamodules.support.names import import_named
 from lit_rl_datamodules.support.plain import UNSAVED
 
 PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
@@ -51,10 +54,20 @@ class Start:
         self.path = str(named.get(source) or "")
         """The checkpoint's path. It is empty if the run starts from nothing."""
         self.checkpoint = Checkpoint.read(self.path) if self.path else Checkpoint({})
+        self.algorithm: Any = None
+        """The model's class, if the checkpoint names it or it is a class of the user's."""
+        if isinstance(model := _class_path(named.get("model")), str) and re.fullmatch(r"\w+([.:]\w+)+", model):
+            with suppress(InputError):  # the parser reports it
+                self.algorithm = import_named("model", ":".join(model.replace(":", ".").rsplit(".", 1)))
         if self.path:
             self.checkpoint.ranks = None  # the replay is large, and the Trainer reads the file again
             # The path comes last, where a config's null cannot cancel it.
             self.flags = [*self._saved_flags(), *self.flags, f"--{source}={self.path}"]
+
+    @property
+    def is_cloned(self) -> bool:
+        """Whether the checkpoint's policy was learned from recorded steps."""
+        return getattr(BUNDLED.get(self.checkpoint.header["algorithm"]), "lends_policy", False)
 
     def _enter(self, run: RunDir) -> str:
         """Continue the folder's run if there is one, or else check that a new one can start there."""
@@ -83,7 +96,7 @@ class Start:
         checkpoint, header, model = self.checkpoint, self.checkpoint.header, self._named.get("model")
         flags = [f"--data.env={UNSAVED}"]  # the parser requires a value, and the saved one takes its place later
         if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-            cls = class_to_load(checkpoint, Algorithm)  # type: ignore[type-abstract]
+            cls = self.algorithm = class_to_load(checkpoint, Algorithm)  # type: ignore[type-abstract]
             flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
         if not self._named.get("ckpt_path"):
             return flags
@@ -117,6 +130,10 @@ class Start:
             )
         if saved is not None:
             options.seed_everything = saved
+
+
+def _class_path(model: Any) -> Any:
+    return model.get("class_path") if isinstance(model, dict) else model
 
 
 def _peek(flags: Sequence[str]) -> dict[str, Any]:

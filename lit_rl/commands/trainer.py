@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 from jsonargparse import set_loader
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_rl.commands import COMMANDS, refusals, results
+from lit_rl.commands import COMMANDS, FULL_HELP, refusals, results
 from lit_rl.commands.errors import as_message
 from lit_rl.commands.model_name import ModelName
 from lit_rl.commands.start import Start
@@ -28,22 +28,26 @@ from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.callbacks.record import run_folder
 from lit_rl.runs.status import claim
 from lit_rl.runs.trainer import make_trainer
-from lit_rl_datamodules import EnvDataModule, InputError, checks
+from lit_rl_datamodules import EnvDataModule, InputError, OfflineDataModule, checks
 from lit_rl_datamodules.support.plain import UNSAVED
 
 _OTHER_SAVERS = r"""Be aware that when using `ckpt_path`.*: \[("(Best|Last|ModelCheckpoint)\{[^}]*\}"(, )?)+\]"""
 """Lightning's warning that the callbacks which wrote a checkpoint are missing, where ours take their place."""
 
 
-def main(args: Sequence[str] | None) -> None:
+def main(args: Sequence[str] | None, callbacks: Sequence[Callback] = ()) -> None:
     """`args` begin with the command's name. None stands for the command line."""
     method, *flags = sys.argv[1:] if args is None else args
-    name = ModelName(flags)
+    name = ModelName(flags := ["--help" if flag == FULL_HELP else flag for flag in flags])
+    if algorithm := name.bundled:
+        refusals.refuse_unknown_arguments(algorithm, flags)
     set_loader("lit_rl", name.load_config, exceptions=(yaml.YAMLError,))
     page = {"description": COMMANDS[method].description, "usage": f"lit-rl {method} [options]"}
     CLI(
         method,
         name.in_flags(flags),
+        algorithm,
+        callbacks,
         subclass_mode_model=True,
         save_config_callback=None,
         parser_kwargs={"prog": "lit-rl", "parser_mode": "lit_rl", "allow_abbrev": False, method: page},
@@ -60,9 +64,13 @@ class CLI(PlainCLI):
     A checkpoint's values never pass through the parser, which imports what strings name.
     """
 
-    def __init__(self, method: str, flags: list[str], **kwargs: Any) -> None:
-        self._method, self.flags = method, flags
-        super().__init__(Algorithm, EnvDataModule, **kwargs)
+    def __init__(
+        self, method: str, flags: list[str], algorithm: Any, callbacks: Sequence[Callback], **kwargs: Any
+    ) -> None:
+        self._method, self.flags, self._callbacks = method, flags, callbacks
+        self.start = Start(method, flags)
+        is_offline = hasattr(algorithm or self.start.algorithm, "learn_from")
+        super().__init__(Algorithm, OfflineDataModule if is_offline else EnvDataModule, **kwargs)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         """Only the command that is to run, since the parser takes a while to describe each."""
@@ -78,7 +86,7 @@ class CLI(PlainCLI):
         add("--episodes_file", type=str | None, help="For validate and test: write each episode's result as JSON.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        self.start = start = Start(self._method, self.flags)
+        start = self.start
         words, fits = [self._method, *start.flags], self._method == "fit"
         if start.path:
             self.given = parser.parse_args(words, defaults=False)[self._method]
@@ -120,6 +128,8 @@ class CLI(PlainCLI):
         if "env" in chosen and self.options.init_from:
             return cls(**chosen)
         left_out = {} if self._method == "fit" else {"train_wrappers": None}  # so their code need not be named again
+        if self.options.init_from and cls is EnvDataModule and saved.get("demonstrations") and self.start.is_cloned:
+            left_out = {"demonstrations": None}
         datamodule = cls.load_from_checkpoint(checkpoint.entries, **left_out | chosen)
         changed = "env_kwargs" in chosen or "env" in datamodule.changes(checkpoint.header, saved)[0]
         for name in ("eval_env", "eval_env_kwargs"):
@@ -161,6 +171,9 @@ class CLI(PlainCLI):
             claim(folder).close()  # `Record` refuses a busy folder too, but only after the other ranks have started
         config = yaml.safe_load(self._subparser.dump(copy.deepcopy(options), skip_unset=False))
         config["data"].pop("task_changed", None)  # in the saved config, it would allow every later change too
+        if self._callbacks:
+            given = settings["callbacks"] or []
+            settings["callbacks"] = [*(given if isinstance(given, list) else [given]), *self._callbacks]
         return make_trainer(folder, config, monitor, options.best.mode, options.snapshot_every, **settings)
 
     def fit(self, **kwargs: Any) -> None:

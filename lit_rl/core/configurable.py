@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn, optim
 
 from lit_rl.checkpoints.arguments import CODE, ArgumentRecord, plain
+from lit_rl.core.advice import IN_PYTHON, instead_of
 from lit_rl.core.arguments import Argument, Kind, flags, own_parameters, parameters
 from lit_rl.runs.learner import Phase
 from lit_rl_datamodules import InputError, checks
@@ -115,6 +116,11 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
     def construct(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any], inherited: Collection[str] = ()) -> Self:
         """Call the constructor. The arguments named in `inherited` come from a checkpoint."""
         settle_annotations(cls, LightningModule)  # a decorator, such as `dataclass`, may have made the constructor
+        if args and not any(each.kind != each.KEYWORD_ONLY for each in inspect.signature(cls).parameters.values()):
+            raise TypeError(
+                f"{cls.__name__} takes keywords alone, and no policy or environment. "
+                f"Write `Trainer().fit({cls.__name__}(), EnvDataModule(env))`."
+            )
         model, given = cls.__new__(cls), _by_name(parameters(cls), args, kwargs)
         own = own_parameters(cls.__init__)
         model.argument_record = ArgumentRecord(own | given, given, inherited)
@@ -127,7 +133,8 @@ class Configurable(LightningModule, metaclass=_RecordsCalls):
         super().__init__()
         record, taken = self.argument_record, {name: each for name, each in self.declared.items() if each.init}
         if unknown := given.keys() - taken.keys():
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
+            name, advice = min(unknown), instead_of(min(unknown), taken, IN_PYTHON)
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}. {advice}".rstrip())
         _record_call(record, given, taken)
         self._rules: dict[str, _Rule] = {}
         self.default_sizes: dict[str, int] = {}

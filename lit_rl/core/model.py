@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from lit_rl.checkpoints.format import NOTE_DEFAULTS, WeightsNote
-from lit_rl.core import loading
+from lit_rl.checkpoints.format import NOTE_DEFAULTS, Checkpoint, WeightsNote
+from lit_rl.core import loading, transfer
 from lit_rl.core.acting import actor_for
 from lit_rl.core.agent import Agent, Predictor
 from lit_rl.core.assessment import Assessment, assess
@@ -33,6 +33,8 @@ class Model(Configurable):
     """Attributes that belong to one call of the Trainer, and that a copy of the model goes without."""
     has_critic: ClassVar[bool] = False
     """Whether it has networks beside the policy, which may see more than the policy does."""
+    lends_policy: ClassVar[bool] = False
+    """Whether other algorithms can start from its policy."""
     spaces: tuple[Space, Space] | None = None
     """The observation and action spaces, once the networks are built."""
     team: Team | None = None
@@ -151,12 +153,32 @@ class Model(Configurable):
 
     @classmethod
     def init_from(cls, checkpoint_path: Source, **kwargs: Any) -> Self:
-        """A model at step 0 with a checkpoint's arguments, weights and observation normaliser."""
-        model = loading.rebuild(cls, checkpoint_path, kwargs, new_run=True)
+        """A model at step 0 with a checkpoint's arguments, weights and observation normaliser.
+
+        From a checkpoint of BC or IQL, another algorithm takes the policy alone.
+        """
+        checkpoint = Checkpoint.read(checkpoint_path)
+        saved: Any = loading.BUNDLED.get(checkpoint.header["algorithm"], cls)
+        if saved.lends_policy and not (issubclass(cls, saved) or issubclass(saved, cls)):
+            code = {name: kwargs[name] for name in ("encoder", "actor") if name in kwargs}
+            started: Self = transfer.start_from(loading.rebuild(saved, checkpoint.entries, code), cls, kwargs)
+            return started
+        model = loading.rebuild(cls, checkpoint.entries, kwargs, new_run=True)
         for name, first in model.saved_counts.items():
             setattr(model, name, first)
         model.policy.needs_mask = False
         return model
+
+    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Only tells those who come from Stable-Baselines3 what to write."""
+        raise InputError("The Trainer saves a model. Write `trainer.save_checkpoint(path)`.")
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Likewise."""
+        raise InputError(
+            f"Write `{cls.__name__}.load_from_checkpoint(path)`, or for a zip `lit_rl.from_sb3(path, env)`."
+        )
 
     # Saving and loading
 

@@ -171,11 +171,11 @@ class QuantileGreedy(EpsilonGreedy):
         return super().preference(self.quantiles(outputs).mean(1), mask, sample)
 
 
-def wrong_space(algorithm: str, needs: str, space: Space) -> InputError:
+def wrong_space(algorithm: str, needs: str, space: Space, instead: str = "") -> InputError:
     """The error for an action space that `algorithm` cannot act in, which names those that can."""
     fitting = "PPO"
     if isinstance(space, spaces.Discrete):
         fitting = "DQN, SAC or PPO"
     elif isinstance(space, spaces.Box):
         fitting = "SAC, TD3, DDPG or PPO" if BoxCodec(space).is_bounded else "PPO, or give the Box finite bounds"
-    return InputError(f"{algorithm} needs {needs}, but the action space is {space}. Use {fitting}.")
+    return InputError(f"{algorithm} needs {needs}, but the action space is {space}. Use {instead or fitting}.")

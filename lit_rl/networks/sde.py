@@ -81,6 +81,10 @@ class SdeSquashedGaussian(StateDependent, SquashedGaussian):
 class SdeTanhGaussian(StateDependent, TanhGaussian):
     learns_features = True
 
-    def __init__(self, space: Space, algorithm: str, log_std_init: float) -> None:
+    def __init__(self, space: Space, algorithm: str, log_std_init: float, clip_mean: float | None = None) -> None:
         super().__init__(space, algorithm)
-        self.n_inputs, self.log_std_init = self.n_actions, log_std_init
+        self.n_inputs, self.log_std_init, self.clip_mean = self.n_actions, log_std_init, clip_mean
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        mean = super().mean(outputs)
+        return mean if self.clip_mean is None else mean.clamp(-self.clip_mean, self.clip_mean)

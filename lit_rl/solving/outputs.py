@@ -1,17 +1,14 @@
 """Solutions as files and pictures."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lit_rl.runs.outputs import PathLike, output_format
+from lit_rl.runs.outputs import PathLike, output_format, write_table
 from lit_rl.solving.results import Result
 from lit_rl_datamodules import Problem, TensorTask
-from lit_rl_datamodules.support.cells import as_cell
 from lit_rl_datamodules.tasks.base import Figure
 
 type Solved = Sequence[tuple[Problem, Result]]
@@ -30,22 +27,17 @@ def numbered(path: PathLike, count: int) -> list[Path]:
 
 def write(task: TensorTask, solved: Solved, path: PathLike) -> None:
     """JSON and CSV have all solutions in one file. A task's own format has a file for each."""
-    suffix = output_format(path, suffixes(task))
+    if (suffix := output_format(path, suffixes(task))) == ".csv":
+        tables = ((problem.name, task.table(problem, result.solution)) for problem, result in solved)
+        write_table(path, [{"instance": name, **row} for name, rows in tables for row in rows])
+        return
     if suffix in task.formats:
         texts = [task.formats[suffix](problem, result.solution, result.cost) for problem, result in solved]
     else:
-        texts = [_csv(task, solved) if suffix == ".csv" else json.dumps([result.as_json() for _, result in solved])]
+        texts = [json.dumps([result.as_json() for _, result in solved])]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     for target, text in zip(numbered(path, len(texts)), texts, strict=True):
         target.write_text(text, encoding="utf-8", newline="")
-
-
-def _csv(task: TensorTask, solved: Solved) -> str:
-    rows = [{"instance": each.name, **row} for each, result in solved for row in task.table(each, result.solution)]
-    writer = csv.DictWriter(text := io.StringIO(), [*dict.fromkeys(key for row in rows for key in row)])
-    writer.writeheader()
-    writer.writerows({key: as_cell(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
 
 
 def plot_solution(task: TensorTask, problem: Problem, result: Result, path: PathLike) -> None:

@@ -22,10 +22,26 @@ GP_TRIALS, GP_SETTINGS = 250, 50
 
 def sampler_for(method: str, number: int, settings: int, seed: int) -> BaseSampler:
     """A new sampler for each trial, so that what it proposes follows from the seed and the trials before it alone."""
-    own = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+    own = seed_from([seed, number])
     if method == "gp" and number < GP_TRIALS and settings <= GP_SETTINGS:
         return GPSampler(seed=own)
     return RandomSampler(own) if method == "random" else TPESampler(seed=own)
+
+
+def seed_from(entropy: list[int]) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
+def suggest(trial: optuna.Trial, space: SearchSpace) -> dict[str, Any]:
+    """The settings of a trial that is running already."""
+    for name, each in space.ranges.items():
+        if each.choices:
+            trial.suggest_categorical(name, range(len(each.choices)))
+        elif each.integer:
+            trial.suggest_int(name, int(each.low), int(each.high), log=each.log)
+        else:
+            trial.suggest_float(name, each.low, each.high, log=each.log)
+    return settings_of(space, trial.params)
 
 
 def distributions(space: SearchSpace) -> dict[str, BaseDistribution]:

@@ -21,12 +21,12 @@ from lit_rl_datamodules.adapters.lookup import wrapper_pairs
 from lit_rl_datamodules.support.plain import UNSAVED
 from lit_rl_datamodules.tasks.base import TensorTask
 
-TRAINING = ("env", "env_kwargs", "wrappers", "train_wrappers")
+TRAINING = ("env", "env_kwargs", "wrappers", "train_wrappers", "demonstrations")
 """The datamodule's arguments that say what is learned."""
 EVALUATION = ("eval_env", "eval_env_kwargs", "eval_max_steps", "eval_deterministic", "eval_opponent")
 """The further arguments on which the meaning of a validation score depends."""
 
-LATER = {"train_wrappers": [], "eval_deterministic": True, "eval_opponent": None}
+LATER = {"train_wrappers": [], "eval_deterministic": True, "eval_opponent": None, "demonstrations": None}
 """How lit_rl 0.1.0 behaved, in terms of the arguments that its checkpoints lack."""
 
 PYTHON = "python"

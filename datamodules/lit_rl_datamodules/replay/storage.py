@@ -134,6 +134,14 @@ class Replay:
             stepped = slots.start + np.flatnonzero(self._has_step[slots])
             self._ages[self.successors(stepped)] = self._ages[stepped] + 1
 
+    def add_episode(self, seen: Sequence[Array], action: Array, reward: Array, outcome: NDArray[Any]) -> None:
+        """Store `T` recorded steps, with T + 1 observations and outcomes. Call `begin` before the next `add`."""
+        slots = self._append(seen)
+        steps = slice(slots.start, slots.stop - 1)
+        self._action[steps], self._reward[steps] = like(action, self._reward), like(reward, self._reward)
+        self._link(steps, 1, GOES_ON)
+        self._outcome[slots] = like(outcome, self._outcome)
+
     def _append_last(self, final: Sequence[Array]) -> int:
         """Give an episode's last observation a slot of its own."""
         slot: int = self._append([field[None] for field in final]).start

@@ -70,6 +70,10 @@ def _check_version(path: Path, version: tuple[int, ...]) -> None:
 
 def _check_sums(file: Path | IO[bytes], name: str) -> None:
     with zipfile.ZipFile(file) as archive:
+        if "policy.pth" in archive.namelist():
+            raise InputError(
+                f"{name} is from Stable-Baselines3. Convert it with `lit-rl import --sb3 {name} --env ID`."
+            )
         has_sums = any(member.CRC for member in archive.infolist())  # `set_crc32_options(False)` leaves them out
         if has_sums and (damaged := archive.testzip()):  # this reads a megabyte at a time
             raise InputError(f"The checkpoint {name} is damaged: the CRC of its part {damaged} is wrong.")

@@ -10,6 +10,7 @@ EXTRAS = {
     "agents": ("mpe2", "pettingzoo"),
     "atari": ("ale_py", "cv2"),
     "box2d": ("Box2D",),
+    "minari": ("minari",),
     "mujoco": ("mujoco",),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "video": ("imageio_ffmpeg", "pygame"),
