@@ -11,7 +11,7 @@ from lightning import Trainer
 from lit_rl.commands import COMMANDS
 from lit_rl.commands.errors import warnings_as_notes
 from lit_rl.commands.loading import given
-from lit_rl.importing.agents import from_sb3
+from lit_rl.importing.agents import from_sb3, saved_num_envs
 from lit_rl.importing.zoo import from_zoo
 from lit_rl.runs.outputs import output_format
 from lit_rl_datamodules import EnvDataModule, InputError
@@ -42,7 +42,8 @@ def _settings(options: Namespace) -> None:
 
 def _agent(options: Namespace) -> None:
     output_format(output := options.output or Path(options.sb3).with_suffix(".ckpt"), (".ckpt",), "--output")
-    model = from_sb3(options.sb3, task := EnvDataModule(options.env, **given(options.data)), options.normalizer)
+    task = EnvDataModule(options.env, saved_num_envs(options.sb3), **given(options.data))
+    model = from_sb3(options.sb3, task, options.normalizer)
     trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
     score = trainer.validate(model, task, verbose=False)[0]["val/return"]
     trainer.save_checkpoint(output, weights_only=True)

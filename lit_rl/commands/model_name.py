@@ -71,7 +71,7 @@ def _classes_in(flags: Sequence[str]) -> Iterator[Any]:
             yield model.get("class_path") if isinstance(model, dict) else model
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     """The parser also finds a class of the user's by its bare name, once that is imported."""
     for each in cls.__subclasses__():
         yield from (each, *_subclasses(each))

@@ -16,7 +16,7 @@ from lit_rl.checkpoints.format import Checkpoint, Header
 from lit_rl.commands.configs import flag_values, peek_config
 from lit_rl.commands.refusals import refuse_training_flags
 from lit_rl.core.algorithm import Algorithm
-from lit_rl.core.loading import BUNDLED, class_to_load
+from lit_rl.core.loading import class_to_load, saved_class
 from lit_rl.runs.callbacks.config import beginning_of
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.earlier import Earlier, same_file
@@ -67,7 +67,7 @@ class Start:
     @property
     def is_cloned(self) -> bool:
         """Whether the checkpoint's policy was learned from recorded steps."""
-        return getattr(BUNDLED.get(self.checkpoint.header["algorithm"]), "lends_policy", False)
+        return getattr(saved_class(self.checkpoint), "lends_policy", False)
 
     def _enter(self, run: RunDir) -> str:
         """Continue the folder's run if there is one, or else check that a new one can start there."""
@@ -96,7 +96,7 @@ class Start:
         checkpoint, header, model = self.checkpoint, self.checkpoint.header, self._named.get("model")
         flags = [f"--data.env={UNSAVED}"]  # the parser requires a value, and the saved one takes its place later
         if not (isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)):
-            cls = self.algorithm = class_to_load(checkpoint, Algorithm)  # type: ignore[type-abstract]
+            cls = self.algorithm = class_to_load(checkpoint, Algorithm)
             flags.append(f"--model={cls.__module__}.{cls.__qualname__}")
         if not self._named.get("ckpt_path"):
             return flags
@@ -144,6 +144,8 @@ def _peek(flags: Sequence[str]) -> dict[str, Any]:
             continue
         if flag in ("--config", "-c"):
             named.update({key: item for key, item in peek_config(value).items() if item})
+        elif flag == "--model.class_path":
+            named["model"] = value
         elif flag in (f"--{name}" for name in ("model", *PATH_FLAGS)):
             if not value:
                 raise InputError(f"{flag} is empty.")  # as an unset shell variable leaves it

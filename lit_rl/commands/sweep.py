@@ -31,7 +31,11 @@ def main(args: Sequence[str]) -> None:
     options, flags = _parser().parse_known_args(args)
     if not flags:
         raise InputError("Give the run to tune, as for `fit`: --config FILE, or --model and --data.env.")
-    given, best = _space(options.space, flags), _best(flags)
+    given, best = _space(options.space, flags), _section("best", flags)
+    if str(_section("trainer", flags).get("devices", 1)) not in ("1", "auto") or "trainer.devices" in given:
+        raise InputError(
+            "A sweep's trial has one device. Leave `trainer.devices` out, and use --jobs for more at once."
+        )
     counts = {name: checks.count(name, getattr(options, name), high=100_000) for name in ("trials", "seeds", "jobs")}
     folder, jobs = Path(options.run_dir).resolve(), counts.pop("jobs")
     sweep = Sweep(
@@ -77,15 +81,17 @@ def _space(source: str | None, flags: list[str]) -> dict[str, Any]:
     return space
 
 
-def _best(flags: list[str]) -> dict[str, Any]:
-    """The keys under `best` that the configs and flags give, which say what a better run is."""
-    best: dict[str, Any] = {}
-    for name, value in flag_values(flags):
-        if value and name in ("--config", "-c") and isinstance(section := peek_config(value).get("best"), dict):
-            best |= section
-        elif value and name.startswith("--best."):
-            best[name.removeprefix("--best.")] = value
-    return best
+def _section(name: str, flags: list[str]) -> dict[str, Any]:
+    """The keys that the configs and flags give under `best` or `trainer`."""
+    found: dict[str, Any] = {}
+    for flag, value in flag_values(flags):
+        if value and flag in ("--config", "-c") and isinstance(section := peek_config(value).get(name), dict):
+            found |= section
+        elif value and flag == f"--{name}":
+            found |= peek_config(value)
+        elif value and flag.startswith(f"--{name}."):
+            found[flag.removeprefix(f"--{name}.")] = value
+    return found
 
 
 def _as_data(flags: list[str]) -> list[Any]:

@@ -31,11 +31,16 @@ def _other_algorithm(name: str, wanted: type) -> InputError:
     return InputError(f"The checkpoint holds a {name}, not a {wanted.__name__}. Use `lit_rl.load`.")
 
 
-def class_to_load[M: Configurable](checkpoint: Checkpoint, wanted: type[M]) -> type[M]:
-    """The saved class, or `wanted` if that is a subclass of it or the saved class is unknown."""
+def saved_class(checkpoint: Checkpoint) -> Any:
+    """The class that trained it, or None if that is not imported."""
     load_plugins()
     name = checkpoint.header["algorithm"]
-    saved = BUNDLED.get(name) or find_imported(name, Configurable)
+    return BUNDLED.get(name) or find_imported(name, Configurable)
+
+
+def class_to_load[M: Configurable](checkpoint: Checkpoint, wanted: type[M]) -> type[M]:
+    """The saved class, or `wanted` if that is a subclass of it or the saved class is unknown."""
+    name, saved = checkpoint.header["algorithm"], saved_class(checkpoint)
     if saved is None and inspect.isabstract(wanted):
         raise InputError(
             f"The checkpoint was trained with {name}, which is not imported, and a checkpoint never imports "
@@ -45,7 +50,8 @@ def class_to_load[M: Configurable](checkpoint: Checkpoint, wanted: type[M]) -> t
         return wanted
     if not issubclass(saved, wanted) or _family(wanted) not in (None, _family(saved)):
         raise _other_algorithm(name, wanted)
-    return saved
+    found: type[M] = saved
+    return found
 
 
 def training_only(cls: type[Configurable]) -> set[str]:

@@ -158,9 +158,9 @@ class Model(Configurable):
         From a checkpoint of BC or IQL, another algorithm takes the policy alone.
         """
         checkpoint = Checkpoint.read(checkpoint_path)
-        saved: Any = loading.BUNDLED.get(checkpoint.header["algorithm"], cls)
+        saved = loading.saved_class(checkpoint) or cls
         if saved.lends_policy and not (issubclass(cls, saved) or issubclass(saved, cls)):
-            code = {name: kwargs[name] for name in ("encoder", "actor") if name in kwargs}
+            code: dict[str, Any] = {name: kwargs[name] for name in ("encoder", "actor") if name in kwargs}
             started: Self = transfer.start_from(loading.rebuild(saved, checkpoint.entries, code), cls, kwargs)
             return started
         model = loading.rebuild(cls, checkpoint.entries, kwargs, new_run=True)

@@ -26,7 +26,7 @@ def start_from(source: Any, cls: Any, given: Mapping[str, Any]) -> Any:
     if isinstance(policy.head, SquashedGaussian) and "squash_output" in accepted:
         own |= {"squash_output": True, "log_std_init": policy.head.log_std_init}
     model = cls(**{name: value for name, value in own.items() if name in accepted} | dict(given))
-    model.use_spaces(Spaces(*source.spaces, "the checkpoint"))
+    model.use_spaces(Spaces(source.spaces[0], source.spaces[1], "the checkpoint"))
     weights, wanted = policy.state_dict(), model.policy.state_dict()
     spread = weights.pop("head.log_std", None)
     squashes = getattr(model, "squash_output", None)

@@ -44,9 +44,10 @@ _SAME_NAMES = (
     *("ent_coef", "vf_coef", "max_grad_norm", "normalize_advantage", "target_kl", "use_sde", "sde_sample_freq"),
     *("buffer_size", "learning_starts", "tau", "gradient_steps", "target_update_interval", "policy_delay"),
     *("exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "top_quantiles_to_drop_per_net"),
-    *("target_policy_noise", "target_noise_clip", "train_freq", "action_noise"),
+    *("target_policy_noise", "target_noise_clip", "train_freq", "action_noise", "target_entropy"),
 )
 """The attributes in their file that are arguments of ours."""
+_OF_HINDSIGHT = ("n_sampled_goal", "goal_selection_strategy")
 
 
 def from_sb3(
@@ -81,6 +82,11 @@ def from_sb3(
     _set_statistics(model, statistics)
     result: Algorithm = model
     return result
+
+
+def saved_num_envs(path: PathLike) -> Any:
+    """How many environments the agent was trained in at once."""
+    return _read(path)[0].get("n_envs")
 
 
 def _read(path: PathLike) -> tuple[dict[str, Any], weights.Saved, dict[str, Any]]:
@@ -127,6 +133,15 @@ def _arguments(algorithm: str, data: Mapping[str, Any], given: Mapping[str, Any]
         else:
             found[name] = value
     policy = {key: value for key, value in data.get("policy_kwargs", {}).items() if not key.startswith(":")}
+    if not isinstance(found.get("ent_coef", "auto"), str):  # their file has a target that nothing uses
+        found.pop("target_entropy", None)
+    if algorithm == "A2C" and "optimizer_class" not in policy:
+        found["use_rms_prop"] = False
+    if "her_replay_buffer" in str(data.get("replay_buffer_class")) and "hindsight" not in given:
+        options = data.get("replay_buffer_kwargs", {})
+        found["hindsight"] = {key: options[key] for key in _OF_HINDSIGHT if key in options} or True
+    if data.get("use_sde_at_warmup"):
+        warnings.warn("`use_sde_at_warmup` is left out: the first steps of further training are uniform.", stacklevel=3)
     if isinstance(policy.get("optimizer_kwargs"), str):
         del policy["optimizer_kwargs"]
     return found | {key: value for key, value in policy.items() if key != "net_arch"}
@@ -137,7 +152,8 @@ def _plain(name: str, pickled: Mapping[str, Any]) -> Any:
     if name == "train_freq":
         with suppress(ValueError, StopIteration):
             words = [word for _, word, _ in pickletools.genops(base64.b64decode(pickled.get(":serialized:", "")))]
-            return [words[words.index("TrainFreq") + 3], next(each for each in words if each in ("step", "episode"))]
+            count = next(each for each in words[words.index("TrainFreq") :] if isinstance(each, int))
+            return [count, next(each for each in words if each in ("step", "episode"))]
     constant = re.fullmatch(r"ConstantSchedule\(val=([\d.e-]+)\)", str(pickled.get("value_schedule")))
     return float(constant[1]) if constant else None
 
@@ -150,7 +166,8 @@ def _set_statistics(model: Any, statistics: Mapping[str, Any]) -> None:
     left = dict(statistics)
     for prefix, part in parts:
         if part.moments is not None:
-            _set_moments(part.moments, *(left.pop(prefix + name, None) for name in ("mean", "var", "count")), prefix)
+            mean, variance, count = (left.pop(prefix + name, None) for name in ("mean", "var", "count"))
+            _set_moments(part.moments, mean, variance, count, prefix)
     if model.reward_normalizer is not None and "return_var" in left:
         _set_moments(model.reward_normalizer.moments, 0.0, left.pop("return_var"), left.pop("return_count", 1e4), "")
     if left:

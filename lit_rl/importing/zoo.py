@@ -33,6 +33,8 @@ def from_zoo(path: str | os.PathLike[str], env: str, algorithm: str | None = Non
     )
     if name is None or not isinstance(entries[name], dict):
         raise InputError(f"{path} has no entry for {env}.")
+    if name == "default":
+        warnings.warn(f"{path} has no entry for {env}, so this is its untuned `default`.", stacklevel=2)
     try:
         return _config(dict(entries[name]), env, algorithm)
     except InputError as error:

@@ -23,6 +23,7 @@ from lit_rl_datamodules.offline import files
 from lit_rl_datamodules.spaces import leaves
 from lit_rl_datamodules.support.checkpoint_file import Source, read_checkpoint
 
+MAX_EPISODES, MAX_SEED = 100_000, 1000
 FIRST_SEED = 2**28 + 2**27
 """No validation or test has the seeds from here on, so a policy that learns from a recording has not seen theirs."""
 
@@ -43,11 +44,12 @@ def record(
         output: The file to write.
         task: Its evaluation environment is played. By default the checkpoint's, or the one the model last ran with.
         episodes: How many to play.
-        seed: Decides the episodes. They are not those of validation.
+        seed: Decides the episodes. They are not those of validation, nor of another seed.
         deterministic: Take the most likely actions rather than samples.
     """
     output_format(output, (".npz",))
-    episodes, first = checks.count("episodes", episodes, high=2**24), FIRST_SEED + checks.count("seed", seed, 0, 2**26)
+    episodes = checks.count("episodes", episodes, high=MAX_EPISODES)
+    first = FIRST_SEED + MAX_EPISODES * checks.count("seed", seed, 0, MAX_SEED)
     with isolate_rng():
         if not isinstance(model, Algorithm):
             checkpoint = read_checkpoint(model)

@@ -51,10 +51,10 @@ class Sensors(gym.Env):
         return self.observation_space.sample(), 1.0, False, True, {}
 
 
-@pytest.mark.filterwarnings("ignore:`train_freq` is saved as code")
+@pytest.mark.filterwarnings("error:.*saved as code")
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_a_saved_agent_acts_the_same_and_trains_on_and_nothing_is_unpickled(name, monkeypatch):
-    """Stable-Baselines3 2.9 saved these for Pendulum-v1, whose actions reach 2. Their pickles are emptied."""
+    """Stable-Baselines3 2.9 saved these for Pendulum-v1, whose actions reach 2. Their large pickles are emptied."""
     monkeypatch.setattr(pickle, "loads", None)
     short = {"n_steps": 8, "batch_size": 8} if name == "ppo" else {"learning_starts": 8, "batch_size": 8}
     model, expected = (
@@ -128,7 +128,8 @@ def test_an_entry_of_the_zoo_becomes_a_config_that_trains():
         ]
     )
     assert lit_rl.load("run/checkpoints/last.ckpt").spaces[0].shape == (2, 3)
-    assert from_zoo("ppo.yml", "CartPole-v1")["model"]["init_args"]["learning_rate"] == 3e-4
+    with pytest.warns(UserWarning, match="untuned `default`"):
+        assert from_zoo("ppo.yml", "CartPole-v1")["model"]["init_args"]["learning_rate"] == 3e-4
 
 
 @pytest.mark.parametrize(

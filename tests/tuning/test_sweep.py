@@ -58,6 +58,8 @@ def test_trials_are_completed_pruned_or_failed_and_the_winner_is_scored_afresh(c
     assert Path("sweep/sweep.png").exists()
     with pytest.raises(SystemExit, match="another config"):
         sweep(capsys, "--model.gamma=0.5")
+    with pytest.raises(SystemExit, match="runs of another study"):
+        sweep(capsys, "--study=other")
 
 
 def test_an_interrupted_sweep_goes_on_and_repeats_no_finished_run(capsys, monkeypatch):
@@ -83,6 +85,7 @@ def test_an_interrupted_sweep_goes_on_and_repeats_no_finished_run(capsys, monkey
         ("--space={model.lr: {low: 1, high: 2}}", "model.learning_rate"),
         ("--space={seed_everything: {low: 1, high: 2}}", "decides `seed_everything` itself"),
         ("--space=absent.yaml", "is neither"),
+        ("--trainer={devices: 2}", "one device"),
         ("--storage=nosuch://", "--storage cannot be used"),
     ],
 )

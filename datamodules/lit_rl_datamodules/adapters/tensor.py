@@ -74,7 +74,7 @@ class TensorEnvs(Envs):
 
     def draw(self, count: int, variants: Sequence[TensorTask] = ()) -> Batch:
         """New training instances. With `variants`, one of these generates them all."""
-        task = variants[self.rng.integers(len(variants))] if variants else self.task
+        task = variants[int(self.rng.integers(len(variants)))] if variants else self.task
         return moved(task.generate(count, self.rng), self.device, self.dtype)
 
     def replacements(self, count: int) -> Batch:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 
 from lit_rl_datamodules.checks import InputError
@@ -19,7 +20,7 @@ SLACK = 1e-5
 
 
 def guess_spaces(arrays: Arrays) -> tuple[Space, Space]:
-    """Whole actions are choices from 0. Others lie within 1 of 0, or as far out as the data does."""
+    """Actions of an integer type are choices from 0. Others lie within 1 of 0, or as far out as the data does."""
     if not {"observations", "actions"} <= arrays.keys() or not arrays["actions"].size:
         raise InputError("it needs `observations` and `actions` as single arrays with some rows, or else an `env`.")
     seen, actions = arrays["observations"], arrays["actions"]
@@ -31,6 +32,7 @@ def guess_spaces(arrays: Arrays) -> tuple[Space, Space]:
         counts = actions.max(0).astype(np.int64).clip(0) + 1
         return observed, spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(int(counts))
     reach = np.nan_to_num(np.maximum(actions.max(0), -actions.min(0)), nan=1, posinf=1).clip(1).astype(np.float32)
+    rank_zero_warn("The actions' bounds are guessed from the data. Give `env` if the policy is to run in one.")
     return observed, spaces.Box(-reach, reach, actions.shape[1:])
 
 

@@ -1,5 +1,10 @@
 """The cheapest dispatch for some known steps, as a mixed-integer programme. Tangents stand for quadratic costs."""
 
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +103,21 @@ def _trade(model: _Programme, grid: Grid, net: Floats, price: Floats, hours: Flo
     return terms
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """HiGHS prints a stray line from C++ at times, which would land among the JSON of `solve`."""
+    with Path(os.devnull).open("wb") as nowhere:
+        saved = os.dup(1)
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            if os.name == "posix":  # C keeps what it prints to a pipe in a buffer of its own
+                ctypes.CDLL(None).fflush(None)
+            os.dup2(saved, 1)
+            os.close(saved)
+
+
 class _Programme:
     """Variables from 0 upwards and constraints on them, each with one entry for each step."""
 
@@ -126,9 +146,10 @@ class _Programme:
             sparse.csc_array((factors, (rows, columns)), (len(lows), len(cost))), lows, highs
         )
         options = {"node_limit": NODES, "mip_rel_gap": GAP}
-        found = optimize.milp(
-            cost, integrality=whole, bounds=optimize.Bounds(0, high), constraints=limits, options=options
-        )
+        with _silenced():
+            found = optimize.milp(
+                cost, integrality=whole, bounds=optimize.Bounds(0, high), constraints=limits, options=options
+            )
         if found.x is None:
             raise InputError(f"No schedule was found: {found.message}")
         return found.x, float(found.mip_dual_bound or found.fun)

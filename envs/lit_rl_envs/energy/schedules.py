@@ -133,6 +133,6 @@ def draw(grid: Grid, day: Day, schedules: Mapping[str, Any], figure: Figure) -> 
         axes.stairs(day.load, edges, baseline=None, color="black", linewidth=1.5, label="load")
         axes.use_sticky_edges = False
         axes.set(title=f"{name}: {cost(grid, day, schedule):,.6g}", xlabel="time", xlim=(0, edges[-1]))
-        axes.set_xticks(ticks, [day.times[tick][-5:] for tick in ticks])
+        axes.set_xticks(ticks, [day.times[tick][-5:] for tick in ticks.tolist()])
     figure.axes[0].set_ylabel("kW (below 0: export, charging, surplus)")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")

@@ -139,8 +139,9 @@ def _days(column: Column, factor: float, is_energy: bool, first_minute: int, for
     rows, days, faults = _in_order(rows.dropna(subset="value")), {}, []
     numbers, minutes = np.divmod(_minutes(rows) - first_minute, clocks.MINUTES)
     values, is_new = rows["value"].to_numpy(), ~rows.duplicated().to_numpy()
-    for number, own in rows.groupby(numbers).indices.items():
-        start = np.datetime64(int(str(number)) * clocks.MINUTES + first_minute, "m")
+    by_day: dict[Any, Any] = rows.groupby(numbers).indices
+    for number, own in by_day.items():
+        start = np.datetime64(int(number) * clocks.MINUTES + first_minute, "m")
         # A row that only repeats another is dropped, unless the clocks repeat its hour.
         for kept in (own, own[is_new[own]]):
             if found := clocks.arrange(start, minutes[kept], form.timezone):

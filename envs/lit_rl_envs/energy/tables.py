@@ -86,7 +86,7 @@ def take_times(table: pd.DataFrame, form: Format) -> tuple[pd.DataFrame, set[Any
 def _with_hours(dates: pd.Series[pd.Timestamp], table: pd.DataFrame, column: str, form: Format) -> Any:
     """When readings begin whose hours have a column, which counts from 0 or from 1. Minutes may have another."""
     hours = _counts(table.pop(column).str.replace(r"(?i)^he? ?|h$", "", regex=True), 25)
-    minute = next((each for each in table if re.fullmatch(r"(?i)min(ute)?s?", str(each))), None)
+    minute = next((str(each) for each in table if re.fullmatch(r"(?i)min(ute)?s?", str(each))), None)
     minutes = 60 * hours + (0 if minute is None else _counts(table.pop(minute), 59))
     if form.stamps == "end" or (hours.groupby(dates).min() == 1).all() or (hours.min() > 0 and hours.max() >= 24):
         minutes -= 60

@@ -50,7 +50,7 @@ def read(paths: Sequence[Path], kind: str, form: stops.Format) -> list[Map]:
             elif not is_json:
                 found.append((path, tsplib.parse(text, path.stem, kind)))
         if is_json:
-            found += [(path, each) for each in parse_records(path, lambda *record: _from_json(*record, kind))]
+            found += [(path, each) for each in parse_records(path, lambda name, record: _from_json(name, record, kind))]
     used = [table for each in listed_stops if (table := _take_distances(each, tables)) is not None]
     kept = [(path, each) for path, each in found if each not in used]
     for path, each in kept:

@@ -91,7 +91,7 @@ class Map:
         """The [K] distances between two sets of [K] nodes."""
         first, second = np.asarray(starts, int), np.asarray(ends, int)
         if self.matrix is not None:
-            return np.where(first == second, 0.0, self.matrix[first, second])
+            return np.asarray(np.where(first == second, 0.0, self.matrix[first, second]))
         assert self.points is not None
         return METRICS[self.metric](self.points[first], self.points[second])
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def improve(
     if not (edge := distances[walk, np.roll(walk, -1)].mean()):
         return routes
     # No better solution has an edge that is longer than this whole one.
-    ways = (distances.clip(None, edge * len(walk)) * (EDGE_UNITS / edge)).round().astype(np.int64)
+    ways: Any = (distances.clip(None, edge * len(walk)) * (EDGE_UNITS / edge)).round().astype(np.int64)
     mean_demand = max(1.0, sum(demand) / (len(demand) - 1))
     factor = max(1, round(LOAD_UNITS / mean_demand))
     data = pyvrp.ProblemData(

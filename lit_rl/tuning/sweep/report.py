@@ -38,6 +38,7 @@ def conclude(sweep: Sweep, study: optuna.Study) -> dict[str, Any]:
     except Failed as failure:
         raise InputError(f"{sweep.folder / 'best.yaml'} is written, but fails on a fresh seed. {failure}") from None
     counts = {name: sum(trial.state is state for trial in trials) for state, name in STATES.items()}
+    counts["running"] = sum(trial.state is TrialState.RUNNING for trial in counted(study))
     scores = {"score": best.value, "fresh_score": fmean(fresh), "fresh_scores": fresh}
     return {"trial": best.number, "settings": settings, **scores, **counts, "config": str(sweep.folder / "best.yaml")}
 

@@ -53,7 +53,14 @@ class Runner(NamedTuple):
 
     def _fit(self, folder: Path, settings: Mapping[str, Any], watcher: Callback) -> None:
         own = [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
-        words = ["fit", "--trainer.enable_progress_bar=false", *self.flags, *own, f"--run_dir={folder}"]
+        words = [
+            "fit",
+            "--trainer.enable_progress_bar=false",
+            *self.flags,
+            *own,
+            "--trainer.devices=1",
+            f"--run_dir={folder}",
+        ]
         folder.parent.mkdir(parents=True, exist_ok=True)
         log = folder.with_suffix(".log")
         try:

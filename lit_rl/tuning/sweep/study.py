@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,7 @@ class Sweep:
                 storage = optuna.storages.RDBStorage(
                     url, patient, heartbeat_interval=HEARTBEAT, grace_period=4 * HEARTBEAT
                 )
-                direction = "maximize" if self.maximize else "minimize"
+                direction: Any = "maximize" if self.maximize else "minimize"
                 return optuna.create_study(
                     storage=storage, pruner=pruner, study_name=self.name, direction=direction, load_if_exists=True
                 )
@@ -65,9 +66,10 @@ class Sweep:
 
         The caller holds the folder's lock, so none of those trials still runs.
         """
+        self._tie_folder_to(study)
         for key, value in signature.items():
             if study.user_attrs.get(key, value) != value:
-                raise InputError(f"The study {self.name!r} has another {key}. Use another --run_dir, or --study.")
+                raise InputError(f"The study {self.name!r} has another {key}. Use another --run_dir.")
             study.set_user_attr(key, value)
         trials = study.get_trials(deepcopy=False)
         continued = {trial.user_attrs.get("continues") for trial in trials}
@@ -78,6 +80,14 @@ class Sweep:
                 if trial.params.keys() == self.space.ranges.keys():
                     study.enqueue_trial(trial.params, {"continues": trial.number, "folder": trial.user_attrs["folder"]})
 
+    def _tie_folder_to(self, study: optuna.Study) -> None:
+        """The folder's runs are named by the trials' numbers, so another study would take them for its own."""
+        own, mark = study.user_attrs.get("id") or uuid.uuid4().hex, self.folder / "study.id"
+        if mark.exists() and mark.read_text("utf-8") != own:
+            raise InputError(f"{self.folder} holds the runs of another study. Use another --run_dir.")
+        study.set_user_attr("id", own)
+        mark.write_text(own, "utf-8")
+
     @property
     def _owner(self) -> str:
         return f"{socket.gethostname()}:{self.folder}"
@@ -86,13 +96,22 @@ class Sweep:
         """Run trials until the study has enough."""
         study = self.open()
         optuna.logging.set_verbosity(optuna.logging.CRITICAL)
-        while len(trials := counted(study)) < self.trials:
-            if len(trials) >= PATIENCE and all(trial.state is TrialState.FAIL for trial in trials[:PATIENCE]):
+        before = len(study.get_trials(deepcopy=False))
+        while len(trials := counted(study)) < self.trials or self._drops_dead(study):
+            # Earlier failures do not count, since the user may have mended their cause.
+            new = [trial.state for trial in trials if trial.number >= before][:PATIENCE]
+            if new == [TrialState.FAIL] * PATIENCE:
                 return
             with samplers.quiet():
                 own = [self.seed, len(study.get_trials(deepcopy=False))]
                 study.sampler = optuna.samplers.TPESampler(seed=samplers.seed_from(own), constant_liar=True)
             study.optimize(self._score, n_trials=1, catch=Failed)
+
+    def _drops_dead(self, study: optuna.Study) -> bool:
+        """Give up the trials whose machines are silent, and return whether that leaves room in the budget."""
+        with samplers.quiet():
+            optuna.storages.fail_stale_trials(study)
+        return len(counted(study)) < self.trials
 
     def _score(self, trial: optuna.Trial) -> float:
         # Two workers may have asked for the budget's last trial at once.
