@@ -104,7 +104,7 @@ def waits(args: argparse.Namespace) -> Iterator[list[str]]:
     yield ["Wait", "lit_rl (ms)", "SB3 (ms)", "Ratio"]
     with TemporaryDirectory() as cache:
         ours, theirs = (run_script("waits.py", [library], cache) for library in ("lit_rl", SB3))
-        for flags in ("--help", "fit --help"):
+        for flags in ("--help", "fit --help-all"):
             ours[name := f"`lit-rl {flags}`, against importing SB3"] = run([*LIT_RL, *flags.split()], cache)[0]
             theirs[name] = run([sys.executable, "-c", f"import {SB3}"], cache)[0]
     for name in (name for name in ours if name != "seconds"):

@@ -1,4 +1,4 @@
-"""How many of the RL Baselines3 Zoo's entries convert, and whether those with an installed environment begin to train."""
+"""How many of the RL Baselines3 Zoo's entries convert, and how many of those begin to train."""
 
 import argparse
 import logging

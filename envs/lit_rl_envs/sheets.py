@@ -43,6 +43,8 @@ def parse(text: str) -> Sheet:
         del rows[line]
     if len(rows) < 2:
         raise InputError("the file has no table of two rows or more.")
+    if re.fullmatch("(?i)(grand )?totals?:?|sum:?", name := rows[max(rows)][0]):
+        raise InputError(f"line {max(rows)} seems to have totals. Remove it, or give it another name than {name!r}.")
     used = [at for at in range(max(counts)) if any(len(row) > at and row[at] for row in rows.values())]
     for row in rows.values():
         row[:] = [row[at] if at < len(row) else "" for at in used]

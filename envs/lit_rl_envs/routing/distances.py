@@ -31,7 +31,9 @@ def parse(sheet: sheets.Sheet, name: str, decimal: str | None) -> Map:
     for triangle in (np.tri(len(matrix), k=-1, dtype=bool), np.tri(len(matrix), k=-1, dtype=bool).T):
         if len(matrix) > 2 and not matrix[triangle].any():
             matrix[triangle] = np.nan
-    matrix = np.where(np.isnan(matrix), matrix.T, matrix)
+    # In a table whose ways differ by direction, a gap is a mistake.
+    if is_list or not (np.abs(matrix - matrix.T) > 0).any():
+        matrix = np.where(np.isnan(matrix), matrix.T, matrix)
     found = Map(name, matrix=matrix, names=names)
     if len(missing := np.argwhere(np.isnan(matrix))):
         raise InputError("the distance from {!r} to {!r} is missing.".format(*map(found.label, missing[0].tolist())))
