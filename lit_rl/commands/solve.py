@@ -25,7 +25,8 @@ SEARCH_OPTIONS = ("samples", "decoding", "seed", "seconds", "iterations")
 def main(args: Sequence[str]) -> None:
     options = _parser().parse_args(list(args))
     if bool(options.ckpt_path) == bool(options.pretrained):
-        raise InputError("Give either --pretrained with a name, such as tsp, or --ckpt_path with a checkpoint.")
+        names = ", ".join(pretrained_files())
+        raise InputError(f"Give either --pretrained with a name ({names}), or --ckpt_path with a checkpoint.")
     with warnings_as_notes():
         checkpoint = read_checkpoint(options.ckpt_path or pretrained(options.pretrained))
         solver = Solver.load(checkpoint, options.device, load_model(checkpoint, options), **given(options.data))

@@ -51,7 +51,7 @@ class Solver:
         """The model and the task in a checkpoint.
 
         Args:
-            checkpoint_path: Of a model that was trained on a tensor task, such as `lit_rl.pretrained("tsp")`.
+            checkpoint_path: Of a model that was trained on a tensor task, such as one from `lit_rl.pretrained`.
             device: Where the policy runs.
             model: The checkpoint's model, if you have loaded it yourself, as one with your own encoder needs.
             data: `env` and `wrappers` replace the saved ones, and `env_kwargs` update the saved ones.

@@ -211,6 +211,7 @@ def test_shipped_configs_run(run, config):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_printed_config_keeps_the_models_arguments(run, config, capsys):
+    Path("configs").symlink_to(config.parents[1])  # for `init_from`
     with pytest.raises(SystemExit):
         run(f"fit --config {config} --data.env CartPole-v1 --print_config")
     printed = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]

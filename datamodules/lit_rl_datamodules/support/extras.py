@@ -13,6 +13,7 @@ EXTRAS = {
     "minari": ("minari",),
     "mujoco": ("mujoco",),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "postgres": ("psycopg",),
     "video": ("imageio_ffmpeg", "pygame"),
 }
 """The top-level modules that each of lit_rl's extras installs."""

@@ -20,6 +20,7 @@ from lit_rl.tuning.history import PATIENCE
 from lit_rl.tuning.space import SearchSpace
 from lit_rl.tuning.sweep.runs import STAGES, Failed, Pruned, Runner
 from lit_rl_datamodules import InputError
+from lit_rl_datamodules.support.extras import advice
 
 HEARTBEAT = 30
 """Seconds. A trial that has missed four is taken for dead, and another takes its place in the budget."""
@@ -59,7 +60,7 @@ class Sweep:
                 )
         except (ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
             cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise InputError(f"--storage cannot be used: {cause}") from None
+            raise InputError(f"--storage cannot be used: {cause}. {advice(error.__cause__)}".rstrip()) from None
 
     def take_over(self, study: optuna.Study, signature: Mapping[str, Any]) -> None:
         """Refuse another sweep's study, and queue again what this folder's last sweep left unfinished.
