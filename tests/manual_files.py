@@ -1,6 +1,7 @@
 """Small stand-ins for the files that the manual's commands mention."""
 
 import json
+import re
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -79,7 +80,7 @@ MODULES = {
 
 def supply(words):
     """Make what a command reads, unless its page already has."""
-    for word in words:
+    for word in (part for whole in words for part in re.split(r"[{},]|: ", whole)):  # also inside a mapping
         module = word.partition(":")[0]
         path, make = Path(word), next((make for name, make in FILES.items() if fnmatch(word, name)), None)
         if module in MODULES:
