@@ -330,4 +330,5 @@ def test_every_algorithm_is_in_this_suite():
     exported = {
         value for value in vars(lit_rl).values() if isinstance(value, type) and issubclass(value, lit_rl.Algorithm)
     }
-    assert exported == {*ALGORITHMS, *VARIANTS, lit_rl.Algorithm}
+    offline = {lit_rl.BC, lit_rl.IQL}  # These take no environment steps, so tests/offline has their promises.
+    assert exported == {*ALGORITHMS, *VARIANTS, *offline, lit_rl.Algorithm}

@@ -45,6 +45,7 @@ OTHER = {
     **{"chunk_size": 3, "num_threads": 2, "sde_sample_freq": 2, "bounds_coef": 50.0, "exploration_steps": 9.0},
     **{"n_quantiles": 3, "top_quantiles_to_drop_per_net": 1, "renorm_warmup_steps": 1},
     **{"recurrent": "gru", "recurrent_size": 4, "sequence_length": 4, "burn_in": 2},
+    **{"clip_mean": 1.5, "variants": [{"customers": 3}]},
 }
 
 
