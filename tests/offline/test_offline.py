@@ -7,7 +7,7 @@ import torch
 from lightning import seed_everything
 
 import lit_rl
-from helpers import SaveEach, fit, same, saved, small, task
+from helpers import SaveEach, fit, same, saved, small, task, weights
 from lit_rl import BC, DQN, IQL, PPO, SAC, TD3, InputError, OfflineDataModule
 from lit_rl.cli import main
 from lit_rl_datamodules.offline.steps import Steps
@@ -177,3 +177,14 @@ def test_a_dataset_of_minaris(monkeypatch, tmp_path):
         [3],
         [[2] * 4],
     )
+
+
+@pytest.mark.parametrize("cls", [BC, IQL])
+def test_compiled_updates_equal_eager_ones(cls, traced):
+    def run(compile):
+        seed_everything(0)
+        return fit(cls(compile=compile, **SMALL), OfflineDataModule(written()))
+
+    eager, compiled = run(False), run(True)
+    assert (eager.compiled, compiled.compiled) == (False, True)
+    torch.testing.assert_close(weights(compiled), weights(eager))
