@@ -31,7 +31,8 @@ TASKS = {
         f"{path.parent.name}-{path.stem.replace('_', '-')}": [f"--config={path}"]
         for path in sorted(CONFIGS.glob("*/*.yaml"))
         if path.parent.name != "pomo"
-        and path.stem not in ("tsp20", "workflow", "energy")  # see solving.py and energy.py
+        and path.stem not in ("tsp20", "workflow", "workflow_mixed", "energy")  # see solving.py and energy.py
+        and path.stem != "tuner"  # see tuning.py
         and path.stem != "atari"  # which takes hours for each seed
     },
 }

@@ -36,6 +36,7 @@ EVAL_WIDTH, TENSOR_EVAL_WIDTH = 10, 256
 """Evaluation plays up to this many episodes at once, in environments that are known to be harmless."""
 TEST_SEED_OFFSET = 2**29
 """Added to `eval_seed` for `test`."""
+NO_ENVIRONMENT = "There is no environment to play in. Give one as `env` (--data.env)."
 
 _COUNTS = {"eval_episodes": (0, MAX_EPISODES), "eval_seed": (0, TEST_SEED_OFFSET // 2), "opponent_every": ()}
 _OPTIONAL_COUNTS = {
@@ -188,7 +189,7 @@ class EnvDataModule(AssignableDataModule):
             if not isinstance(given[name], Mapping | None):
                 raise InputError(f"`{name}` must be a dict, not {given[name]!r}.")
         if given["env"] is None:
-            raise InputError("There is no environment to play in. Give one as `env` (--data.env).")
+            raise InputError(NO_ENVIRONMENT)
         env, wrappers, eval_kwargs = given["env"], given["wrappers"] or [], given["eval_env_kwargs"]
         made["eval_deterministic"] = checks.flag("eval_deterministic", given["eval_deterministic"])
         shaping = wrapper_pairs(given["train_wrappers"] or [], "train_wrappers")

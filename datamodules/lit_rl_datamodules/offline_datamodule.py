@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from lit_rl_datamodules.adapters.factory import EnvLike
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.datamodule import EnvDataModule
+from lit_rl_datamodules.datamodule import NO_ENVIRONMENT, EnvDataModule
 from lit_rl_datamodules.offline.steps import Steps
 from lit_rl_datamodules.source import Spaces
 
@@ -14,7 +14,7 @@ _FOR_ONLINE = ("num_envs", "train_wrappers")
 
 
 def _no_environment(**keywords: Any) -> NoReturn:
-    raise InputError("There is no environment to play in. Give one as `env` (--data.env).")
+    raise InputError(NO_ENVIRONMENT)
 
 
 class OfflineDataModule(EnvDataModule):

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 
 from lit_rl_datamodules.checks import InputError
-from lit_rl_datamodules.offline.files import Arrays, key_of
+from lit_rl_datamodules.offline.files import Arrays, has_next, key_of
 from lit_rl_datamodules.spaces import Space, categories, is_float, leaves
 from lit_rl_datamodules.spaces.masks import MaskFormat
 
@@ -40,8 +40,7 @@ def check(arrays: Arrays, observation_space: Space, action_space: Space) -> None
     """Refuse the first value that does not fit, by its field and row."""
     expected = {"rewards": spaces.Box(-np.inf, np.inf, ()), "terminations": _FLAG, "truncations": _FLAG}
     expected |= {key_of("actions", leaf): leaf.space for leaf in leaves(action_space)}
-    has_next = any(key.startswith("next_observations") for key in arrays)
-    for field in ("observations", "next_observations")[: 1 + has_next]:
+    for field in ("observations", "next_observations")[: 1 + has_next(arrays)]:
         expected |= {key_of(field, leaf): leaf.space for leaf in leaves(observation_space)}
     if "action_masks" in arrays:
         expected["action_masks"] = spaces.MultiBinary(MaskFormat(action_space).width)

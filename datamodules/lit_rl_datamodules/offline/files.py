@@ -32,6 +32,11 @@ def key_of(field: str, leaf: Leaf) -> str:
     return "/".join([field, *map(str, leaf.path)])
 
 
+def has_next(arrays: Arrays) -> bool:
+    """Whether the next observations are recorded, and not only implied by the next row."""
+    return any(key.startswith("next_observations") for key in arrays)
+
+
 def read(source: str | os.PathLike[str]) -> Recording:
     """From a path, or from `minari:` and a dataset's id."""
     if (name := os.fspath(source)).startswith(MINARI):

@@ -41,7 +41,7 @@ class Steps:
         self.ends: Rows = np.flatnonzero(is_end) + 1
         """The row after each episode's last."""
         self.has_masks = "action_masks" in self._arrays
-        self._has_next = any(key.startswith("next_observations") for key in self._arrays)
+        self._has_next = files.has_next(self._arrays)
         self.lacks_next = is_end & ~self.terminations & (not self._has_next)
         """The truncated steps whose next observation is not known, so that no value can be learned from them."""
 
@@ -86,12 +86,12 @@ class Steps:
             raise InputError(f"{self.name} and the environment must both have action masks, or neither.")
         for rows in self._episodes():
             # The slot after an episode's last step has its last observation. If that is not known, the step goes too.
-            steps, last = (rows[:-1], rows[-1:]) if self.lacks_next[rows[-1]] else (rows, rows[-1:])
-            read = self.observations if self.lacks_next[rows[-1]] else self.next_observations
+            last, is_cut = rows[-1:], self.lacks_next[rows[-1]]
+            steps, read = (rows[:-1], self.observations) if is_cut else (rows, self.next_observations)
             pairs = zip(*map(self._leaves, (self.observations(steps, like), read(last, like))), strict=True)
             seen = [torch.cat(pair) for pair in pairs]
             if (masks := self.masks(np.append(steps, last), like)) is not None:
-                masks[-1] |= not self.lacks_next[rows[-1]]  # the mask after the last step is not recorded
+                masks[-1] |= not is_cut  # the mask after the last step is not recorded
                 seen.append(masks)
             outcome = np.append(np.where(self.terminations[steps], TERMINATES, GOES_ON), NO_STEP)
             replay.add_episode(seen, encode(self.actions(steps, like)), self.rewards[steps], outcome)
