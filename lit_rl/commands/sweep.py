@@ -1,7 +1,6 @@
 """The command `lit-rl sweep`."""
 
 import json
-import logging
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from lit_rl.commands.model_name import ModelName
 from lit_rl.commands.refusals import refuse_unknown_arguments
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.status import claim
+from lit_rl.tuning.notes import without_notes
 from lit_rl.tuning.space import SearchSpace
 from lit_rl.tuning.sweep.report import conclude
 from lit_rl.tuning.sweep.runs import Runner
@@ -58,12 +58,8 @@ def main(args: Sequence[str]) -> None:
 
 def _fit(words: Sequence[str], callbacks: Sequence[Callback]) -> None:
     """Without Lightning's notes, whose handlers would not follow the run's output to its log."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.INFO))
-    try:
+    with without_notes():
         trainer.main(words, callbacks)
-    finally:
-        logging.disable(before)
 
 
 def _space(source: str | None, flags: list[str]) -> dict[str, Any]:

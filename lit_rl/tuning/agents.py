@@ -1,6 +1,5 @@
 """An algorithm of lit_rl's proposes a search's settings, and learns from their losses."""
 
-import logging
 import signal
 import threading
 import warnings
@@ -18,6 +17,7 @@ from lit_rl.core.arguments import keywords
 from lit_rl.off_policy import OffPolicy
 from lit_rl.tuning.env import SearchEnv
 from lit_rl.tuning.history import BudgetSpent
+from lit_rl.tuning.notes import without_notes
 from lit_rl_datamodules import EnvDataModule, InputError
 from lit_rl_datamodules.adapters.base import seed_globals
 
@@ -95,10 +95,5 @@ def _silent_trainer(callback: Callback) -> Trainer:
     """A Trainer that writes no file and prints nothing. Its notes would be taken to concern the objective."""
     outputs = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     off: dict[str, Any] = dict.fromkeys(outputs, False)
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.INFO))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return Trainer(accelerator="cpu", devices=1, callbacks=[callback], **off)
-    finally:
-        logging.disable(before)
+    with without_notes(), warnings.catch_warnings(action="ignore"):
+        return Trainer(accelerator="cpu", devices=1, callbacks=[callback], **off)
