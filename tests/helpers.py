@@ -1,11 +1,13 @@
 """Short runs, and ways to look inside them."""
 
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
 
 from lit_rl import A2C, DDPG, DQN, POMO, PPO, QRDQN, SAC, TD3, TQC, CrossQ, EnvDataModule
 from lit_rl_datamodules import Collector
@@ -62,6 +64,10 @@ QUIET = {
 
 def trainer(**kwargs):
     return Trainer(**QUIET | kwargs)
+
+
+def scaler():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5))]}
 
 
 def small(cls=PPO, **kwargs):
@@ -143,6 +149,18 @@ class SaveEach(Callback):
     def on_train_batch_end(self, trainer, module, *args):
         self.paths.append(f"{module.budget.spent}.ckpt")
         trainer.save_checkpoint(self.paths[-1], weights_only=False)
+
+
+class Send(Callback):
+    """Raises a signal as the cycle after `steps` steps begins."""
+
+    def __init__(self, number, steps=32, times=1):
+        self.number, self.steps, self.times = number, steps, times
+
+    def on_train_batch_start(self, trainer, model, *args):
+        while model.budget.spent >= self.steps and self.times:
+            self.times -= 1
+            signal.raise_signal(self.number)
 
 
 class Batches(Callback):

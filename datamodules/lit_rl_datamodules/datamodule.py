@@ -13,22 +13,21 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lit_rl_datamodules import checks
 from lit_rl_datamodules.adapters.agents.arguments import OPPONENT_EVERY, refuse_unused
 from lit_rl_datamodules.adapters.agents.turns import TurnEnvs
-from lit_rl_datamodules.adapters.base import MAX_ENVS, TRAINING_SEEDS, Envs, seed_globals
+from lit_rl_datamodules.adapters.base import MAX_ENVS, Envs
 from lit_rl_datamodules.adapters.factory import EnvFactory, EnvLike, WrapperLike, check_separate
-from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints
+from lit_rl_datamodules.adapters.fingerprints import TRAINING, compare_tasks, fingerprints, with_recording
 from lit_rl_datamodules.adapters.lookup import saved_arguments, wrapper_pairs
-from lit_rl_datamodules.adapters.restoring import NotRestored
 from lit_rl_datamodules.adapters.tensor import TensorEnvs
 from lit_rl_datamodules.assignable import AssignableDataModule
 from lit_rl_datamodules.checks import Count, InputError
 from lit_rl_datamodules.collection.collector import Actor, Collector
 from lit_rl_datamodules.collection.datasets import EvaluationDataset
 from lit_rl_datamodules.collection.opponents import Players, SelfPlay
+from lit_rl_datamodules.collection.training import Training, training_seed
 from lit_rl_datamodules.offline.steps import Steps, demonstrate
 from lit_rl_datamodules.source import Spaces
 from lit_rl_datamodules.support.checkpoint_file import DATA_KEY, read_checkpoint
 from lit_rl_datamodules.support.cores import usable_cores
-from lit_rl_datamodules.support.packing import pack, unpack
 
 MAX_WORKERS = 1024
 MAX_EPISODES = 1_000_000
@@ -157,13 +156,8 @@ class EnvDataModule(AssignableDataModule):
     ) -> None:
         super().__init__()
         self.task_changed = task_changed
-        self.train_envs: Envs | None = None
+        self._training: Training | None = None
         self.eval_envs: Envs | None = None
-        self._collector: Collector | None = None
-        self._attributes: dict[str, Any] = {}
-        """The latest value that `set_attr` gave each name, packed."""
-        self._called: set[str] = set()
-        """The methods that `call` has reached. A resumed run warns that it does not repeat them."""
         self._task_notes: dict[str, Any] = {}
         """The training task's `TensorTask.notes`, for checkpoints to keep."""
         self._recalled: dict[str, Any] = {}
@@ -215,6 +209,10 @@ class EnvDataModule(AssignableDataModule):
         return made | {"fingerprints": fingerprints(given)}
 
     @property
+    def train_envs(self) -> Envs | None:
+        return self._training and self._training.envs
+
+    @property
     def task_changed(self) -> bool:
         return self._task_changed
 
@@ -232,6 +230,8 @@ class EnvDataModule(AssignableDataModule):
         self.teardown(stage)
         self.take_changes()
         self.match_spaces_of(self._model)
+        # The file may have been written since the arguments were given.
+        self.fingerprints = with_recording(self.fingerprints, self.demonstrations)
         if stage != "fit" and not self.eval_episodes:
             raise InputError(
                 "There is nothing to evaluate, because `eval_episodes` is 0. Raise it (--data.eval_episodes)."
@@ -239,11 +239,9 @@ class EnvDataModule(AssignableDataModule):
         with ExitStack() as on_error:
             on_error.callback(self.teardown, stage)
             if stage == "fit":
-                self._open_training()
-            if stage != "fit" or self.validates:
+                self._open_for_fit()
+            else:
                 self._open_evaluation()
-            elif self.eval_episodes:
-                rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
             refuse_unused(
                 self.spaces()[0].team,
                 central_critic=self.central_critic,
@@ -258,13 +256,20 @@ class EnvDataModule(AssignableDataModule):
         shown = self.central_critic and getattr(model, "reads_state", True)
         self.factory.with_state = self.eval_factory.with_state = shown
 
+    def _open_for_fit(self) -> None:
+        self._open_training()
+        if self.validates:
+            self._open_evaluation()
+        elif self.eval_episodes:
+            rank_zero_info("A ready environment is validated only with an `eval_env`, or with `eval_num_envs=0`.")
+
     def _open_training(self) -> None:
-        self._attributes, self._called = {}, set()
         usual, rank = (self._model.envs_wanted(), self.trainer.global_rank) if self.trainer else (1, 0)
         # This follows from the run's seed and is not drawn, so that a continued run makes the same environments.
-        seed = _training_seed(int(np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1)[0]))
+        seed = training_seed(int(np.random.SeedSequence([torch.initial_seed(), rank]).generate_state(1)[0]))
         cores = usable_cores() // self.trainer.num_devices if self.trainer and self.num_workers is None else 1
-        envs = self.train_envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed, cores=cores)
+        envs = self.factory.open(self.num_envs or usual, self.num_workers, seed=seed, cores=cores)
+        self._training = Training(envs, self.factory.name)
         _check_number("num_envs", self.num_envs, envs)
         if (self.num_workers or 0) > envs.copies:
             rank_zero_warn(f"`num_workers` is {self.num_workers}, but only {envs.copies} can work. Raise `num_envs`.")
@@ -291,8 +296,7 @@ class EnvDataModule(AssignableDataModule):
 
     def teardown(self, stage: str) -> None:
         """Close the environments that were made here."""
-        opened, self.train_envs, self.eval_envs = (self.train_envs, self.eval_envs), None, None
-        self._collector = None
+        opened, self._training, self.eval_envs = (self.train_envs, self.eval_envs), None, None
         with ExitStack() as all_of_them:
             for envs in dict.fromkeys(filter(None, opened)):
                 all_of_them.callback(envs.close)
@@ -317,15 +321,12 @@ class EnvDataModule(AssignableDataModule):
         return [self.factory.name, self.factory.identity, *map(self.fingerprints.get, TRAINING)]
 
     def train_dataloader(self) -> Iterable[Any]:
-        model, self._collector = self._model, self._connect(self.train_envs)
-        self._seed = _training_seed(model.env_seed)
-        if model.trainer.global_rank:  # one seed for the whole job would give the ranks' environments the same draws
-            seed_globals(self._seed)
-        if isinstance(envs := self.train_envs, TurnEnvs):
+        model, collector = self._model, self._connect(self.train_envs)
+        if isinstance(envs := collector.envs, TurnEnvs):
             envs.opponents = SelfPlay(envs, model.policy, self.opponent_every)
-        self._collector.reset(self._seed)
+        self._running().begin(collector, model.env_seed, model.trainer.global_rank)
         self._task_notes = envs.task.notes() if isinstance(envs, TensorEnvs) else self.factory.task_notes()
-        dataset = model.collect_with(self._collector)
+        dataset = model.collect_with(collector)
         if self.demonstrations:
             demonstrate(Steps(self.demonstrations, self.spaces()[0][:2]), dataset, model.policy)
         return dataset
@@ -335,31 +336,10 @@ class EnvDataModule(AssignableDataModule):
         return {"task_notes": self._task_notes} if self._task_notes else {}
 
     def snapshot(self, whole: bool) -> dict[str, Any]:
-        """This rank's training environments as plain data. They are left alone unless they are `whole`."""
-        assert self._collector is not None
-        collector = self._collector.state_dict() if whole else None
-        return {"attributes": dict(self._attributes), "called": sorted(self._called), "collector": collector}
+        return self._training.snapshot(whole) if self._training else {}
 
     def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:
-        """Go on from a `snapshot`. If new episodes have to begin, return why."""
-        assert self._collector is not None
-        for name, packed in snapshot["attributes"].items():
-            with suppress(AttributeError):  # the environment's code may have changed
-                self.set_attr(name, unpack(packed))
-        try:
-            if snapshot["collector"] is None:
-                raise NotRestored("the checkpoint was saved after an error")
-            if snapshot["called"] and not snapshot["collector"]["envs"][0]["own"]["layers"]:
-                rank_zero_warn(
-                    f"What `call` changed in {self.factory.name} through {', '.join(snapshot['called'])} is not "
-                    "restored. Give the environment `state_dict` and `load_state_dict`, or use `set_attr`."
-                )
-            obstacle = None if same_ranks else "the number of ranks has changed"
-            self._collector.load_state_dict(snapshot["collector"], obstacle)
-        except NotRestored as problem:
-            self._collector.reset(self._seed)
-            return f"those of {self.factory.name} cannot go on, because {problem}"
-        return None
+        return self._training and self._training.restore(snapshot, same_ranks)
 
     def val_dataloader(self) -> EvaluationDataset:
         return self._evaluation(self.eval_seed)
@@ -400,8 +380,8 @@ class EnvDataModule(AssignableDataModule):
 
     def _restart_training(self) -> None:
         """Begin new episodes, since validation has played in the training environments."""
-        if self._collector:
-            self._collector.reset(_training_seed(int(torch.randint(2**62, (), generator=self._model.generator))))
+        if self._training and self._training.has_begun:
+            self._training.restart(int(torch.randint(2**62, (), generator=self._model.generator)))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch if isinstance(batch, list) else batch.to(device)
@@ -417,26 +397,20 @@ class EnvDataModule(AssignableDataModule):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each training environment on this rank, and return the results."""
-        self._called.add(name)
         return self._running().call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of each training environment on this rank."""
-        return self._running().get_attr(name)
+        return self._running().envs.get_attr(name)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an existing attribute of each training environment on this rank to `value`. Checkpoints keep it."""
         self._running().set_attr(name, value)
-        try:
-            self._attributes[name] = pack(value)
-        except TypeError as error:
-            self._attributes.pop(name, None)
-            rank_zero_warn(f"A resumed run will not have this value of `{name}`, because {error}.")
 
-    def _running(self) -> Envs:
-        if self.train_envs is None:
+    def _running(self) -> Training:
+        if self._training is None:
             raise InputError("The training environments exist only during `fit`. Reach them from a callback.")
-        return self.train_envs
+        return self._training
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> Self:  # type: ignore[override]
@@ -453,10 +427,6 @@ class EnvDataModule(AssignableDataModule):
 
 def spaces_of(envs: Envs) -> Spaces:
     return Spaces(envs.observation_space, envs.action_space, envs.name, envs.mask_source is not None, envs.team)
-
-
-def _training_seed(entropy: int) -> int:
-    return TRAINING_SEEDS[entropy % len(TRAINING_SEEDS)]
 
 
 def _check_number(name: str, asked: int | None, envs: Envs) -> None:

@@ -1,6 +1,7 @@
 """`OfflineDataModule`: recorded steps to train on, and perhaps an environment to evaluate on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from inspect import signature
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,7 +11,10 @@ from lit_rl_datamodules.datamodule import NO_ENVIRONMENT, EnvDataModule
 from lit_rl_datamodules.offline.steps import Steps
 from lit_rl_datamodules.source import Spaces
 
+_USUAL = signature(EnvDataModule).parameters
 _FOR_ONLINE = ("num_envs", "train_wrappers")
+_FOR_ENV = ["env_kwargs", "wrappers", "num_workers"]
+_FOR_ENV += [name for name in _USUAL if name.startswith("eval_") and name != "eval_every"]
 
 
 def _no_environment(**keywords: Any) -> NoReturn:
@@ -33,9 +37,11 @@ class OfflineDataModule(EnvDataModule):
     def _configure(self, given: dict[str, Any]) -> dict[str, Any]:
         if not given["demonstrations"]:
             raise InputError("Learning offline needs recorded steps. Give `demonstrations` (--data.demonstrations).")
-        unused = [*_FOR_ONLINE, *(("env_kwargs", "wrappers", "eval_env") if given["env"] is None else ())]
-        if name := next((name for name in unused if given[name]), "eval_num_envs" * (given["eval_num_envs"] == 0)):
-            raise InputError(f"`{name}` would go unused, since training plays nothing and only `env` is validated on.")
+        if name := next(filter(given.get, _FOR_ONLINE), "eval_num_envs" if given["eval_num_envs"] == 0 else None):
+            raise InputError(f"`{name}` would go unused, since training plays nothing. Leave it out.")
+        names = [name for name in _FOR_ENV if given[name] not in (_USUAL[name].default, 0)]
+        if names and given["env"] is None:
+            raise InputError(f"`{names[0]}` would go unused, since there is no `env` to validate on.")
         return super()._configure(given | {"env": given["env"] or _no_environment})
 
     @property
@@ -46,11 +52,7 @@ class OfflineDataModule(EnvDataModule):
     def task_name(self) -> str:
         return self.factory.name if self._given["env"] else str(self.demonstrations)
 
-    def setup(self, stage: str) -> None:
-        self.teardown(stage)
-        self.take_changes()
-        if stage != "fit":
-            return super().setup(stage)
+    def _open_for_fit(self) -> None:
         known = None
         if self._given["env"] is not None:
             self._open_evaluation()
@@ -58,7 +60,6 @@ class OfflineDataModule(EnvDataModule):
             if known.team:
                 raise InputError("Recorded steps are those of one agent, but the environment has several.")
         self.steps = Steps(str(self.demonstrations), known and known[:2])
-        return None
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -76,9 +77,3 @@ class OfflineDataModule(EnvDataModule):
             )
         dataset: Iterable[Any] = learn_from(self.steps)
         return dataset
-
-    def snapshot(self, whole: bool) -> dict[str, Any]:
-        return {}
-
-    def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:
-        return None

@@ -83,7 +83,7 @@ def prepare_resume(checkpoint: Checkpoint, trainer: Trainer, source: DataSource,
 
 def _other_task(name: str, saved: Mapping[str, Any], arguments: Mapping[str, Any]) -> InputError:
     old, new = saved.get(name), arguments.get(name)
-    values = "" if UNSAVED in (old, new) else f": it is {new!r}, and was {old!r}"
+    values = "" if UNSAVED in (old, new) or old == new else f": it is {new!r}, and was {old!r}"
     return InputError(
         f"`{name}` is not that of the checkpoint's run{values}. {_ADVICE} To continue the run on the changed task, "
         "give the datamodule `task_changed=True` (--data.task_changed true)."

@@ -14,21 +14,30 @@ import torch
 from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_rl
-from helpers import ALGORITHMS, VARIANTS, Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
+from helpers import (
+    ALGORITHMS,
+    VARIANTS,
+    Memory,
+    SaveEach,
+    Send,
+    fit,
+    rich,
+    same,
+    saved,
+    scaler,
+    small,
+    task,
+    task_for,
+    trainer,
+)
 from lit_rl import A2C, DQN, POMO, PPO, SAC, TD3, CrossQ, InputError
 from lit_rl.engine import Update
 from lit_rl.runs.callbacks import saving
 from toys import Reach
-
-
-def scaler():
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5))]}
-
 
 # Precision
 
@@ -189,18 +198,6 @@ def test_habits_from_stable_baselines3_get_a_message(algorithm):
 
 
 # Nothing lost
-
-
-class Send(Callback):
-    """Raises a signal as the cycle after `steps` steps begins."""
-
-    def __init__(self, number, steps=32, times=1):
-        self.number, self.steps, self.times = number, steps, times
-
-    def on_train_batch_start(self, trainer, model, *args):
-        while model.budget.spent >= self.steps and self.times:
-            self.times -= 1
-            signal.raise_signal(self.number)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -1,5 +1,6 @@
 """Two ranks under stock DDP."""
 
+import contextlib
 import gc
 import math
 import os
@@ -17,13 +18,14 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import lit_rl
 from helpers import ALGORITHMS, FEATURES, SaveEach, featured, fit, rich, same, small, task, task_for, trainer, weights
-from lit_rl import DQN, POMO, PPO
+from lit_rl import BC, DQN, IQL, POMO, PPO, OfflineDataModule
 from lit_rl.engine import Update
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl.networks.normalizers import Moments
 from lit_rl.runs import rescue, signals
 from lit_rl_datamodules.spaces import tree_map
 from lit_rl_datamodules.support.ranks import gather
+from recordings import SMALL, written
 from toys import Counter, Honest, vector
 
 
@@ -181,6 +183,12 @@ def rank_main(rank, port, folder):
         whole = fit(*featured(name), **on_two_ranks(callbacks=[saves := SaveEach()]))
         resumed = fit(*featured(name), saves.paths[len(saves.paths) // 2 - 1], **on_two_ranks())
         results[name] = same(whole, resumed), torch.equal(*gather([weights(whole)]))
+    for cls in (BC, IQL):
+        data = partial(OfflineDataModule, "demos.npz", eval_every=2)
+        whole = fit(cls(**SMALL), data(), **on_two_ranks(callbacks=[SaveEach()]))
+        resumed, drawn = fit(cls(**SMALL), data(), "2.ckpt", **on_two_ranks()), torch.tensor(whole.rng.random(1))
+        assert not torch.equal(*gather([drawn])), "the ranks draw the same minibatches"
+        results[cls.__name__] = same(whole, resumed), torch.equal(*gather([weights(whole)]))
     uneven = small(DQN, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=0)
     fit(uneven, task(vector(partial(Counter, 3 + 2 * rank))), **on_two_ranks())
     results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
@@ -196,6 +204,8 @@ def rank_main(rank, port, folder):
 def two_ranks(tmp_path_factory):
     """One pair of processes serves all algorithms, because starting them takes most of the time."""
     folder = tmp_path_factory.mktemp("ranks")
+    with contextlib.chdir(folder):
+        written()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -209,7 +219,7 @@ def test_ranks_hold_equal_weights_and_resume_exactly(cls, two_ranks, compiled):
         assert results[cls.__name__][compiled] == dict.fromkeys(("exact", "equal", "apart", "compiled"), True)
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", [*FEATURES, "BC", "IQL"])
 def test_each_feature_resumes_exactly_on_ranks_that_agree(feature, two_ranks):
     assert [results[feature] for results in two_ranks[1]] == [(True, True)] * 2
 

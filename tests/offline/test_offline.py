@@ -13,22 +13,8 @@ from lit_rl.cli import main
 from lit_rl_datamodules.offline.steps import Steps
 from lit_rl_datamodules.replay.n_step import NStep
 from lit_rl_datamodules.replay.samplers import UniformSampler
+from recordings import SMALL, written
 from toys import Orders
-
-SMALL = {"total_updates": 6, "batch_size": 8, "net_arch": [8]}
-
-
-def written(rows=6, **changes):
-    """Two episodes for Pendulum: the first terminates after three steps, and the second is truncated."""
-    arrays = {
-        "observations": np.arange(rows, dtype=np.float32)[:, None].repeat(3, 1),
-        "actions": np.linspace(-2, 2, rows, dtype=np.float32)[:, None],
-        "rewards": np.arange(rows) + 1.0,
-        "terminations": np.arange(rows) == 2,
-        "truncations": np.arange(rows) == rows - 1,
-    }
-    np.savez("demos.npz", **{key: value for key, value in (arrays | changes).items() if value is not None})
-    return "demos.npz"
 
 
 def test_a_recording_has_the_environments_own_steps():

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import gymnasium as gym
 import numpy as np
@@ -49,14 +50,24 @@ def fingerprints(arguments: Table) -> dict[str, Any]:
         "train_wrappers": _wrappers,
     }
     forms |= {"env_kwargs": _keywords, "eval_env_kwargs": _keywords}
-    return {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
+    made = {name: forms.get(name, _value)(value) for name, value in known.items()} | {PYTHON: [*sys.version_info[:2]]}
+    return with_recording(made, found["demonstrations"])
+
+
+def with_recording(others: Table, source: Any) -> dict[str, Any]:
+    """A file of `demonstrations` is known by its arrays' checksums, so it may move but not change."""
+    if source and not str(source).startswith("minari:"):
+        with suppress(OSError, BadZipFile), ZipFile(str(source)) as file:
+            return {**others, "demonstrations": {member.filename: member.CRC for member in file.infolist()}}
+        return {name: value for name, value in others.items() if name != "demonstrations"}
+    return dict(others)
 
 
 def compare_tasks(saved: Table, saved_arguments: Table, now: Table) -> tuple[list[str], list[str]]:
     """`EnvDataModule.changes`, from the `description` and the arguments of the saved one and that of the present."""
     old, new = saved.get("fingerprints", {}), now["fingerprints"]
     if old.get(PYTHON) != new[PYTHON]:  # a function's fingerprint depends on the version
-        old = fingerprints(saved_arguments)
+        old = fingerprints(saved_arguments) | {name: old[name] for name in old.keys() & {"demonstrations"}}
     old = {name: value for name, value in LATER.items() if name not in saved_arguments} | old
     training = changes(old, new, TRAINING)
     if "env" not in training and different_tasks(saved.get("task"), now["task"]):
