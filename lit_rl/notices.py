@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _DROPPED = re.compile(
     r"💡 Tip: "
@@ -26,3 +28,14 @@ def drop_idle_lines() -> None:
     """For the whole process, since a Trainer prints them before it meets any of our code."""
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(lambda record: not _DROPPED.match(str(record.msg)))
+
+
+@contextmanager
+def without_notes(up_to: int = logging.INFO) -> Iterator[None]:
+    """Log nothing of this level or below."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, up_to))
+    try:
+        yield
+    finally:
+        logging.disable(before)

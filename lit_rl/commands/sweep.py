@@ -12,9 +12,10 @@ from lit_rl.commands import COMMANDS, trainer
 from lit_rl.commands.configs import flag_values, peek_config
 from lit_rl.commands.model_name import ModelName
 from lit_rl.commands.refusals import refuse_unknown_arguments
+from lit_rl.engine.compile.compiler import among_like_runs
+from lit_rl.notices import without_notes
 from lit_rl.runs.callbacks.keepers import DEFAULT_MONITOR
 from lit_rl.runs.status import claim
-from lit_rl.tuning.notes import without_notes
 from lit_rl.tuning.space import SearchSpace
 from lit_rl.tuning.sweep.report import conclude
 from lit_rl.tuning.sweep.runs import Runner
@@ -58,7 +59,7 @@ def main(args: Sequence[str]) -> None:
 
 def _fit(words: Sequence[str], callbacks: Sequence[Callback]) -> None:
     """Without Lightning's notes, whose handlers would not follow the run's output to its log."""
-    with without_notes():
+    with without_notes(), among_like_runs():
         trainer.main(words, callbacks)
 
 

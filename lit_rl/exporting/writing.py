@@ -17,6 +17,7 @@ from lit_rl.core.algorithm import Algorithm
 from lit_rl.exporting.checking import check, made_up
 from lit_rl.exporting.formats import FORMATS, to_onnx, trace
 from lit_rl.exporting.interface import Signature, Standalone, standalone
+from lit_rl.notices import without_notes
 from lit_rl.runs.outputs import output_format
 from lit_rl_datamodules import InputError
 from lit_rl_datamodules.support.checkpoint_file import Source
@@ -74,10 +75,8 @@ def _convert(module: Standalone, suffixes: Sequence[str]) -> dict[str, bytes]:
 @contextmanager
 def _explained(aim: str) -> Iterator[None]:
     """Replace the exporters' logs and warnings, which are about their own workings, with one error if they fail."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_notes(logging.ERROR), warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
         cause: Any = error
@@ -85,5 +84,3 @@ def _explained(aim: str) -> Iterator[None]:
             cause = cause.__cause__
         summary = str(cause).strip().split("\n\n")[0][:600] or type(cause).__name__
         raise InputError(f"The policy cannot {aim}, so nothing was written: {summary.rstrip('.')}.") from error
-    finally:
-        logging.disable(before)

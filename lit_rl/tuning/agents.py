@@ -14,10 +14,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lit_rl.algorithms.ppo import PPO
 from lit_rl.core.algorithm import Algorithm
 from lit_rl.core.arguments import keywords
+from lit_rl.notices import without_notes
 from lit_rl.off_policy import OffPolicy
 from lit_rl.tuning.env import SearchEnv
 from lit_rl.tuning.history import BudgetSpent
-from lit_rl.tuning.notes import without_notes
 from lit_rl_datamodules import EnvDataModule, InputError
 from lit_rl_datamodules.adapters.base import seed_globals
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from helpers import Memory, fit, small, task, trainer, weights
 from lit_rl import PPO, InputError
 from lit_rl.engine.compile import shortcut
-from lit_rl.engine.compile.compiler import Compiler
+from lit_rl.engine.compile.compiler import Compiler, among_like_runs
 from toys import Encoder, Masked
 
 LINEAR = {"kind": "linear", "start": 0.01, "end": 0.001}
@@ -123,6 +123,15 @@ def test_auto_falls_back_where_true_refuses(monkeypatch, messages):
     assert messages.text.count("without compilation, because they do not compile") == 1
     with pytest.raises(InputError, match="do not compile"):
         fit(small(encoder=Branching, compile=True))
+
+
+def test_auto_compiles_sooner_among_runs_that_share_their_graphs():
+    def compiles():
+        return [Compiler("auto", work, torch.device("cpu")).active for work in (1000, 5000)]
+
+    with among_like_runs():
+        assert compiles() == [False, True]
+    assert compiles() == [False, False]
 
 
 def test_no_compiler_means_eager(monkeypatch, messages):

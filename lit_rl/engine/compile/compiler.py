@@ -8,7 +8,9 @@ import shutil
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from threading import Thread
 from typing import Any, Literal
@@ -29,6 +31,10 @@ CompileChoice = bool | Literal["auto"]
 BREAK_EVEN_UPDATES = 14_000
 """A cold compilation takes about 14 s, and saves about 1 ms on the smallest update."""
 
+SHARED_BREAK_EVEN = 3_000
+"""Where runs share their graphs, most only trace them, which takes an eighth as long."""
+_break_even: ContextVar[int] = ContextVar("break_even")
+
 _VERSION = hashlib.sha256((inspect.getsource(kernels) + inspect.getsource(stored)).encode()).hexdigest()
 """Joins the keys of PyTorch's caches, which cannot see that this code decides what a graph compiles to."""
 
@@ -42,6 +48,13 @@ def planned_work(updates: float, layer_outputs: int, task_steps: float) -> float
         task_steps: How often one rank steps its batch of a tensor task. Each saves a fifth of an update.
     """
     return updates * (1 + 3e-6 * layer_outputs) + 0.2 * task_steps
+
+
+@contextmanager
+def among_like_runs() -> Iterator[None]:
+    """Let `"auto"` count on other runs with the same networks, which take the generated code from the cache."""
+    with _break_even.set(SHARED_BREAK_EVEN):
+        yield
 
 
 class Compiler:
@@ -61,7 +74,7 @@ class Compiler:
 
     def __init__(self, choice: CompileChoice, work: float, device: torch.device, subject: str = "updates") -> None:
         self._insists, self._device, self._subject = choice is True, device, subject
-        self.active = self._insists or (choice == "auto" and work >= BREAK_EVEN_UPDATES)
+        self.active = self._insists or (choice == "auto" and work >= _break_even.get(BREAK_EVEN_UPDATES))
         self._shortcuts: list[Shortcut] = []
         self._trusted = False
         self._releases: list[Callable[[], None]] = []
