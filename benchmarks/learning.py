@@ -38,16 +38,16 @@ TASKS = {
 }
 
 
-def train(task: str, seed: int, flags: list[str]) -> tuple[float, float]:
+def train(flags: list[str], seed: int) -> tuple[float, float]:
     """The final return, and the seconds that the whole process took."""
     # A period longer than the run leaves one validation, at its end.
     evaluation = ["--data.eval_episodes=50", "--data.eval_every=1e12", f"--seed_everything={seed}"]
-    command = [sys.executable, "-m", "lit_rl", "fit", *TASKS[task], *evaluation, *flags]
+    command = [sys.executable, "-m", "lit_rl", "fit", *evaluation, *flags]
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{task} failed:\n{done.stderr}")
+        sys.exit(f"{flags} failed:\n{done.stderr}")
     return float(done.stdout.split("val/return ")[1].split()[0].rstrip(",")), time.perf_counter() - started
 
 
@@ -58,6 +58,6 @@ if __name__ == "__main__":
     args, others = parser.parse_known_args()
     print("| Task | Mean return | By seed | Seconds a run |\n|---|---|---|---|")
     for name in args.tasks:
-        returns, seconds = zip(*(train(name, seed, others) for seed in args.seeds), strict=True)
+        returns, seconds = zip(*(train([*TASKS[name], *others], seed) for seed in args.seeds), strict=True)
         by_seed = ", ".join(f"{value:.1f}" for value in returns)
         print(f"| {name} | {statistics.mean(returns):.1f} | {by_seed} | {statistics.mean(seconds):.0f} |", flush=True)

@@ -1,19 +1,29 @@
-"""How many of the RL Baselines3 Zoo's entries convert, and how many of those begin to train."""
+"""How many of the RL Baselines3 Zoo's entries convert and begin to train, and what a few of them learn."""
 
 import argparse
 import logging
+import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import gymnasium as gym
 import yaml
+from learning import train
 from lightning import Trainer
 
 from lit_rl import EnvDataModule, InputError
 from lit_rl.algorithms import BUNDLED
 from lit_rl.importing.settings import DEFAULTS
 from lit_rl.importing.zoo import from_zoo
+
+PUBLISHED = {
+    ("ppo", "CartPole-v1"): 500,
+    ("ppo", "Pendulum-v1"): -172.2,
+    ("a2c", "Acrobot-v1"): -83.4,
+    ("a2c", "MountainCarContinuous-v0"): 91.2,
+}
+"""Mean returns in the Zoo's `benchmark.md`, each from one run."""
 
 
 def outcome(path: Path, env: str, trains: bool) -> str:
@@ -39,10 +49,19 @@ def outcome(path: Path, env: str, trains: bool) -> str:
     return "converted and trained"
 
 
+def print_returns(folder: Path, seeds: list[int]) -> None:
+    for (name, env), published in PUBLISHED.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            (config := Path(scratch, "zoo.yaml")).write_text(yaml.safe_dump(from_zoo(folder / f"{name}.yml", env)))
+            returns = [f"{train([f'--config={config}'], seed)[0]:.1f}" for seed in seeds]
+        print(f"{name} on {env}: {', '.join(returns)}, published {published}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="`hyperparams` of the package rl-zoo3")
     parser.add_argument("--train", action="store_true", help="make one update where the environment is registered")
+    parser.add_argument("--seeds", nargs="+", type=int, help="also train a few entries to their end")
     args, counts = parser.parse_args(), Counter[str]()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -50,3 +69,5 @@ if __name__ == "__main__":
         counts.update(outcome(file, entry, args.train) for entry in yaml.safe_load(file.read_text()))
     for text, count in counts.most_common():
         print(count, text)
+    if args.seeds:
+        print_returns(args.folder, args.seeds)

@@ -218,7 +218,10 @@ class Algorithm(Model):
     test_step = validation_step
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._run.save(self.trainer, Checkpoint(checkpoint), loading.saved_name(type(self)))
+        saved = Checkpoint(checkpoint)
+        # A callback that averages weights saves those of a copy, which knows nothing of the run.
+        saved.weights["_extra_state"] = self.get_extra_state()
+        self._run.save(self.trainer, saved, loading.saved_name(type(self)))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint(checkpoint)

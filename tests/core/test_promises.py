@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning import Callback, Trainer, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -95,6 +95,18 @@ def test_early_stopping_and_the_monitors_use_environment_steps(algorithm):
     first, second = (row["step"] for row in rows if row["val/return"])
     assert (second, first == "32" or algorithm is POMO) == (str(model.env_steps), True)
     assert {"0", first} <= {row["step"] for row in rows if row[rate]}
+
+
+@pytest.mark.filterwarnings("ignore:You're using the WeightAveraging")
+def test_averaged_weights_are_validated_saved_and_resumed():
+    def run(*callbacks, **options):
+        data = task("Taxi-v4", eval_episodes=1, eval_max_steps=5, eval_every=32)
+        return fit(small(SAC), data, callbacks=[EMAWeightAveraging(decay=0.7), *callbacks], **options)
+
+    whole = run(ModelCheckpoint(".", "{epoch}", save_top_k=-1), enable_checkpointing=True)
+    loaded = lit_rl.load("epoch=1.ckpt")
+    assert (loaded.env_steps, loaded.policy.needs_mask, same(whole, loaded)) == (64, True, True)
+    assert same(whole, run(ckpt_path="epoch=0.ckpt"))
 
 
 def test_a_callbacks_own_values_are_logged_at_environment_steps():
