@@ -31,7 +31,7 @@ def main(args: Sequence[str]) -> None:
 
 
 def _settings(options: Namespace) -> None:
-    output_format(output := Path(options.output or "config.yaml"), (".yaml", ".yml"), "--output")
+    output_format(output := Path(options.output or _unless_taken(Path("config.yaml"))), (".yaml", ".yml"), "--output")
     if output.resolve() == Path(options.zoo).resolve():
         raise InputError(f"--output would overwrite {options.zoo}. Choose another name.")
     config = from_zoo(options.zoo, options.env, options.model)
@@ -41,13 +41,21 @@ def _settings(options: Namespace) -> None:
 
 
 def _agent(options: Namespace) -> None:
-    output_format(output := options.output or Path(options.sb3).with_suffix(".ckpt"), (".ckpt",), "--output")
+    output = options.output or _unless_taken(Path(options.sb3).with_suffix(".ckpt"))
+    output_format(output, (".ckpt",), "--output")
     task = EnvDataModule(options.env, saved_num_envs(options.sb3), **given(options.data))
     model = from_sb3(options.sb3, task, options.normalizer)
     trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
     score = trainer.validate(model, task, verbose=False)[0]["val/return"]
     trainer.save_checkpoint(output, weights_only=True)
     print(f"wrote {output}, with val/return {score:.6g}. Train on with `lit-rl fit --init_from {output}`")
+
+
+def _unless_taken(default: Path) -> Path:
+    """A file that the user has not named may be their own config, or an agent that they have trained on."""
+    if default.exists():
+        raise InputError(f"{default} exists. Choose a name with --output, which may also be this one.")
+    return default
 
 
 def _parser() -> ArgumentParser:

@@ -108,6 +108,14 @@ def test_each_shared_algorithm_acts_and_values_the_same(name, keys, settings):
         assert ours.evaluate_actions(seen, action).value == pytest.approx(min(values).item(), abs=1e-3)
 
 
+@pytest.mark.parametrize(("flag", "taken"), [("--zoo=ppo.yml", "config.yaml"), ("--sb3=agent.zip", "agent.ckpt")])
+def test_an_import_replaces_no_file_that_it_was_not_given(flag, taken):
+    Path(taken).write_text("mine")
+    with pytest.raises(SystemExit, match=f"{taken} exists"):
+        main(["import", flag, "--env=Pendulum-v1"])
+    assert Path(taken).read_text() == "mine"
+
+
 def test_an_entry_of_the_zoo_becomes_a_config_that_trains():
     Path("ppo.yml").write_text(ZOO)
     main(["import", "--zoo=ppo.yml", "--env=Pendulum-v1", "--output=mine.yaml"])
