@@ -62,6 +62,11 @@ QUIET = {
 }
 
 
+def slow(*values, **options):
+    """A test's case that only `-m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def trainer(**kwargs):
     return Trainer(**QUIET | kwargs)
 

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, slow
 
 
 @pytest.mark.parametrize(
     ("device", "selection"),
     [
         ("simulated-mps", "not double_precision"),
-        pytest.param("simulated", "float64 or double_precision", marks=pytest.mark.slow),
+        slow("simulated", "float64 or double_precision"),
     ],
     ids=["without-float64", "with-float64"],
 )

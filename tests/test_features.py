@@ -9,11 +9,12 @@ import torch
 from lightning import seed_everything
 
 import lit_rl
-from helpers import FEATURES, SaveEach, featured, fit, same, trainer, weights
+from helpers import FEATURES, SaveEach, featured, fit, same, slow, trainer, weights
 from lit_rl.engine.compile.lowering import lower
 from lit_rl_datamodules.spaces import tree_map
 
 each_feature = pytest.mark.parametrize("feature", FEATURES)
+OFTEN_COMPILED = ("sde-ppo", "crossq", "discrete-sac-masks", "lstm-mixed-actions-masks-ppo")
 
 
 @each_feature
@@ -23,7 +24,7 @@ def test_it_resumes_exactly_under_mixed_precision(feature):
     assert same(whole, run(*featured(feature), saves.paths[len(saves.paths) // 2]))
 
 
-@each_feature
+@pytest.mark.parametrize("feature", [name if name in OFTEN_COMPILED else slow(name) for name in FEATURES])
 def test_compiling_changes_nothing(feature, traced):
     results = []
     for compile in (False, True):

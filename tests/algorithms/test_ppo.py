@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn, tensor
 
-from helpers import Batches, Memory, fit, small, task, trainer, weights
+from helpers import Batches, Memory, fit, slow, small, task, trainer, weights
 from lit_rl import PPO, EnvDataModule, InputError
 from lit_rl.algorithms.ppo import Samples
 from toys import Counter, Encoder, Linear, Sampler, vector
@@ -220,7 +220,7 @@ def test_one_seed_gives_one_result():
     assert runs[0] == runs[1] != runs[2]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", pytest.param("64-true", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", slow("64-true")])
 def test_learns_cartpole(precision):
     model = fit(PPO(total_timesteps=16_000), EnvDataModule("CartPole-v1"), precision=precision)
     assert model.trainer.callback_metrics["val/return"] > 150  # at random, 22

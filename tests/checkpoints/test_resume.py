@@ -16,7 +16,7 @@ from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_rl
-from helpers import Memory, SaveEach, fit, rich, same, saved, small, task, task_for, trainer
+from helpers import Memory, SaveEach, fit, rich, same, saved, slow, small, task, task_for, trainer
 from lit_rl import A2C, DDPG, DQN, POMO, PPO, QRDQN, SAC, TD3, RunDir
 from lit_rl_datamodules.adapters import journal
 from lit_rl_datamodules.support.packing import pack, unpack
@@ -43,9 +43,7 @@ def test_resuming_is_exact(algorithm, precision, messages):
     assert NEW_EPISODES not in messages.text
 
 
-@pytest.mark.parametrize(
-    "cls", [PPO, DQN, *(pytest.param(cls, marks=pytest.mark.slow) for cls in (SAC, DDPG, TD3, POMO))]
-)
+@pytest.mark.parametrize("cls", [PPO, DQN, *(slow(cls) for cls in (SAC, DDPG, TD3, POMO))])
 def test_resuming_compiled_updates_is_exact(cls, traced):
     assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)
 

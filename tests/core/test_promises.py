@@ -29,6 +29,7 @@ from helpers import (
     same,
     saved,
     scaler,
+    slow,
     small,
     task,
     task_for,
@@ -42,7 +43,7 @@ from toys import Reach
 # Precision
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "64-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", slow("16-mixed"), slow("64-true")])
 def test_every_precision_learns(algorithm, precision):
     settings = {"learning_starts": 400, "net_arch": [32, 32], "tau": 0.1, "batch_size": 32, "total_timesteps": 1400}
     if algorithm is PPO:
@@ -168,7 +169,7 @@ def test_one_trainer_fits_validates_tests_and_fits_another_model(algorithm):
     assert same(first, second)
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, slow(True)])
 def test_an_optimiser_hook_sees_every_step_with_its_gradients(algorithm, compile, traced):
     norms = []
 

@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 import torch
 
-from helpers import collector
+from helpers import collector, slow
 from lit_rl.engine.compile.compiler import Compiler
 from lit_rl_datamodules.spaces import own_copy, tree_map
 from lit_rl_datamodules.support.names import load_plugins
@@ -22,9 +22,7 @@ def legal_actions(envs):
     return torch.stack([torch.as_tensor(space.sample()) for _ in range(ROWS)])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("Coalition" in name)) for name in TASKS]
-)
+@pytest.mark.parametrize("name", [slow(name) if "Coalition" in name or "Workflow" in name else name for name in TASKS])
 def test_a_compiled_step_is_the_tasks_own(name):
     """In Workflow, a loop reads what a `scatter` has written, which a compiler must not reorder."""
     envs = collector(name, ROWS).envs

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from lightning import Callback
 from torch._dynamo.utils import counters
 
-from helpers import TINY, Batches, SaveEach, fit, same, small, task, weights
+from helpers import TINY, Batches, SaveEach, fit, same, slow, small, task, weights
 from lit_rl import DQN, PPO, SAC, InputError, TensorTask
 from lit_rl.engine.compile.task_steps import TaskSteps
 from lit_rl_envs.routing.tsp import TSP
@@ -129,7 +129,7 @@ def test_generated_code_follows_the_rules_and_resumes_exactly(messages):
 
 @pytest.mark.parametrize(
     ("cls", "env", "kwargs"),
-    [(DQN, Walk(), {}), (SAC, "lit_rl/Pendulum-v0", {}), (PPO, TSP(4), {"attention": TINY})],
+    [(DQN, Walk(), {}), (SAC, "lit_rl/Pendulum-v0", {}), slow(PPO, TSP(4), {"attention": TINY})],
     ids=["DQN", "SAC", "pointer"],
 )
 def test_single_steps_give_the_eager_run(cls, env, kwargs, traced, monkeypatch, messages):
@@ -189,7 +189,7 @@ def test_a_number_that_python_draws_is_new_at_every_step(traced):
     assert len(drawn.round(decimals=5).unique()) >= len(drawn) - 1
 
 
-@pytest.mark.parametrize("fault", [None, "untraceable"])
+@pytest.mark.parametrize("fault", [None, slow("untraceable")])
 def test_a_run_whose_steps_become_eager_resumes_exactly(fault, traced, monkeypatch, messages):
     class Raises(Callback):
         def on_train_batch_end(self, trainer, model, *args):

@@ -12,7 +12,7 @@ import torch
 from lightning import seed_everything
 
 import lit_rl
-from helpers import DATA, ROOT, fit, needs_data, same, saved, small, task
+from helpers import DATA, ROOT, fit, needs_data, same, saved, slow, small, task
 from lit_rl import POMO, PPO, Effort, InputError, Solver
 from lit_rl.cli import main
 from lit_rl.networks.sets.pairs import PairHead
@@ -273,7 +273,7 @@ def test_the_machine_depends_on_the_task():
     )
 
 
-@pytest.mark.parametrize("cls", [PPO, POMO])
+@pytest.mark.parametrize("cls", [slow(PPO), POMO])
 def test_it_learns_to_match_heft_and_serves_other_machines(cls):
     own = (
         {"total_timesteps": 20_000, "n_steps": 10, "batch_size": 256, "gamma": 1}

@@ -137,7 +137,8 @@ def test_the_commands_record_clone_validate_and_go_on(capsys):
         "fit --run_dir alone --model.total_updates 4",
         f"validate --ckpt_path alone/checkpoints/last.ckpt --data.env CartPole-v1 {short}",
         f"{clone} --data.env CartPole-v1 {short} --run_dir bc",
-        "fit --model PPO --init_from bc/checkpoints/best.ckpt --model.n_steps 4 --trainer.max_steps 1 --run_dir ppo",
+        "fit --model PPO --init_from bc/checkpoints/best.ckpt --model.n_steps 4 --model.total_timesteps 32 "
+        "--run_dir ppo",
     ):
         main(command.split())
     assert "wrote demos.npz: 2 episodes, 10 steps" in capsys.readouterr().out

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from helpers import SaveEach, fit, same, small, task, trainer
+from helpers import SaveEach, fit, same, slow, small, task, trainer
 from lit_rl import DQN, InputError
 from toys import Bits
 
@@ -118,7 +118,7 @@ def test_future_goals_are_spread_evenly_and_final_ones_are_the_last():
     assert np.mean([goal == ending(start)[0] for start, goal, *_ in rows]) > 0.85  # two episodes are unfinished
 
 
-@pytest.mark.parametrize(("hindsight", "low", "high"), [(True, 0.7, 1), (False, 0, 0.2)])
+@pytest.mark.parametrize(("hindsight", "low", "high"), [(True, 0.7, 1), slow(False, 0, 0.2)])
 def test_it_learns_from_a_sparse_reward_where_plain_replay_does_not(hindsight, low, high):
     settings = {"learning_rate": 3e-3, "gamma": 0.9, "batch_size": 128, "net_arch": [128], "exploration_final_eps": 0.2}
     model = DQN(total_timesteps=16_000, train_freq=1, target_update_interval=400, hindsight=hindsight, **settings)
