@@ -73,8 +73,9 @@ def _draw(sweep: Sweep, trials: list[FrozenTrial]) -> None:
         if (each := sweep.space.ranges.get(name)) and each.choices:
             labels = [str(_cell(choice))[:14] for choice in each.choices]
             axes.set_xticks(range(len(labels)), labels, parse_math=False)
-        elif each and each.log:
-            axes.set_xscale("log")
+        elif each and each.log and each.high >= 10 * each.low:
+            axes.set(xscale="log", xlim=(each.low / 1.3, each.high * 1.3))
+            axes.tick_params("x", which="minor", labelbottom=False)  # they would run into each other
         elif not each or each.integer:
             axes.locator_params("x", integer=True)
     for axes in panels.flat[len(names) :]:
