@@ -210,7 +210,7 @@ class EnvDataModule(AssignableDataModule):
 
     @property
     def train_envs(self) -> Envs | None:
-        return self._training and self._training.envs
+        return self._training.envs if self._training else None
 
     @property
     def task_changed(self) -> bool:
@@ -339,7 +339,7 @@ class EnvDataModule(AssignableDataModule):
         return self._training.snapshot(whole) if self._training else {}
 
     def restore(self, snapshot: Mapping[str, Any], same_ranks: bool) -> str | None:
-        return self._training and self._training.restore(snapshot, same_ranks)
+        return self._training.restore(snapshot, same_ranks) if self._training else None
 
     def val_dataloader(self) -> EvaluationDataset:
         return self._evaluation(self.eval_seed)

@@ -39,7 +39,9 @@ class OfflineDataModule(EnvDataModule):
             raise InputError("Learning offline needs recorded steps. Give `demonstrations` (--data.demonstrations).")
         if name := next(filter(given.get, _FOR_ONLINE), "eval_num_envs" if given["eval_num_envs"] == 0 else None):
             raise InputError(f"`{name}` would go unused, since training plays nothing. Leave it out.")
-        names = [name for name in _FOR_ENV if given[name] not in (_USUAL[name].default, 0)]
+        names = [name for name in _FOR_ENV if given[name] != _USUAL[name].default]
+        if given["eval_episodes"] == 0:  # which only says what holds anyway
+            names.remove("eval_episodes")
         if names and given["env"] is None:
             raise InputError(f"`{names[0]}` would go unused, since there is no `env` to validate on.")
         return super()._configure(given | {"env": given["env"] or _no_environment})

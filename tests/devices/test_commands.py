@@ -27,10 +27,11 @@ from helpers import (
     trainer,
     weights,
 )
-from lit_rl import DQN, POMO, PPO, SAC, TD3
+from lit_rl import BC, DQN, IQL, POMO, PPO, SAC, TD3, OfflineDataModule
 from lit_rl.cli import main
 from lit_rl_datamodules.spaces import tree_map
 from manual_files import supply
+from recordings import SMALL, written
 from toys import Bytes, Doubles, Encoder, Masked, Sampler, TensorCounter, vector
 
 FIXTURES = ROOT / "tests" / "format_1"
@@ -63,6 +64,19 @@ def test_a_run_moves_between_the_device_and_the_cpu(algorithm, device):
         assert model.budget.spent >= total
         model.trainer.save_checkpoint(path := f"{total}.ckpt")
         assert same(model, lit_rl.load(path))
+
+
+@pytest.mark.parametrize("cls", [BC, IQL])
+def test_learning_from_recorded_steps(cls, device):
+    data = partial(OfflineDataModule, written(), "Pendulum-v1", eval_every=2, **EVALUATED)
+    whole = fit(cls(held_out=0.5, **SMALL), data(), callbacks=[SaveEach(), places := Places()], **device.trainer)
+    assert places.seen == {device.type}
+    assert same(whole, fit(cls(held_out=0.5, **SMALL), data(), "2.ckpt", **device.trainer))
+
+
+def test_demonstrations_reach_the_replay(device):
+    model = fit(small(SAC, total_timesteps=20), task("Pendulum-v1", demonstrations=written()), **device.trainer)
+    assert len(model.replay) == 25
 
 
 NESTED = spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(-1, 1, (2,))]))

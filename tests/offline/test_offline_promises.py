@@ -103,6 +103,7 @@ def test_a_run_knows_its_recording_by_content_and_not_by_name(is_offline):
         {"eval_env_kwargs": {"g": 1}},
         {"eval_episodes": 5},
         {"eval_max_steps": 5},
+        {"eval_deterministic": False},
         {"num_workers": 2},
         {"env": "Pendulum-v1", "num_envs": 2},
         {"env": "Pendulum-v1", "eval_num_envs": 0},
