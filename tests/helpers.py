@@ -62,9 +62,9 @@ QUIET = {
 }
 
 
-def slow(*values, **options):
+def slow(*values):
     """A test's case that only `-m slow` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def trainer(**kwargs):

@@ -21,6 +21,13 @@ def _no_environment(**keywords: Any) -> NoReturn:
     raise InputError(NO_ENVIRONMENT)
 
 
+def _refuse_evaluation_settings(given: dict[str, Any]) -> None:
+    """`eval_episodes=0` passes, since it only says what holds anyway."""
+    for name in _FOR_ENV:
+        if given[name] != _USUAL[name].default and not (name == "eval_episodes" and given[name] == 0):
+            raise InputError(f"`{name}` would go unused, since there is no `env` to validate on.")
+
+
 class OfflineDataModule(EnvDataModule):
     """Recorded steps, for BC and IQL. Nothing is played in training.
 
@@ -39,11 +46,8 @@ class OfflineDataModule(EnvDataModule):
             raise InputError("Learning offline needs recorded steps. Give `demonstrations` (--data.demonstrations).")
         if name := next(filter(given.get, _FOR_ONLINE), "eval_num_envs" if given["eval_num_envs"] == 0 else None):
             raise InputError(f"`{name}` would go unused, since training plays nothing. Leave it out.")
-        names = [name for name in _FOR_ENV if given[name] != _USUAL[name].default]
-        if given["eval_episodes"] == 0:  # which only says what holds anyway
-            names.remove("eval_episodes")
-        if names and given["env"] is None:
-            raise InputError(f"`{names[0]}` would go unused, since there is no `env` to validate on.")
+        if given["env"] is None:
+            _refuse_evaluation_settings(given)
         return super()._configure(given | {"env": given["env"] or _no_environment})
 
     @property
