@@ -97,6 +97,11 @@ def has_step_hooks(stepped: Optimizer) -> bool:
     )
 
 
+def skip_capture_check(stepped: Optimizer) -> None:
+    """For an optimiser on the CPU. Without a GPU, PyTorch's check searches the disk for a driver at every step."""
+    vars(stepped)["_accelerator_graph_capture_health_check"] = lambda: None
+
+
 def has_backward_hooks(network: nn.Module) -> bool:
     return any(module._backward_hooks or module._backward_pre_hooks for module in network.modules()) or any(
         parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in network.parameters()

@@ -1,6 +1,7 @@
 """The private names of other libraries still mean what `lit_rl.internals` takes them to mean."""
 
 import math
+import pickle
 from datetime import timedelta
 from pathlib import Path
 
@@ -34,6 +35,16 @@ def test_step_hooks_are_seen(register):
     assert not internals.has_step_hooks(optimizer)
     register(optimizer)
     assert internals.has_step_hooks(optimizer)
+
+
+def test_a_step_on_the_cpu_looks_for_no_accelerator(monkeypatch):
+    ours, searches = fit().trainer.optimizers[0], []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **options: searches.append(options))
+    ours.step()
+    pickle.dumps(ours)
+    assert not searches
+    torch.optim.Adam(nn.Linear(1, 1).parameters()).step()
+    assert searches
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from lit_rl import internals
 from lit_rl_datamodules import InputError
 
 
@@ -41,6 +42,8 @@ def make_optimizer(
     closure = inspect.signature(optimizer.step, annotation_format=Format.FORWARDREF).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise InputError(f"`optimizer` {type(optimizer).__name__} evaluates the loss several times a step. Use Adam.")
+    if all(p.is_cpu for _, parameters in groups for p in parameters):
+        internals.skip_capture_check(optimizer)
     return optimizer
 
 
