@@ -4,6 +4,8 @@ model:
   init_args:
     total_timesteps: 700_000
     learning_rate: {kind: linear, start: 2e-3, end: 1e-4}
+    # A short horizon finds a good gait sooner, and a long one keeps an agent from risking a fall for speed.
+    gamma: {kind: cosine, start: 0.99, end: 0.996, end_fraction: 0.8}
     learning_starts: 5000
     batch_size: 128
     n_steps: 2

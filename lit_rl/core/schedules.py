@@ -65,6 +65,15 @@ def check_schedule(name: str, given: ScheduleLike) -> ScheduleLike:
     return given
 
 
+def check_share(name: str, given: ScheduleLike) -> ScheduleLike:
+    """The same for one that begins and ends between 0 and 1."""
+    if not (callable(given) or isinstance(given, Mapping)):
+        return checks.number(name, given, high=1)
+    for remaining in (1.0, 0.0):
+        checks.number(name, schedule(name, given)(remaining), high=1)
+    return given
+
+
 def schedule(name: str, given: ScheduleLike) -> Callable[[float], float]:
     """The function of `progress_remaining` that the argument `name` stands for."""
     if callable(given):

@@ -236,10 +236,8 @@ ValueLoss = Converted[Literal["mse", "huber"], Callable[..., Tensor]]
 
 @takes_arguments
 class ValueArguments(Algorithm):
-    """Those of an algorithm that learns discounted values."""
+    """Those of an algorithm that learns values."""
 
-    gamma: float = argument(default=0.99, check=checks.number, high=1, kind=Kind.LIVE)
-    """The discount."""
     value_error: ValueLoss = argument(default="mse", alias="value_loss", check=_value_error)
     """The squared error, or Huber's loss with a threshold of 1."""
     normalize_rewards: bool = argument(default=False)

@@ -18,7 +18,7 @@ from lit_rl.core import limits
 from lit_rl.core.acting import Acting
 from lit_rl.core.algorithm import Algorithm, inside_fit
 from lit_rl.core.arguments import Converted, Kind, SharedSize, Size, argument, takes_arguments
-from lit_rl.core.schedules import ScheduleLike
+from lit_rl.core.schedules import ScheduleLike, check_share
 from lit_rl.core.shared_arguments import MAX_SEQUENCE, MemoryArguments, ValueArguments
 from lit_rl.engine import Clip, Loss, Stats, Update
 from lit_rl.engine.compile.compiler import Compiler
@@ -71,7 +71,8 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
     """Steps over all ranks that act at random. Updates begin after them."""
     batch_size: Size = argument(default=256, check=checks.count, high=2**24, kind=Kind.BETWEEN_RUNS)
     """Transitions in a minibatch."""
-    gamma: float = argument(default=0.99, kind=Kind.BETWEEN_RUNS)
+    gamma: ScheduleLike = argument(default=0.99, check=check_share, kind=Kind.BETWEEN_RUNS, training_only=True)
+    """The discount. A schedule."""
     n_steps: Size = argument(default=1, check=checks.count, high=1000, kind=Kind.BETWEEN_RUNS)
     """Steps of real rewards in a target."""
     tau: float = argument(default=0.005, check=checks.number, high=1, kind=Kind.LIVE)
@@ -105,6 +106,7 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
         self.reward_unit: float | None = None
         """What rewards are divided by without a normaliser. The first that are not 0 set it. A huge one raises it."""
         super().use_arguments()
+        self.schedules.put("gamma", self.gamma)
         if self.recurrent and self.hindsight:
             raise InputError("`hindsight` cannot be used with `recurrent`, whose memory would hold the old goal.")
         if self.residual:
@@ -194,7 +196,8 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
     def _in_reward_unit(self, batch: Transitions) -> Transitions:
         if not (unit := self.reward_unit or reward_unit(batch.reward)):
             return batch
-        unit = self.reward_unit = raised_unit(unit, self._explorer.largest_reward)
+        if (unit := raised_unit(unit, self._explorer.largest_reward)) != self.reward_unit:  # assigning is slow
+            self.reward_unit = unit
         return batch if unit == 1 else batch._replace(reward=batch.reward / unit)
 
     def _normalized(self, loss: Loss, batch: Transitions, *inputs: Any) -> tuple[Tensor, Stats]:
@@ -232,7 +235,8 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
         action = self.policy.head.uniform(1, None, torch.Generator())[0]
         kept = {"notes": self.hindsight is not None, "ages": self.recurrent is not None}
         self.replay = Replay(Fields.of(collector.envs, action), self.buffer_size, self.trainer.num_devices, **kept)
-        self.minibatches = self._reader(collector)(self.sampler(self.replay), self.gamma, self.n_steps)
+        gamma = partial(self.scheduled_now, "gamma")
+        self.minibatches = self._reader(collector)(self.sampler(self.replay), gamma(), self.n_steps)
         if self.prioritized_replay and not isinstance(self.minibatches.sampler, PrioritizedSampler):
             self.refuse_unused({"prioritized_replay": "unless `sampler` returns a `PrioritizedSampler`"})
         self.acting = Acting(self.policy, collector)
@@ -241,15 +245,18 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
             self.minibatches,
             self.networks,
             self.reward_normalizer,
-            self.gamma,
+            gamma,
             self.pace,
             self.generator,
             draw_noise=self.exploration_noise,
             before_step=self._run.between_steps,
         )
-        draw = partial(self.minibatches.sample, self.batch_size, self.rng)
         epoch_ticks = self.data_source.cycles_per_epoch(self.total_timesteps, self.pace.steps_per_tick)
-        return ReplayDataset(collector, self._explorer, self.replay, draw, self.pace, epoch_ticks)
+        return ReplayDataset(collector, self._explorer, self.replay, self._draw, self.pace, epoch_ticks)
+
+    def _draw(self) -> Transitions:
+        self.minibatches.discount_by(self.scheduled_now("gamma"))
+        return self.minibatches.sample(self.batch_size, self.rng)
 
     def _reader(self, collector: Collector) -> Callable[[Sampler, float, int], NStep]:
         """What turns a sampler's choices into minibatches."""
@@ -293,9 +300,9 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
 
     def configure_optimizers(self) -> list[Optimizer]:
         optimizers = []
-        for _, networks, schedule in self.objectives():
-            group = schedule, [parameter for network in networks.values() for parameter in network.parameters()]
-            rate = self.schedules[schedule](1.0)
+        for _, networks, name in self.objectives():
+            group = name, [parameter for network in networks.values() for parameter in network.parameters()]
+            rate = self.schedules[name](1.0)
             optimizers.append(make_optimizer(self.optimizer_factory, [group], rate, self.adam_defaults))
         return optimizers
 

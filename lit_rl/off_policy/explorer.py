@@ -32,7 +32,7 @@ class ReplayExplorer:
         minibatches: What reads their steps from replay.
         networks: Their observation normalisers are updated from those steps.
         reward_normalizer: Likewise, if there is one.
-        gamma: The discount of the returns that it follows.
+        gamma: Gives the present discount of the returns that it follows.
         pace: How far the run is, and how many of its steps act at random.
         generator: The source of those actions.
         draw_noise: From the latest step's [N, ...] noise, which is 0 as an episode begins, to the next, in place.
@@ -43,7 +43,7 @@ class ReplayExplorer:
     minibatches: NStep
     networks: Networks[Any]
     reward_normalizer: RewardNormalizer | None
-    gamma: float
+    gamma: Callable[[], float]
     pace: Pace
     generator: torch.Generator
     draw_noise: Callable[[NDArray[Any]], NDArray[Any]]
@@ -103,7 +103,7 @@ class ReplayExplorer:
         self.networks.update_normalizers(self.minibatches.latest(int((block[:, 2] == 0).sum())))
         if self.reward_normalizer is not None:
             reward, ended, idle = torch.from_numpy(block).to(self.acting.policy.anchor).unbind(1)
-            self.reward_normalizer.update(reward, ended != 0, idle == 0, self.gamma)
+            self.reward_normalizer.update(reward, ended != 0, idle == 0, self.gamma())
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {"noise": torch.tensor(self._noise), "block": torch.tensor(self._block[: self._unseen])}

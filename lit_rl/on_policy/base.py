@@ -44,6 +44,8 @@ class OnPolicy(MemoryArguments, SdeArguments, PolicyGradientArguments, CriticArg
     whole_networks: ClassVar[dict[str, str]] = {"pi": "actor", "vf": "critic"}
     adam_defaults: ClassVar[dict[str, Any]] = {"eps": 1e-5}
 
+    gamma: float = argument(default=0.99, check=checks.number, high=1, kind=Kind.LIVE)
+    """The discount."""
     gae_lambda: float = argument(default=0.95, check=checks.number, high=1, kind=Kind.LIVE)
     """Trades the advantages' bias for variance. 1 gives plain discounted returns."""
     normalize_advantage: bool = argument(default=True)

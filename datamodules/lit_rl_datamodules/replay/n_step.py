@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl_datamodules import checks
 from lit_rl_datamodules.checks import InputError
 from lit_rl_datamodules.collection.rollout import Step
 from lit_rl_datamodules.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
@@ -40,9 +41,15 @@ class NStep:
         self.sampler, self.replay, self.n_steps = sampler, sampler.replay, n_steps
         self._discounts = writable(torch.empty(3, dtype=self.replay.fields.dtype, device=self.replay.device))
         self._discounts[NO_STEP], self._discounts[GOES_ON], self._discounts[TERMINATES] = 1.0, gamma, 0.0
+        self._gamma = gamma
         self._trusted = type(sampler).choose in (UniformSampler.choose, PrioritizedSampler.choose)
         # Errors are fetched only for a sampler that reads them, since that may mean waiting for the device.
         self._wants_errors = type(sampler).feedback is not Sampler.feedback
+
+    def discount_by(self, gamma: float) -> None:
+        """Use another discount from the next minibatch on."""
+        if gamma != self._gamma:
+            self._discounts[GOES_ON] = self._gamma = checks.number("gamma", gamma, high=1)
 
     def sample(self, count: int, generator: np.random.Generator) -> Transitions:
         """A minibatch of `count` windows, on the device that learns."""
