@@ -8,7 +8,9 @@ import pytest
 from lightning import seed_everything
 from lightning.fabric.utilities import registry
 
-from helpers import ALGORITHMS, VARIANTS
+from helpers import ALGORITHMS, VARIANTS, slow
+from lit_rl import DDPG
+from lit_rl.engine.compile import allocator
 from lit_rl.engine.compile.compiler import Compiler
 
 
@@ -23,7 +25,8 @@ def pytest_generate_tests(metafunc):
     listed = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "algorithm" in metafunc.fixturenames and not any("algorithm" in names for names in listed):
         classes = VARIANTS if metafunc.config.getoption("variants") else ALGORITHMS
-        metafunc.parametrize("algorithm", classes, ids=lambda cls: cls.__name__)
+        cases = [slow(cls) if cls is DDPG else cls for cls in classes]  # it is TD3 with other defaults
+        metafunc.parametrize("algorithm", cases, ids=lambda cls: cls.__name__)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -36,6 +39,7 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers imports PyTorch once more
     registry.entry_points = cache(registry.entry_points)  # or each Trainer reads every installed package's metadata
+    allocator.KEPT_BYTES = 2**20  # growing the heap in full takes as long as a short run
     gc.set_threshold(100_000)  # tracing makes many objects, and the collector would search them again and again
 
 

@@ -15,12 +15,14 @@ from lit_rl_datamodules.adapters.factory import EnvFactory
 from toy_agents import Matches, Shifts
 from toys import Bits, Encoder, Orders
 
+RISING = {"kind": "linear", "start": 0.5, "end": 0.9}
+SMALL_REPLAY = {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40}
 ALGORITHMS = {
     PPO: {"learning_rate": {"kind": "linear", "start": 1e-2}},
     DQN: {"train_freq": 3, "gradient_steps": 2, "target_update_interval": 10, "prioritized_replay": True, "n_steps": 3},
-    DDPG: {"action_noise": {"kind": "ornstein-uhlenbeck", "sigma": 0.5}, "buffer_size": 40},
-    TD3: {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
-    SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True},
+    DDPG: SMALL_REPLAY,
+    TD3: SMALL_REPLAY | {"policy_delay": 3, "encoder": Encoder, "encoder_kwargs": {"noisy": True}},
+    SAC: {"learning_rate": {"kind": "cosine", "start": 1e-2}, "prioritized_replay": True, "gamma": RISING},
     POMO: {"learning_rate": {"kind": "linear", "start": 1e-2, "warmup": 0.2}, "ent_coef": 0.01, "chunk_size": 3},
 }
 """Every test of the Trainer's promises runs for each of these, with settings that give it much state to lose."""

@@ -7,14 +7,17 @@ import pytest
 
 from helpers import ROOT, slow
 
+MAIN = "fit_resume or each_feature or test_predict or command_line or test_simulated"
+
 
 @pytest.mark.parametrize(
     ("device", "selection"),
     [
-        ("simulated-mps", "not double_precision"),
+        ("simulated-mps", MAIN),
+        slow("simulated-mps", f"not ({MAIN} or double_precision)"),
         slow("simulated", "float64 or double_precision"),
     ],
-    ids=["without-float64", "with-float64"],
+    ids=["main", "others", "with-float64"],
 )
 def test_every_command_on_a_second_device(device, selection, tmp_path):
     """The mode without float64 is the stricter, so the other repeats only what float64 could change."""

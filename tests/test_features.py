@@ -14,7 +14,7 @@ from lit_rl.engine.compile.lowering import lower
 from lit_rl_datamodules.spaces import tree_map
 
 each_feature = pytest.mark.parametrize("feature", FEATURES)
-OFTEN_COMPILED = ("sde-ppo", "crossq", "discrete-sac-masks", "lstm-mixed-actions-masks-ppo")
+OFTEN_COMPILED = ("discrete-sac-masks", "lstm-mixed-actions-masks-ppo")
 
 
 @each_feature

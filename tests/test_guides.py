@@ -131,6 +131,7 @@ def test_the_encoder_is_trained_by_each_algorithm(cls):
 # A plugin
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_is_found_by_its_entry_point(tmp_path):
     def shell(*command):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
@@ -191,6 +192,7 @@ def test_it_trains_and_resumes_exactly_at_each_precision(a2c, precision, dtype, 
     assert seen == {dtype}
 
 
+@pytest.mark.slow
 def test_it_compiles_to_the_same_updates_and_resumes_exactly(a2c, traced):
     eager = fit(a2c(compile=False), short_episodes())
     seed_everything(0)

@@ -36,7 +36,7 @@ def resumes_exactly(make_model, make_task, callbacks=list, every=3, **options):
     return all(results)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", slow("64-true"), "bf16-mixed"])
 def test_resuming_is_exact(algorithm, precision, messages):
     make_task = partial(task_for, algorithm, eval_episodes=1, eval_every=64)
     assert resumes_exactly(partial(rich, algorithm), make_task, every=4, precision=precision)
@@ -60,6 +60,7 @@ def test_a_run_saved_after_the_trainer_stopped_it_goes_on_exactly(algorithm, lim
 def test_extending_a_finished_run_equals_a_longer_one(algorithm):
     steady = {"learning_rate": 1e-2, **({"priority_beta": 0.5} if algorithm in (DQN, QRDQN, SAC) else {})}
     steady |= {"exploration_fraction": 0} if issubclass(algorithm, DQN) else {}
+    steady |= {"gamma": 0.9} if algorithm is SAC else {}
     steady |= {"n_steps": 4} if algorithm is A2C else {}  # so that its cycles are the same in both runs
     _, path = saved(rich(algorithm, total_timesteps=64, **steady), task_for(algorithm))
     extended = fit(rich(algorithm, **steady), task_for(algorithm), path)
@@ -247,6 +248,7 @@ def test_a_replay_repeats_the_changes_of_a_curriculum_and_survives_a_second_stop
         assert same(whole, fit(rich(PPO, total_timesteps=160), data(), path, callbacks=[Harder("g")]))
 
 
+@pytest.mark.slow
 def test_a_vector_environment_that_saves_itself_goes_on():
     class Saves(TensorCounter):
         def state_dict(self):

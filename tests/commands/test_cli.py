@@ -12,7 +12,7 @@ import yaml
 from jsonargparse import get_loader
 
 import lit_rl
-from helpers import saved, small, task, weights
+from helpers import saved, slow, small, task, weights
 from lit_rl.cli import main
 from lit_rl_datamodules.support import extras
 
@@ -52,6 +52,7 @@ def test_two_processes():
     assert torch.load(file("last"))["global_step"] == 2 * 2 * 10
 
 
+@pytest.mark.slow
 def test_a_users_own_folder_from_fit_to_predict():
     Path("envs").mkdir()
     Path("envs/pole.py").write_text(
@@ -196,7 +197,11 @@ def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
     assert "unloaded" not in sys.modules
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "config",
+    [slow(path) if path.stem == "atari" else path for path in CONFIGS],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_shipped_configs_run(run, config):
     short = "--model.n_steps 8" if config.parent.name == "ppo" else "--model.learning_starts 0 --model.train_freq 1"
     if library := NEEDED.get(config.stem):

@@ -43,7 +43,8 @@ from toys import Reach
 # Precision
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", slow("16-mixed"), slow("64-true")])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "64-true"])
+@pytest.mark.slow
 def test_every_precision_learns(algorithm, precision):
     settings = {"learning_starts": 400, "net_arch": [32, 32], "tau": 0.1, "batch_size": 32, "total_timesteps": 1400}
     if algorithm is PPO:
@@ -213,7 +214,7 @@ def test_habits_from_stable_baselines3_get_a_message(algorithm):
 # Nothing lost
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGINT)])
 def test_a_signal_finishes_the_cycle_saves_and_exits(algorithm, number):
     handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)]
     run, model = trainer(callbacks=[Send(number)], enable_checkpointing=True), rich(algorithm)

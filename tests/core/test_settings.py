@@ -13,7 +13,7 @@ from lightning import Callback, seed_everything
 from torch import nn
 
 import lit_rl
-from helpers import ALGORITHMS, TINY, Memory, SaveEach, fit, same, saved, small, task, task_for, weights
+from helpers import ALGORITHMS, TINY, Memory, SaveEach, fit, same, saved, slow, small, task, task_for, weights
 from lit_rl import DDPG, DQN, POMO, PPO, SAC, TD3, InputError
 from lit_rl.cli import main
 from lit_rl.core.arguments import keywords, parameters
@@ -105,7 +105,7 @@ def test_on_loading_every_argument_is_refused_or_recorded(algorithm):
     assert not refused & {"learning_rate", "gamma", "batch_size"}
 
 
-@pytest.mark.parametrize("cls", [PPO, TD3])
+@pytest.mark.parametrize("cls", [PPO, slow(TD3)])
 def test_on_continuing_every_argument_is_refused_or_changes_the_result(cls):
     _, path = saved(brief(cls), data := task_for(TD3))
     unchanged, without_effect = weights(fit(brief(cls, total_timesteps=64), data, path)), set()
@@ -285,6 +285,7 @@ def test_lazy_annotations_work_on_hooks():
     assert fit(small(Hooked)).env_steps == 64
 
 
+@pytest.mark.slow
 def test_a_compiled_loss_follows_an_assignment(traced):
     def trained(**kwargs):
         seed_everything(0, verbose=False)

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
 from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 
-from helpers import Memory, fit, small, task, trainer, weights
+from helpers import Memory, fit, slow, small, task, trainer, weights
 from lit_rl import PPO, InputError
 from lit_rl.engine.compile import shortcut
 from lit_rl.engine.compile.compiler import Compiler, among_like_runs
@@ -59,8 +59,10 @@ class Penalised(PPO):
     [
         {"options": SCHEDULES | {"target_kl": 0.01, "clip_range_vf": LINEAR}},
         {"options": {"optimizer": "RMSprop", "critic_max_grad_norm": 0.1}},
-        {"options": {"optimizer_kwargs": {"weight_decay": 0.1}, "critic_learning_rate": LINEAR, "batch_size": 20}},
-        {"options": {"squash_output": True}, "cls": Penalised, "precision": "64-true"},
+        slow(
+            {"options": {"optimizer_kwargs": {"weight_decay": 0.1}, "critic_learning_rate": LINEAR, "batch_size": 20}}
+        ),
+        slow({"options": {"squash_output": True}, "cls": Penalised, "precision": "64-true"}),
         {"options": {"encoder": Encoder}, "env": lambda: Masked("multi")},
     ],
 )
@@ -86,6 +88,7 @@ def test_hooks_see_every_update(hook):
 
 
 @pytest.mark.usefixtures("traced")
+@pytest.mark.slow
 def test_a_frozen_layer_stays_put_until_it_is_released():
     class Release(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
@@ -205,6 +208,7 @@ def test_half_precision_weights_are_refused():
         fit(precision="bf16-true")
 
 
+@pytest.mark.slow
 def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle(traced, monkeypatch):
     class Alternates(PPO):
         sign = 1
@@ -228,6 +232,7 @@ def test_a_subclass_is_checked_at_every_update_and_a_built_in_model_once_a_cycle
         assert len(set(made)) == shortcuts
 
 
+@pytest.mark.slow
 def test_a_rate_of_zero_moves_nothing(traced):
     model = fit(small(compile=True, learning_rate={"kind": "linear", "start": 1e-3, "end_fraction": 0.5}))
     seed_everything(0)

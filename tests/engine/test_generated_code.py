@@ -11,6 +11,7 @@ from lit_rl_datamodules.support.names import load_plugins
 
 load_plugins()
 TASKS = sorted(name for name in gym.registry if name.startswith("lit_rl/") and name.endswith("-v0"))
+QUICK = ("lit_rl/CartPole-v0", "lit_rl/Pendulum-v0", "lit_rl/TSP-v0")
 ROWS = 16
 
 
@@ -22,7 +23,7 @@ def legal_actions(envs):
     return torch.stack([torch.as_tensor(space.sample()) for _ in range(ROWS)])
 
 
-@pytest.mark.parametrize("name", [slow(name) if "Coalition" in name or "Workflow" in name else name for name in TASKS])
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in TASKS])
 def test_a_compiled_step_is_the_tasks_own(name):
     """In Workflow, a loop reads what a `scatter` has written, which a compiler must not reorder."""
     envs = collector(name, ROWS).envs

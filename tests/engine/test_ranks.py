@@ -1,6 +1,5 @@
 """Two ranks under stock DDP."""
 
-import contextlib
 import gc
 import math
 import os
@@ -64,6 +63,7 @@ def test_spawned_ranks_save_on_a_signal():
     assert 64 <= lit_rl.load("last.ckpt").env_steps <= 128
 
 
+@pytest.mark.slow
 def test_ranks_collect_apart_and_learn_together():
     model, data = small(StopsOnOneRank, total_timesteps=128, target_kl=1.0), task(eval_episodes=5)
     (parent := trainer(strategy="ddp_spawn", devices=2, callbacks=[Record()])).fit(model, data)
@@ -167,18 +167,36 @@ def stop_one_rank(rank, hangs):
     return steps, resumed.env_steps, same(resumed, run())
 
 
-def rank_main(rank, port, folder):
+def rank_main(rank, work, port, folder):
     os.chdir(folder)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # as conftest.py does
-    Compiler.backend, results = "aot_eager", {}
+    Compiler.backend = "aot_eager"
+    torch.save(work(rank), f"results{rank}.pt")
+
+
+def run_algorithms(rank):
+    results = {}
     for cls in ALGORITHMS:
         results[cls.__name__] = [
             stop_and_go(cls, False),
             cls in TRACED and stop_and_go(cls, True),
             joined_batch_error(cls),
         ]
+    uneven = small(DQN, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=0)
+    fit(uneven, task(vector(partial(Counter, 3 + 2 * rank))), **on_two_ranks())
+    results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
+    make, data = partial(rich, DQN, total_timesteps=400), partial(task, partial(Honest, 7))
+    fit(make(), data(), **on_two_ranks(max_steps=14)).trainer.save_checkpoint("half.ckpt")
+    one_restarts = task(partial(Counter, 7) if rank else partial(Honest, 7))
+    results["one restarts"] = fit(make(), one_restarts, "half.ckpt", **on_two_ranks()).env_steps
+    results["signal"], results["error"] = stop_one_rank(rank, True), stop_one_rank(rank, False)
+    return results
+
+
+def run_features(rank):
+    results = {}
     for name in FEATURES:
         whole = fit(*featured(name), **on_two_ranks(callbacks=[saves := SaveEach()]))
         resumed = fit(*featured(name), saves.paths[len(saves.paths) // 2 - 1], **on_two_ranks())
@@ -189,28 +207,21 @@ def rank_main(rank, port, folder):
         resumed, drawn = fit(cls(**SMALL), data(), "2.ckpt", **on_two_ranks()), torch.tensor(whole.rng.random(1))
         assert not torch.equal(*gather([drawn])), "the ranks draw the same minibatches"
         results[cls.__name__] = same(whole, resumed), torch.equal(*gather([weights(whole)]))
-    uneven = small(DQN, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=0)
-    fit(uneven, task(vector(partial(Counter, 3 + 2 * rank))), **on_two_ranks())
-    results["uneven"] = gather([(uneven.env_steps, uneven.global_step, len(uneven.replay))])
-    make, data = partial(rich, DQN, total_timesteps=400), partial(task, partial(Honest, 7))
-    fit(make(), data(), **on_two_ranks(max_steps=14)).trainer.save_checkpoint("half.ckpt")
-    one_restarts = task(partial(Counter, 7) if rank else partial(Honest, 7))
-    results["one restarts"] = fit(make(), one_restarts, "half.ckpt", **on_two_ranks()).env_steps
-    results["signal"], results["error"] = stop_one_rank(rank, True), stop_one_rank(rank, False)
-    torch.save(results, f"results{rank}.pt")
+    return results
+
+
+def in_two_processes(work, folder):
+    """One pair of processes serves many runs, because starting it takes long."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torch.multiprocessing.spawn(rank_main, (work, port, folder), nprocs=2)
+    return folder, [torch.load(folder / f"results{rank}.pt") for rank in (0, 1)]
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    """One pair of processes serves all algorithms, because starting them takes most of the time."""
-    folder = tmp_path_factory.mktemp("ranks")
-    with contextlib.chdir(folder):
-        written()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torch.multiprocessing.spawn(rank_main, (port, folder), nprocs=2)
-    return folder, [torch.load(folder / f"results{rank}.pt") for rank in (0, 1)]
+    return in_two_processes(run_algorithms, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(("cls", "compiled"), [*((cls, 0) for cls in ALGORITHMS), *((cls, 1) for cls in TRACED)])
@@ -219,9 +230,11 @@ def test_ranks_hold_equal_weights_and_resume_exactly(cls, two_ranks, compiled):
         assert results[cls.__name__][compiled] == dict.fromkeys(("exact", "equal", "apart", "compiled"), True)
 
 
-@pytest.mark.parametrize("feature", [*FEATURES, "BC", "IQL"])
-def test_each_feature_resumes_exactly_on_ranks_that_agree(feature, two_ranks):
-    assert [results[feature] for results in two_ranks[1]] == [(True, True)] * 2
+@pytest.mark.slow
+def test_each_feature_resumes_exactly_on_ranks_that_agree(tmp_path):
+    written()
+    expected = dict.fromkeys([*FEATURES, "BC", "IQL"], (True, True))
+    assert in_two_processes(run_features, tmp_path)[1] == [expected] * 2
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS)

@@ -102,8 +102,8 @@ def check_rollouts(rollouts):
     [
         ({}, [WHOLE]),
         ({"padding": 40}, ["_step"]),
-        ({"fault": "untraceable"}, [WHOLE]),
-        ({"fault": "in place"}, [WHOLE]),
+        slow({"fault": "untraceable"}, [WHOLE]),
+        slow({"fault": "in place"}, [WHOLE]),
         ({"fault": "few"}, []),
     ],
     ids=["whole", "by step", "untraceable", "in place", "few instances"],
@@ -189,7 +189,8 @@ def test_a_number_that_python_draws_is_new_at_every_step(traced):
     assert len(drawn.round(decimals=5).unique()) >= len(drawn) - 1
 
 
-@pytest.mark.parametrize("fault", [None, slow("untraceable")])
+@pytest.mark.parametrize("fault", [None, "untraceable"])
+@pytest.mark.slow
 def test_a_run_whose_steps_become_eager_resumes_exactly(fault, traced, monkeypatch, messages):
     class Raises(Callback):
         def on_train_batch_end(self, trainer, model, *args):

@@ -131,6 +131,7 @@ def test_a_repeated_hour_with_equal_values_is_not_dropped():
     assert [len(problem.source.load) for problem in EnergyDispatch().read(Path("change.csv"))] == [25, 24]
 
 
+@pytest.mark.slow
 def test_quarter_hours_train_compiled(traced):
     settings = {"series": day({"load": [2000, 0, 0, 0]}, minutes=15), "days": "all"}
     model = fit(small(compile=True), task("lit_rl/EnergyDispatch-v0", env_kwargs=settings, eval_episodes=2))

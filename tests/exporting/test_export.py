@@ -154,6 +154,7 @@ def test_masks(kind, via, path):
     assert np.array_equal(model.predict(observation, action_mask=flags), [row[2] for row in shown])
 
 
+@pytest.mark.slow
 def test_float64_stays_unless_the_runtime_lacks_a_layer():
     onnxruntime, wide = runtime(), spaces.Box(-3, 3, (3,), np.float64)
     model = built(wide, wide).double()

@@ -11,7 +11,7 @@ from lightning import Callback, seed_everything
 from torch import nn
 
 import lit_rl
-from helpers import Batches, Memory, collector, fit, saved, small, task, task_for, trainer, weights
+from helpers import Batches, Memory, collector, fit, saved, slow, small, task, task_for, trainer, weights
 from lit_rl import DDPG, DQN, SAC, TD3, InputError
 from lit_rl.core.acting import Acting
 from lit_rl.networks.off_policy_heads import Deterministic, EpsilonGreedy, TanhGaussian
@@ -305,7 +305,7 @@ def test_acting_through_numpy_equals_the_network(cls, options):
         assert np.allclose(array, tensor.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("cls", ALL)
+@pytest.mark.parametrize("cls", [cls if cls in (SAC, DQN) else slow(cls) for cls in ALL])
 def test_compiled_updates_equal_eager_ones(traced, cls):
     results = []
     for compile in (False, True):

@@ -127,6 +127,7 @@ def test_what_cannot_use_recorded_steps_says_what_can():
         DQN.init_from(saved(BC(**SMALL), OfflineDataModule("demos.npz"))[1])
 
 
+@pytest.mark.slow
 def test_the_commands_record_clone_validate_and_go_on(capsys):
     saved(small(), task(eval_max_steps=5))
     clone = "fit --model BC --model.total_updates 2 --data.demonstrations demos.npz"

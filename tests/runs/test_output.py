@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.utilities import rank_zero_info
@@ -45,6 +46,7 @@ def test_the_default_run_prints_only_what_it_does_and_found():
     check(err, "Seed set to 0", HEADLINE.format("CartPole-v1"))
 
 
+@pytest.mark.slow
 def test_a_users_own_warnings_show_to_the_very_end():
     code = """
         import warnings
@@ -67,6 +69,7 @@ def test_a_users_own_warnings_show_to_the_very_end():
     assert ("the pole is loose" in err, "RuntimeError: at the end" in err, "nanobind" in err) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_the_quick_start_in_python_is_as_quiet_without_rich():
     code = """
         import lightning.pytorch.trainer.connectors.callback_connector as connector

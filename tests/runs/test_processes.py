@@ -175,6 +175,7 @@ def test_sigterm_saves_and_ends_a_run_that_is_stuck_where_python_runs_no_handler
     assert (job.exitcode, RunDir("run").status()["state"], lit_rl.load(LAST).env_steps) == (143, "interrupted", 64)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_message_and_the_last_checkpoint_stays():
     main([*JOB, "--run_dir=run", "--trainer.max_epochs=1"])
     limit = (20_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
@@ -217,6 +218,7 @@ def test_two_ranks_stop_on_one_ranks_signal_and_go_on_exactly_on_two_machines():
     assert rows("run") == rows("whole")
 
 
+@pytest.mark.slow
 def test_a_crash_on_one_rank_ends_both_and_names_the_environment():
     Path("flaky.py").write_text(
         "import os\nfrom gymnasium.envs.classic_control import CartPoleEnv\n"

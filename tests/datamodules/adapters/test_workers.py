@@ -52,6 +52,7 @@ for method in ("forkserver", "spawn"):
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_with_either_way_of_starting():
     Path("script.py").write_text(SCRIPT)
     result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=180)
