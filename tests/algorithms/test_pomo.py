@@ -12,7 +12,7 @@ from gymnasium import spaces
 from lightning import Callback, seed_everything
 
 import lit_rl
-from helpers import TINY, Batches, Memory, fit, same, saved, slow, small, task, task_for, weights
+from helpers import TINY, Batches, Memory, fit, same, saved, small, task, task_for, weights
 from lit_rl import DQN, POMO, PPO, InputError
 from lit_rl.networks.sets.attention import SetEncoder
 from lit_rl.networks.sets.base import Pointer
@@ -69,9 +69,10 @@ def test_advantages_are_normalised_within_each_group():
 
 @pytest.mark.parametrize(
     "problem",
-    [SMALL_TASKS[0], *(slow(problem) for problem in SMALL_TASKS[1:])],
+    SMALL_TASKS,
     ids=lambda problem: type(problem).__name__,
 )
+@pytest.mark.slow
 def test_chunks_pieces_hooks_and_compilation_leave_the_update_the_same(problem, monkeypatch, traced):
     class Watches(Callback):
         def on_after_backward(self, trainer, model):

@@ -240,7 +240,7 @@ class Reach(gym.Env):
         return self.state, -abs(action[0] - 10 * (self.state[0] - 1000)), True, False, {}
 
 
-@pytest.mark.parametrize("squash", [False, True])
+@pytest.mark.parametrize("squash", [False, slow(True)])
 def test_learns_continuous_actions_from_badly_scaled_observations(squash):
     model = PPO(total_timesteps=10_000, n_steps=64, batch_size=128, squash_output=squash)
     fit(model, EnvDataModule(Reach, eval_episodes=50))

@@ -36,19 +36,19 @@ def resumes_exactly(make_model, make_task, callbacks=list, every=3, **options):
     return all(results)
 
 
-@pytest.mark.parametrize("precision", ["32-true", slow("64-true"), "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", slow("64-true"), slow("bf16-mixed")])
 def test_resuming_is_exact(algorithm, precision, messages):
     make_task = partial(task_for, algorithm, eval_episodes=1, eval_every=64)
     assert resumes_exactly(partial(rich, algorithm), make_task, every=4, precision=precision)
     assert NEW_EPISODES not in messages.text
 
 
-@pytest.mark.parametrize("cls", [PPO, DQN, *(slow(cls) for cls in (SAC, DDPG, TD3, POMO))])
+@pytest.mark.parametrize("cls", [PPO, *(slow(cls) for cls in (DQN, SAC, DDPG, TD3, POMO))])
 def test_resuming_compiled_updates_is_exact(cls, traced):
     assert resumes_exactly(partial(rich, cls, compile=True), partial(task_for, cls), every=2)
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 1}, {"max_steps": 11}])
+@pytest.mark.parametrize("limit", [slow({"max_epochs": 1}), {"max_steps": 11}])
 def test_a_run_saved_after_the_trainer_stopped_it_goes_on_exactly(algorithm, limit):
     data = partial(task_for, algorithm, eval_every=64)
     _, path = saved(rich(algorithm), data(), **limit)

@@ -19,6 +19,8 @@ from lit_rl_datamodules.support import extras
 SMALL = "--model PPO --model.total_timesteps 64 --model.n_steps 16 --model.batch_size 16 --data.num_envs 2"
 CARTPOLE = f"fit {SMALL} --data.env CartPole-v1"
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/**/*.yaml"))
+OFTEN_RUN = {path.parent: path for path in CONFIGS}.values()
+"""One of each folder."""
 NEEDED = {"half_cheetah": "mujoco", "hopper": "mujoco", "lunar_lander": "Box2D", "atari": "ale_py"}
 NEEDED |= {"parking": "highway_env", "door_key": "minigrid"}
 
@@ -199,7 +201,7 @@ def test_saved_values_never_reach_the_importing_parser(run, tmp_path):
 
 @pytest.mark.parametrize(
     "config",
-    [slow(path) if path.stem == "atari" else path for path in CONFIGS],
+    [path if path in OFTEN_RUN else slow(path) for path in CONFIGS],
     ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_shipped_configs_run(run, config):

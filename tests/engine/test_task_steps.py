@@ -117,6 +117,7 @@ def test_rollouts_follow_the_rules(kwargs, compiled, traced, monkeypatch, messag
     assert ("The task's steps run without compilation" in messages.text) == gives_up
 
 
+@pytest.mark.slow
 def test_generated_code_follows_the_rules_and_resumes_exactly(messages):
     batches, saves = Batches(), SaveEach()
     whole = fit(small(total_timesteps=256, compile=True), task(Walk()), callbacks=[batches, saves])

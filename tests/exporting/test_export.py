@@ -100,6 +100,7 @@ def test_algorithms(name, path):
         ("configs/pretrained/workflow.ckpt", {"tasks": 7}, "p.onnx"),
     ],
 )
+@pytest.mark.slow
 def test_policies_for_sets(checkpoint, sizes, path):
     """They act on instances of another size than they were trained on."""
     data = lit_rl.EnvDataModule.load_from_checkpoint(ROOT / checkpoint, env_kwargs=sizes)
