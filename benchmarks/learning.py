@@ -16,7 +16,7 @@ DEFAULTS = [
     (("PPO", "DQN"), ("LunarLander-v3",), 500_000),
     (("PPO",), ("Pendulum-v1",), 200_000),
     (("SAC", "TQC", "CrossQ", "TD3", "DDPG"), ("Pendulum-v1",), 20_000),
-    (("SAC",), ("Taxi-v4",), 100_000),
+    (("SAC",), ("Taxi-v4",), 30_000),
 ]
 """Runs with no setting but the environment and the steps."""
 
