@@ -300,9 +300,9 @@ class OffPolicy[N: Networks[Any]](MemoryArguments, ValueArguments, Algorithm):
 
     def configure_optimizers(self) -> list[Optimizer]:
         optimizers = []
-        for _, networks, name in self.objectives():
-            group = name, [parameter for network in networks.values() for parameter in network.parameters()]
-            rate = self.schedules[name](1.0)
+        for _, networks, schedule in self.objectives():
+            group = schedule, [parameter for network in networks.values() for parameter in network.parameters()]
+            rate = self.schedules[schedule](1.0)
             optimizers.append(make_optimizer(self.optimizer_factory, [group], rate, self.adam_defaults))
         return optimizers
 
